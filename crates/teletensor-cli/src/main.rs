@@ -1,0 +1,39 @@
+//! The `teletensor` command: hosts this machine's devices, and inspects servers.
+
+mod devices;
+mod serve;
+mod status;
+mod table;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Hosts tensor devices for other machines, and inspects servers.
+#[derive(Parser)]
+#[command(name = "teletensor", version)]
+enum Command {
+    /// Host this machine's devices
+    Serve(serve::Arguments),
+    /// List this machine's devices, or a server's
+    Devices(devices::Arguments),
+    /// Show a server's sessions, memory and throughput
+    Status(status::Arguments),
+}
+
+fn main() -> ExitCode {
+    let mut out = std::io::stdout();
+    let result = match Command::parse() {
+        Command::Serve(arguments) => serve::run(&arguments, &mut out),
+        Command::Devices(arguments) => devices::run(&arguments, &mut out),
+        Command::Status(arguments) => status::run(&arguments, &mut out),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

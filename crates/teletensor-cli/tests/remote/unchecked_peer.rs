@@ -1,0 +1,270 @@
+//! A peer that skips the client's checks, or the protocol altogether.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::mpsc::{Sender, channel};
+
+use bytes::Bytes;
+use fastrand::Rng;
+use teletensor::{DType, ErrorKind, Result};
+use tensor_ir::{
+    Answer, ArgReduceOp, BinaryOp, CompareOp, Dims, Instruction, Meta, NormOp, Op, PoolOp, Query,
+    ReduceOp, Reply, Request, SoftmaxOp, TensorId, TensorIr, TensorStatus, Window, infer,
+};
+use tensor_remote::protocol::{Head, Hello, Message, Purpose, Versions, WINDOW};
+use tensor_remote::{Address, RemoteChannel, Target};
+use tensor_router::RunnerChannel;
+use tensor_testkit::{Server, Transport, eventually};
+
+use crate::assert_works;
+
+tensor_testkit::on_every_transport!(shapes_ids_and_ranges_that_do_not_fit_fail_that_op_alone);
+
+struct Peer(RemoteChannel);
+
+struct Collected(Vec<u8>, Sender<Result<Vec<u8>>>);
+
+impl Reply for Collected {
+    fn data(&mut self, bytes: Bytes) {
+        self.0.extend(bytes);
+    }
+
+    fn finish(self: Box<Self>, answer: Result<Answer>) {
+        self.1.send(answer.map(|_| self.0)).unwrap();
+    }
+}
+
+impl Peer {
+    fn of(server: &Server) -> Self {
+        let target = Target { address: Address::websocket(&server.spec), credential: None };
+        Self(RemoteChannel::new(target, 0, Target::CONNECT_TIMEOUT))
+    }
+
+    fn ask(&self, query: Query) -> Result<Vec<u8>> {
+        let (sender, answer) = channel();
+        self.0.submit(Request::Query { query, reply: Box::new(Collected(Vec::new(), sender)) });
+        self.0.flush();
+        answer.recv().unwrap()
+    }
+}
+
+fn execute(op: Op, inputs: &[u32], outputs: &[u32]) -> Request {
+    let uses = |ids: &[u32], status| {
+        ids.iter().map(|&id| TensorIr { id: TensorId(id), status }).collect::<Vec<_>>()
+    };
+    let status = if op == Op::Drop { TensorStatus::ReadWrite } else { TensorStatus::ReadOnly };
+    let (inputs, outputs) =
+        (uses(inputs, status).into(), uses(outputs, TensorStatus::NotInit).into());
+    Request::Execute(vec![Instruction { op, inputs, outputs }])
+}
+
+fn create(id: u32, dims: &[usize], dtype: DType, data: Vec<u8>) -> Request {
+    Request::Create { id: TensorId(id), dims: dims.into(), dtype, data: data.into() }
+}
+
+fn shapes_ids_and_ranges_that_do_not_fit_fail_that_op_alone(transport: Transport) {
+    let server = Server::start(transport, &[]);
+    let peer = Peer::of(&server);
+    peer.0.submit(create(0, &[4], DType::U8, vec![1, 2, 3, 4]));
+    let (huge, id) = (usize::MAX, TensorId(0));
+    let write = |id, offset| Request::Write { id: TensorId(id), offset, data: vec![9; 2].into() };
+    let empty = || Request::Empty { id: TensorId(1), dims: [4][..].into(), dtype: DType::U8 };
+    let cases = [
+        (vec![execute(Op::Contiguous, &[7], &[1])], "no tensor with id 7"),
+        (vec![execute(Op::Contiguous, &[0], &[0])], "id 0 is not a free slot"),
+        (vec![execute(Op::Contiguous, &[0], &[900])], "id 900 is not a free slot"),
+        (vec![execute(Op::Contiguous, &[0, 0], &[1])], "does not take 2 inputs"),
+        (vec![execute(Op::Contiguous, &[0], &[])], "malformed"),
+        (vec![execute(Op::Drop, &[5], &[])], "no tensor with id 5"),
+        (
+            vec![execute(Op::Slice { dim: 0, start: 1, len: 3, step: huge }, &[0], &[1])],
+            "outside dimension 0",
+        ),
+        (
+            vec![execute(Op::Reshape { dims: [huge, huge][..].into() }, &[0], &[1])],
+            "past the limit",
+        ),
+        (vec![execute(Op::Permute { order: [9][..].into() }, &[0], &[1])], "does not name each"),
+        (vec![create(1, &[400], DType::F64, vec![0; 3])], "takes 3200 bytes, not 3"),
+        (vec![create(1, &[1; 9], DType::U8, vec![0])], "rank 9"),
+        (vec![empty(), write(1, 3)], "cannot put 2 bytes at 3"),
+        (vec![empty(), write(1, u64::MAX)], "cannot put 2 bytes"),
+        (vec![execute(Op::Contiguous, &[0], &[1]), write(1, 0)], "cannot put 2 bytes"),
+    ];
+    for (requests, words) in cases {
+        requests.into_iter().for_each(|request| peer.0.submit(request));
+        let error = peer.ask(Query::Sync).unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::InvalidUse && error.to_string().contains(words),
+            "{words}: {error:?}"
+        );
+        assert_eq!(peer.ask(Query::Read { id }).unwrap(), [1, 2, 3, 4]);
+        peer.0.submit(execute(Op::Drop, &[1], &[]));
+        let _ = peer.ask(Query::Sync);
+    }
+}
+
+fn random_op(random: &mut Rng) -> Op {
+    let mut n = || {
+        if random.u8(..40) == 0 {
+            usize::MAX >> random.u32(..64)
+        } else {
+            [0, 1, 1, 1, 2, 2, 3][random.usize(..7)]
+        }
+    };
+    let [a, b, c, d, e, f, rank] = std::array::from_fn(|_| n());
+    let dims: Dims = (0..rank % 3 + a % 3).map(|_| n()).collect();
+    let (flag, other, value) = (random.bool(), random.bool(), 1.into());
+    let mut ops = vec![
+        Op::Cast {
+            dtype: random
+                .choice([DType::F32, DType::F32, DType::BF16, DType::F64, DType::I32])
+                .unwrap(),
+        },
+        Op::Binary { op: BinaryOp::Add },
+        Op::Compare { op: CompareOp::Lt },
+        Op::Where,
+        Op::Cumsum { dim: a },
+        Op::Sort { dim: a, descending: flag, k: b },
+        Op::Matmul,
+        Op::Reshape { dims: dims.clone() },
+        Op::Permute {
+            order: random
+                .choice([&[1, 0][..], &[2, 0, 1], &[3, 1, 0, 2], &[0, 1, 3, 2]])
+                .unwrap()
+                .into(),
+        },
+        Op::Expand { dims: dims.clone() },
+        Op::Slice { dim: a, start: b, len: c, step: d },
+        Op::SliceAssign { starts: dims.iter().map(|size| size / 2).collect() },
+        Op::SliceAssignAt { dim: a },
+        Op::Concat { dim: a },
+        Op::Pad { before: dims.clone(), after: dims, value },
+        Op::Gather { dim: a },
+        Op::ScatterAdd { dim: a },
+        Op::IndexSelect { dim: a },
+        Op::Rope { interleaved: flag },
+        Op::Attention { scale: 1.0, causal: flag, masked: other, positioned: a == 2 },
+        Op::Conv2d { stride: [a, b], padding: [c, d], dilation: [e, 1], groups: f },
+        Op::Reduce {
+            op: if other { ReduceOp::Mean } else { ReduceOp::Max },
+            dims: random.u8(..16),
+            keepdim: flag,
+        },
+        Op::ArgReduce { op: ArgReduceOp::Max, dim: a, keepdim: flag },
+        Op::Softmax { op: SoftmaxOp::Softmax, dim: a },
+        Op::Norm { op: NormOp::Layer, eps: 0.0 },
+        Op::Pool2d {
+            op: PoolOp::Avg,
+            window: Window { kernel: [a, b], stride: [c, d], padding: [e, f / 2] },
+        },
+        Op::AdaptivePool2d { op: PoolOp::Max, size: [a, b] },
+    ];
+    ops.swap_remove(random.usize(..ops.len()))
+}
+
+/// Whatever `infer` lets through, on views and empty tensors of every kind, a kernel must take.
+#[test]
+fn no_kernel_panics_on_a_random_stream_of_instructions() {
+    let server = Server::start(Transport::Ws, &["--memory-limit", "64MiB"]);
+    let mut random = Rng::with_seed(1);
+    for _ in 0..150 {
+        let (peer, mut metas) = (Peer::of(&server), Vec::new());
+        for id in 0..16 {
+            let rank = random.choice([0, 1, 2, 3, 4, 4, 4]).unwrap();
+            let dims: Vec<_> =
+                (0..rank).map(|_| random.choice([0, 1, 1, 1, 2, 2, 2, 2, 3, 6]).unwrap()).collect();
+            let meta = Meta::new(&dims, if id < 12 { DType::F32 } else { DType::I32 }).unwrap();
+            let words = (0..meta.shape.numel()).flat_map(|_| random.u32(..2).to_le_bytes());
+            peer.0.submit(create(id, &dims, meta.dtype, words.collect()));
+            metas.push(meta);
+        }
+        while metas.len() < 160 {
+            // Rules that are hard to meet get many tries, or their kernels would never run.
+            let op = random_op(&mut random);
+            let attempt = |_| {
+                let ids: Vec<u32> =
+                    (0..random.usize(1..6)).map(|_| random.u32(..metas.len() as u32)).collect();
+                let made =
+                    infer(&op, &ids.iter().map(|&id| &metas[id as usize]).collect::<Vec<_>>())
+                        .ok()?;
+                let span: usize = made.outputs()[0].shape.iter().map(|size| size.max(&1)).product();
+                (span < 5000).then(|| (ids, made.outputs().to_vec()))
+            };
+            let Some((inputs, made)) = (0..200).find_map(attempt) else { continue };
+            let outputs: Vec<u32> = (metas.len() as u32..).take(made.len()).collect();
+            peer.0.submit(execute(op.clone(), &inputs, &outputs));
+            match peer.ask(Query::Read { id: TensorId(outputs[0]) }) {
+                Ok(bytes) => assert_eq!(bytes.len() as u64, made[0].bytes()),
+                Err(error) => {
+                    let shapes: Vec<_> = inputs.iter().map(|&id| metas[id as usize]).collect();
+                    assert_eq!(
+                        error.kind(),
+                        ErrorKind::InvalidUse,
+                        "{op:?} of {shapes:?}: {error}"
+                    );
+                }
+            }
+            metas.extend(made);
+        }
+    }
+}
+
+/// A binary WebSocket message, with a mask of zeros.
+fn message(body: &[u8]) -> Vec<u8> {
+    [&[0x82, 0xfe][..], &(body.len() as u16).to_be_bytes(), &[0; 4], body].concat()
+}
+
+/// A socket that has been upgraded to a WebSocket with the extra `headers`, and the server's answer.
+pub fn upgraded(server: &Server, headers: &str) -> (TcpStream, String) {
+    let mut socket = TcpStream::connect(server.address()).unwrap();
+    let request = "GET / HTTP/1.1\r\nHost: x\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n\
+                   Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n";
+    socket.write_all(format!("{request}{headers}\r\n").as_bytes()).unwrap();
+    let (mut answer, mut byte) = (String::new(), [0]);
+    while !answer.ends_with("\r\n\r\n") && socket.read_exact(&mut byte).is_ok() {
+        answer.push(byte[0].into());
+    }
+    (socket, answer)
+}
+
+#[test]
+fn any_bytes_at_any_stage_end_that_link_at_most() {
+    let server = Server::start(Transport::Ws, &["--memory-limit", "64MiB"]);
+    let (bystander, mut random) = (server.connect(), Rng::with_seed(2));
+    let hello = Hello {
+        credential: None,
+        features: Vec::new(),
+        purpose: Purpose::Session { device: 0, window: WINDOW },
+    };
+    let hello = message(&hello.encode(Versions::OURS));
+    for round in 0..600 {
+        let noise: Vec<u8> = (0..random.usize(..300)).map(|_| random.u8(..)).collect();
+        let Request::Execute(batch) = execute(random_op(&mut random), &[0], &[0]) else {
+            unreachable!()
+        };
+        let mut damaged =
+            Head { sequence: 1, ack: 0, consumed: 0, message: Message::Execute { batch } }
+                .encode()
+                .to_vec();
+        let at = random.usize(..damaged.len());
+        damaged[at] = random.u8(..);
+
+        let mut socket = if round % 6 == 0 {
+            TcpStream::connect(server.address()).unwrap()
+        } else {
+            upgraded(&server, "").0
+        };
+        let bytes = match round % 6 {
+            0 | 1 => noise,
+            2 => message(&noise),
+            3 => [&hello[..], &noise].concat(),
+            4 => [&hello[..], &[0x82, 0xff], &random.u64(..).to_be_bytes(), &noise].concat(),
+            _ => [hello.clone(), message(&damaged)].concat(),
+        };
+        let _ = socket.write_all(&bytes).and_then(|()| socket.shutdown(Shutdown::Write));
+        let _ = socket.read_to_end(&mut Vec::new());
+    }
+    assert_works(&bystander);
+    eventually("only the bystander is left", || server.status().sessions == 1);
+}

@@ -1,0 +1,171 @@
+use std::sync::mpsc::{Receiver, channel};
+use std::sync::{Arc, Mutex};
+
+use teletensor::backend::{
+    Backend, Bytes, Capabilities, CheckedOp, ComputeServer, DeviceInfo, MemoryBudget, Meta, Op,
+};
+use teletensor::transport::memory;
+use teletensor::{
+    CpuOptions, DType, Device, DeviceKind, DeviceType, ErrorKind, RemoteHost, RemoteServer, Result,
+    Tensor,
+};
+use tensor_testkit::{conformance, eventually};
+
+use crate::cpu;
+
+#[test]
+fn the_cpu_passes_the_conformance_suite() {
+    assert!(conformance::run(&cpu()).unwrap() > 2000);
+}
+
+#[test]
+fn the_portable_kernels_pass_the_conformance_suite() {
+    let device = Device::cpu_with(&CpuOptions::default().portable(true).threads(3));
+    assert!(device.name().unwrap().contains("portable"));
+    assert!(conformance::run(&device).unwrap() > 2000);
+}
+
+#[test]
+fn a_server_behind_an_in_memory_link_passes_the_conformance_suite() {
+    let (connector, listener) = memory::transport();
+    let server = RemoteServer::new([cpu()]).with_listener(listener).start().unwrap();
+    assert_eq!(server.local_addr(), None);
+    let device = Device::remote_options(&RemoteHost::custom("memory", connector)).init().unwrap();
+    assert!(conformance::run(&device).unwrap() > 2000);
+}
+
+#[test]
+fn device_strings_parse_or_say_what_is_wrong() {
+    let default = Device::cpu();
+    for text in ["cpu", " CPU\r\n", "cpu:0"] {
+        assert_eq!(text.parse::<Device>().unwrap(), default);
+    }
+    assert_eq!(*Device::enumerate(DeviceType::Cpu), [default]);
+    let refusals = [
+        ("wgpu:1", "`wgpu` feature"),
+        ("cuda:0", "`wgpu` feature"),
+        ("2", "`wgpu` feature"),
+        ("tpu", "names no device"),
+        ("cpu:1", "names no device"),
+        ("", "names no device"),
+        ("http://127.0.0.1:1", "names no device"),
+        ("ws://127.0.0.1:port", "port"),
+        ("ws://127.0.0.1:1?device=x", "not an index"),
+        ("ws://127.0.0.1:1?token=secret", "TELETENSOR_TOKEN"),
+        ("ws://me:secret@127.0.0.1:1", "never goes in a URL"),
+    ];
+    for (text, words) in refusals {
+        let error = text.parse::<Device>().unwrap_err().to_string();
+        assert!(error.contains(words) && !error.contains("secret"), "{text}: {error}");
+    }
+}
+
+#[test]
+fn an_allocation_past_the_limit_fails_with_both_sizes_and_the_device_goes_on() {
+    let device = Device::cpu_with(&CpuOptions::default().memory_limit(1000));
+    let kept = Tensor::ones([100], DType::F32, &device).unwrap();
+    let error = Tensor::ones([200], DType::F32, &device).unwrap().to_vec::<f32>().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+    assert!(
+        error.to_string().contains("800 bytes are needed, and 600 of the device's 1000"),
+        "{error}"
+    );
+    assert_eq!(kept.sum().unwrap().item::<f32>().unwrap(), 100.0);
+}
+
+/// A backend without data, in which `full` waits for a permit and every other op panics.
+struct Gated(Arc<Mutex<Receiver<()>>>);
+
+impl ComputeServer for Gated {
+    type Tensor = ();
+
+    fn empty(&mut self, _: &Meta) -> Result<()> {
+        Ok(())
+    }
+
+    fn write(&mut self, (): &mut (), _: u64, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn read(&mut self, (): &()) -> Result<Bytes> {
+        Ok(Bytes::from_static(&[7]))
+    }
+
+    fn execute(&mut self, op: &CheckedOp, _: &mut Vec<()>, outputs: &mut Vec<()>) -> Result<()> {
+        assert!(matches!(op.op(), Op::Full { .. }), "on purpose");
+        let _ = self.0.lock().unwrap().recv();
+        outputs.push(());
+        Ok(())
+    }
+}
+
+/// The device, and the gate that holds it up until it is dropped.
+fn gated() -> (Device, impl Sized) {
+    let (gate, permits) = channel();
+    let permits = Arc::new(Mutex::new(permits));
+    let info = DeviceInfo::new("gated", DeviceKind::Other, Capabilities::all());
+    (
+        Device::from_backend(
+            "gated",
+            Backend::new(info, MemoryBudget::new(0), move || Gated(permits.clone())),
+        ),
+        gate,
+    )
+}
+
+#[test]
+fn a_kernel_that_panics_poisons_its_output_and_nothing_else() {
+    let (device, _) = gated();
+    let x = Tensor::ones([1], DType::U8, &device).unwrap();
+    let error = x.neg().unwrap().to_vec::<u8>().unwrap_err();
+    assert_eq!(
+        (error.kind(), &*error.to_string()),
+        (ErrorKind::Internal, "neg: the backend panicked: on purpose")
+    );
+    assert_eq!(x.to_vec::<u8>().unwrap(), [7]);
+}
+
+#[test]
+fn a_producer_waits_for_a_device_that_is_behind_while_drops_do_not() {
+    use std::task::{Context, Waker};
+
+    for served in [false, true] {
+        let (local, gate) = gated();
+        let server = RemoteServer::new([&local]).with_websocket("127.0.0.1:0").start().unwrap();
+        let device = if served { server.device_strings()[0].parse().unwrap() } else { local };
+        let held = Tensor::ones([1], DType::U8, &device).unwrap();
+        std::thread::scope(|scope| {
+            let producer = scope.spawn(|| {
+                (0..200).for_each(|_| {
+                    drop(Tensor::from_vec(vec![0u8; 1 << 20], [1 << 20], &device).unwrap())
+                })
+            });
+            let is_ready = || {
+                std::pin::pin!(device.ready())
+                    .poll(&mut Context::from_waker(Waker::noop()))
+                    .is_ready()
+            };
+            eventually("the device has no room", || {
+                !is_ready() && (!served || server.status().bytes_received > 30 << 20)
+            });
+            drop(held);
+            assert!(!producer.is_finished());
+            assert!(server.status().bytes_received <= 32 << 20);
+            drop(gate);
+        });
+        device.sync().unwrap();
+    }
+}
+
+#[test]
+fn a_batch_that_nothing_waits_on_leaves_by_itself() {
+    let server = RemoteServer::new([cpu()]).with_websocket("127.0.0.1:0").start().unwrap();
+    let device: Device = server.device_strings()[0].parse().unwrap();
+    let x = Tensor::ones([25], DType::F32, &device).unwrap();
+    eventually("the tensor is made", || server.status().memory_used_bytes == 100);
+    drop(x);
+    eventually("the tensor is freed", || server.status().memory_used_bytes == 0);
+
+    server.shutdown();
+    assert_eq!(device.sync().unwrap_err().kind(), ErrorKind::EndedByOperator);
+}

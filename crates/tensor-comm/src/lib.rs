@@ -1,0 +1,13 @@
+//! Links that carry frames of bytes, in order, between two programs. It knows no tensors.
+//!
+//! A transport implements [`Connector`] and [`Listener`], which both yield a [`Link`]. Those that
+//! use sockets have to be polled inside a tokio runtime.
+
+#[cfg(all(feature = "websocket", not(target_family = "wasm")))]
+mod byte_stream;
+mod link;
+pub mod memory;
+#[cfg(all(feature = "websocket", not(target_family = "wasm")))]
+pub mod websocket;
+
+pub use link::{Connector, FrameSink, FrameSource, Link, LinkError, Listener, Opening, Peer};

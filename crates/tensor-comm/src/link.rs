@@ -1,0 +1,113 @@
+//! What every transport provides.
+
+use std::net::SocketAddr;
+use std::task::{Context, Poll};
+use std::{fmt, io};
+
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, poll_fn};
+
+/// The sending half of a link.
+pub trait FrameSink: Send {
+    /// Queues a frame. The caller bounds the queue, by flushing before it adds much more.
+    fn push(&mut self, frame: Bytes);
+
+    /// Sends what is queued.
+    ///
+    /// Even after `Ready`, the waker may be woken when the transport has something of its own to
+    /// send, and this should then be called again.
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
+
+    /// Sends what is queued, and ends this direction.
+    fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
+}
+
+/// The receiving half of a link.
+pub trait FrameSource: Send {
+    /// The next frame, or `None` at the end. One that claims more than `limit` bytes is an error,
+    /// before any memory is taken for it.
+    fn poll_frame(&mut self, cx: &mut Context<'_>, limit: usize)
+    -> Poll<io::Result<Option<Bytes>>>;
+}
+
+/// An open link.
+pub struct Link {
+    /// Where frames go.
+    pub sink: Box<dyn FrameSink>,
+    /// Where frames come from.
+    pub source: Box<dyn FrameSource>,
+    /// Who is at the other end.
+    pub peer: Peer,
+}
+
+impl Link {
+    /// Sends one frame.
+    pub async fn send(&mut self, frame: Bytes) -> io::Result<()> {
+        self.sink.push(frame);
+        poll_fn(|cx| self.sink.poll_flush(cx)).await
+    }
+
+    /// Receives one frame of at most `limit` bytes. The end of the link is an error.
+    pub async fn receive(&mut self, limit: usize) -> io::Result<Bytes> {
+        let frame = poll_fn(|cx| self.source.poll_frame(cx, limit)).await?;
+        frame.ok_or_else(|| io::Error::new(io::ErrorKind::UnexpectedEof, "the link was closed"))
+    }
+
+    /// Ends the sending direction.
+    pub async fn close(&mut self) -> io::Result<()> {
+        poll_fn(|cx| self.sink.poll_close(cx)).await
+    }
+}
+
+/// The other end of a link.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Peer {
+    /// This process.
+    InProcess,
+    /// A socket.
+    Socket(SocketAddr),
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::InProcess => f.write_str("this process"),
+            Self::Socket(address) => address.fmt(f),
+        }
+    }
+}
+
+/// Why a link did not open.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LinkError {
+    /// The peer's name leads to no address.
+    #[error("{0}")]
+    NoAddress(String),
+    /// Nothing answered, or not in this transport's protocol.
+    #[error("{0}")]
+    Unreachable(String),
+}
+
+/// A link that is being opened.
+pub type Opening = BoxFuture<'static, Result<Link, LinkError>>;
+
+/// Opens links to one peer.
+pub trait Connector: Send + Sync {
+    /// Opens a link.
+    fn connect(&self) -> Opening;
+}
+
+/// Takes the links that peers open.
+pub trait Listener: Send {
+    /// The next link. Its handshake runs in the returned future, so a slow peer delays no other.
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Opening>>;
+}
+
+pub(crate) fn too_long(len: u64, limit: usize) -> io::Error {
+    io::Error::new(
+        io::ErrorKind::InvalidData,
+        format!("a frame of {len} bytes is past the limit of {limit}"),
+    )
+}

@@ -1,0 +1,168 @@
+//! The queue between a session's client and the thread that owns its tensors.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use bytes::Bytes;
+use crossbeam_channel::{Receiver, Sender};
+use event_listener::{Event, Listener};
+use tensor_ir::{
+    Dims, Error, ErrorKind, Instruction, Meta, Query, Reply, Request, Result, TensorId,
+};
+
+/// The [`Request::cost`] at which a queue is full.
+const CAPACITY: u64 = 8 << 20;
+
+/// A handle to one session's ordered queue. Every method but `push` waits while the queue is full.
+pub trait ComputeChannel: Clone + Send + Sync {
+    /// Queues `request` at once, for a caller that bounds what it sends by other means.
+    fn push(&self, request: Request);
+
+    /// Blocks until the queue has room.
+    fn wait_for_room(&self);
+
+    /// Queues `request` once there is room.
+    fn send(&self, request: Request) {
+        self.wait_for_room();
+        self.push(request);
+    }
+
+    /// Makes tensor `id` from all of its bytes.
+    fn create(&self, id: TensorId, meta: &Meta, data: Bytes) {
+        self.send(Request::Create {
+            id,
+            dims: Dims::from_slice(&meta.shape),
+            dtype: meta.dtype,
+            data,
+        });
+    }
+
+    /// Makes tensor `id` of zeros.
+    fn empty(&self, id: TensorId, meta: &Meta) {
+        self.send(Request::Empty { id, dims: Dims::from_slice(&meta.shape), dtype: meta.dtype });
+    }
+
+    /// Runs a batch.
+    fn execute(&self, batch: Vec<Instruction>) {
+        self.send(Request::Execute(batch));
+    }
+
+    /// Gives `reply` the bytes of tensor `id`.
+    fn read(&self, id: TensorId, reply: Box<dyn Reply>) {
+        self.send(Request::Query { query: Query::Read { id }, reply });
+    }
+
+    /// Gives `reply` the first failure since the last sync, once all earlier work is done.
+    fn sync(&self, reply: Box<dyn Reply>) {
+        self.send(Request::Query { query: Query::Sync, reply });
+    }
+}
+
+/// A [`ComputeChannel`] to a worker thread, which sleeps while idle and ends with the last handle.
+#[derive(Clone, Debug)]
+pub struct MpscComputeChannel {
+    // Requests differ in size a thousandfold, so the bound is on their cost and not their number.
+    sender: Sender<(Request, u64)>,
+    gauge: Arc<Gauge>,
+}
+
+#[derive(Debug, Default)]
+struct Gauge {
+    queued: AtomicU64,
+    stopped: AtomicBool,
+    room: Event,
+}
+
+impl Gauge {
+    fn stop(&self) {
+        self.stopped.store(true, Ordering::SeqCst);
+        self.room.notify(usize::MAX);
+    }
+}
+
+impl MpscComputeChannel {
+    pub(crate) fn spawn(
+        done: Box<dyn FnMut(u64) + Send>,
+        body: impl FnOnce(Worker) + Send + 'static,
+    ) -> Result<Self> {
+        let (sender, receiver) = crossbeam_channel::unbounded();
+        let gauge = Arc::<Gauge>::default();
+        let worker = Worker { receiver, gauge: gauge.clone(), done };
+        std::thread::Builder::new().name("tt-session".into()).spawn(|| body(worker)).map_err(
+            |e| Error::new(ErrorKind::OutOfMemory, format!("cannot start a session's thread: {e}")),
+        )?;
+        Ok(Self { sender, gauge })
+    }
+
+    /// Whether a request can be sent without waiting.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.gauge.queued.load(Ordering::SeqCst) < CAPACITY
+            || self.gauge.stopped.load(Ordering::SeqCst)
+    }
+
+    /// Resolves once the queue has room.
+    pub async fn room(&self) {
+        while !self.has_room() {
+            let changed = self.gauge.room.listen();
+            if !self.has_room() {
+                changed.await;
+            }
+        }
+    }
+
+    /// Ends the session after the op that is running, and drops the work that is queued.
+    pub fn stop(&self) {
+        self.gauge.stop();
+        // An idle worker has to wake to see it.
+        self.push(Request::Execute(Vec::new()));
+    }
+}
+
+impl ComputeChannel for MpscComputeChannel {
+    fn push(&self, request: Request) {
+        let cost = request.cost();
+        self.gauge.queued.fetch_add(cost, Ordering::SeqCst);
+        // If the worker has ended, dropping the request tells whoever awaits its reply.
+        let _ = self.sender.send((request, cost));
+    }
+
+    fn wait_for_room(&self) {
+        while !self.has_room() {
+            let changed = self.gauge.room.listen();
+            if !self.has_room() {
+                changed.wait();
+            }
+        }
+    }
+}
+
+/// The receiving end of a channel.
+pub(crate) struct Worker {
+    receiver: Receiver<(Request, u64)>,
+    gauge: Arc<Gauge>,
+    done: Box<dyn FnMut(u64) + Send>,
+}
+
+impl Worker {
+    pub fn run(mut self, mut handle: impl FnMut(Request, &AtomicBool)) {
+        while let Ok((request, cost)) = self.receiver.recv() {
+            if self.gauge.stopped.load(Ordering::Relaxed) {
+                return;
+            }
+            handle(request, &self.gauge.stopped);
+            (self.done)(cost);
+            // Producers wake at half, so that they run in bursts and not once for each request.
+            let before = self.gauge.queued.fetch_sub(cost, Ordering::SeqCst);
+            if before >= CAPACITY / 2 && before - cost < CAPACITY / 2 {
+                self.gauge.room.notify(usize::MAX);
+            }
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.gauge.stop();
+    }
+}

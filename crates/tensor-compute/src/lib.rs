@@ -1,0 +1,17 @@
+//! Runs a session's requests on a backend: [`ComputeServer`], its channel, the tensor table and
+//! the memory budget.
+//!
+//! A backend implements [`ComputeServer`] and wraps it in a [`Backend`]. Everything that a
+//! client could get wrong is checked here, before the backend sees it.
+
+mod backend;
+mod budget;
+mod channel;
+mod runner;
+mod server;
+mod table;
+
+pub use backend::Backend;
+pub use budget::{MemoryBudget, Reservation};
+pub use channel::{ComputeChannel, MpscComputeChannel};
+pub use server::ComputeServer;

@@ -1,0 +1,210 @@
+//! Checks each request, runs it on the backend, and confines what fails.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use smallvec::SmallVec;
+use tensor_ir::{
+    Answer, Counters, DType, DeviceInfo, Error, ErrorKind, Instruction, Meta, Op, Query, Reply,
+    Request, Result, TensorId, TensorStatus, infer,
+};
+
+use crate::table::{Live, Table, unknown};
+use crate::{ComputeServer, MemoryBudget};
+
+pub struct Runner<S: ComputeServer> {
+    // Declared before the server, so that the tensors are dropped first.
+    table: Table<S::Tensor>,
+    inputs: Vec<S::Tensor>,
+    outputs: Vec<S::Tensor>,
+    server: S,
+    info: Arc<DeviceInfo>,
+    budget: MemoryBudget,
+    first_failure: Option<Error>,
+    ops: u64,
+}
+
+impl<S: ComputeServer> Runner<S> {
+    pub fn new(server: S, info: Arc<DeviceInfo>, budget: MemoryBudget) -> Self {
+        let (table, inputs, outputs) = (Table::new(), Vec::new(), Vec::new());
+        Self { table, inputs, outputs, server, info, budget, first_failure: None, ops: 0 }
+    }
+
+    pub fn handle(&mut self, request: Request, stopped: &AtomicBool) {
+        match request {
+            Request::Execute(batch) => {
+                for instruction in batch.iter().take_while(|_| !stopped.load(Ordering::Relaxed)) {
+                    self.ops += 1;
+                    if let Err(cause) = self.execute(instruction) {
+                        self.poison(instruction, cause);
+                    }
+                }
+            }
+            Request::Create { id, dims, dtype, data } => {
+                let made = self.create(&dims, dtype, Some(&data));
+                self.insert(id, made);
+            }
+            Request::Empty { id, dims, dtype } => {
+                let made = self.create(&dims, dtype, None);
+                self.insert(id, made);
+            }
+            Request::Write { id, offset, data } => {
+                if let Err(cause) = self.write(id, offset, &data) {
+                    match self.table.remove(id) {
+                        Some(_) => self.insert(id, Err(cause)),
+                        None => self.note(&cause),
+                    }
+                }
+            }
+            Request::Query { query, mut reply } => {
+                let answer = self.answer(query, &mut *reply);
+                reply.finish(answer);
+            }
+        }
+    }
+
+    #[inline]
+    fn execute(&mut self, instruction: &Instruction) -> Result<()> {
+        let Instruction { op, inputs, outputs } = instruction;
+        let well_formed = outputs.len() == op.output_count()
+            && outputs.iter().all(|output| output.status == TensorStatus::NotInit)
+            && inputs.iter().all(|input| input.status != TensorStatus::NotInit);
+        if !well_formed {
+            return Err(Error::invalid(format!("{}: malformed instruction", op.spec())));
+        }
+        if let (Op::Drop, [input]) = (op, &inputs[..]) {
+            return self.table.remove(input.id).map(drop).ok_or_else(|| unknown(input.id));
+        }
+
+        let mut metas = SmallVec::<[&Meta; 5]>::new();
+        for input in inputs {
+            metas.push(&self.table.get(input.id)?.meta);
+        }
+        let checked = infer(op, &metas)?;
+        self.info.check_op(&checked, &metas)?;
+        drop(metas);
+
+        for (i, input) in inputs.iter().enumerate() {
+            let used_again = || inputs[i + 1..].iter().any(|later| later.id == input.id);
+            if input.status == TensorStatus::ReadWrite && !used_again() {
+                self.inputs
+                    .push(self.table.remove(input.id).ok_or_else(|| unknown(input.id))??.tensor);
+            } else {
+                let live = self.table.get_mut(input.id)?;
+                live.writable = false;
+                self.inputs.push(live.tensor.clone());
+            }
+        }
+        guarded(|| self.server.execute(&checked, &mut self.inputs, &mut self.outputs))
+            .map_err(|cause| cause.context(op.spec()))?;
+        self.inputs.clear();
+        if self.outputs.len() != outputs.len() {
+            let message = format!("{}: the backend made {} outputs", op.spec(), self.outputs.len());
+            return Err(Error::new(ErrorKind::Internal, message));
+        }
+        for ((tensor, meta), output) in self.outputs.drain(..).zip(checked.outputs()).zip(outputs) {
+            let live = Live { meta: *meta, tensor, writable: false };
+            if let Err(cause) = self.table.insert(output.id, Ok(live)) {
+                self.first_failure.get_or_insert(cause);
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves the table as the instruction would have, with `cause` in place of each output.
+    #[cold]
+    fn poison(&mut self, instruction: &Instruction, cause: Error) {
+        self.note(&cause);
+        self.inputs.clear();
+        self.outputs.clear();
+        for input in instruction.inputs.iter().filter(|it| it.status == TensorStatus::ReadWrite) {
+            self.table.remove(input.id);
+        }
+        for output in &instruction.outputs {
+            self.insert(output.id, Err(cause.clone()));
+        }
+    }
+
+    fn insert(&mut self, id: TensorId, entry: Result<Live<S::Tensor>>) {
+        if let Err(cause) = &entry {
+            self.note(cause);
+        }
+        if let Err(cause) = self.table.insert(id, entry) {
+            self.note(&cause);
+        }
+    }
+
+    fn note(&mut self, cause: &Error) {
+        self.first_failure.get_or_insert_with(|| cause.clone());
+    }
+
+    fn create(
+        &mut self,
+        dims: &[usize],
+        dtype: DType,
+        data: Option<&[u8]>,
+    ) -> Result<Live<S::Tensor>> {
+        let meta = Meta::new(dims, dtype)?;
+        self.info.check_dtype(&"upload", dtype)?;
+        if let Some(len) = data.map(|data| data.len() as u64).filter(|len| *len != meta.bytes()) {
+            return Err(Error::invalid(format!(
+                "upload: {meta} takes {} bytes, not {len}",
+                meta.bytes()
+            )));
+        }
+        let tensor = guarded(|| {
+            let mut tensor = self.server.empty(&meta)?;
+            data.map_or(Ok(()), |data| self.server.write(&mut tensor, 0, data)).map(|()| tensor)
+        });
+        let tensor = tensor.map_err(|cause| cause.context(format_args!("upload of {meta}")))?;
+        Ok(Live { meta, tensor, writable: data.is_none() })
+    }
+
+    fn write(&mut self, id: TensorId, offset: u64, data: &[u8]) -> Result<()> {
+        let Live { meta, tensor, writable } = self.table.get_mut(id)?;
+        let (len, size) = (data.len() as u64, meta.dtype.size() as u64);
+        let inside = offset.checked_add(len).is_some_and(|end| end <= meta.bytes());
+        if !(*writable && inside && offset.is_multiple_of(size) && len.is_multiple_of(size)) {
+            return Err(Error::invalid(format!(
+                "upload: cannot put {len} bytes at {offset} of {meta}"
+            )));
+        }
+        guarded(|| self.server.write(tensor, offset, data))
+    }
+
+    fn answer(&mut self, query: Query, reply: &mut dyn Reply) -> Result<Answer> {
+        match query {
+            Query::Read { id } => {
+                let live = self.table.get_mut(id)?;
+                live.writable = false;
+                reply.data(guarded(|| self.server.read(&live.tensor))?);
+                Ok(Answer::Done)
+            }
+            Query::Sync => {
+                let synced = guarded(|| self.server.sync());
+                self.first_failure.take().map_or(synced, Err).map(|()| Answer::Done)
+            }
+            Query::Counters => {
+                let mut counters = Counters::default();
+                counters.push(Counters::MEMORY_USED, self.budget.used());
+                counters.push(Counters::MEMORY_LIMIT, self.budget.limit());
+                counters.push(Counters::TENSORS, self.table.held());
+                counters.push(Counters::OPS, self.ops);
+                self.server.counters(&mut counters);
+                Ok(Answer::Counters { counters })
+            }
+            _ => Err(Error::new(ErrorKind::Unsupported, "unknown query")),
+        }
+    }
+}
+
+/// Runs backend code, turning a panic into an error.
+#[inline]
+fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(Error::new(ErrorKind::Internal, format!("the backend panicked: {text}")))
+    })
+}

@@ -1,0 +1,42 @@
+//! What a backend implements.
+
+use bytes::Bytes;
+use tensor_ir::{CheckedOp, Counters, Meta, Result};
+
+/// One session's kernels and buffers on a device.
+///
+/// An error or a panic in any method poisons the tensors that it was to make, and nothing else.
+/// Tensor bytes are packed, row-major and little-endian.
+pub trait ComputeServer: 'static {
+    /// A counted handle to a tensor's data. Cloning it must not copy the data.
+    type Tensor: Clone;
+
+    /// Makes a tensor of zeros.
+    fn empty(&mut self, meta: &Meta) -> Result<Self::Tensor>;
+
+    /// Puts `data` at byte `offset` of a tensor that [`empty`](Self::empty) has just made. The
+    /// range holds whole elements and lies inside the tensor. Any non-zero byte is a true `bool`.
+    fn write(&mut self, tensor: &mut Self::Tensor, offset: u64, data: &[u8]) -> Result<()>;
+
+    /// The tensor's bytes. They must not change afterwards, whatever becomes of the tensor.
+    fn read(&mut self, tensor: &Self::Tensor) -> Result<Bytes>;
+
+    /// Runs an op that the device's capabilities list, and pushes its outputs.
+    ///
+    /// An input in its last use is moved into `inputs`, and any other is cloned. So a buffer
+    /// that nothing else counts may be overwritten.
+    fn execute(
+        &mut self,
+        op: &CheckedOp,
+        inputs: &mut Vec<Self::Tensor>,
+        outputs: &mut Vec<Self::Tensor>,
+    ) -> Result<()>;
+
+    /// Waits for the work that was started.
+    fn sync(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Adds the backend's own counts.
+    fn counters(&self, _counters: &mut Counters) {}
+}

@@ -1,0 +1,112 @@
+//! Where tensors live. Only this module names a backend.
+
+mod choose;
+#[cfg(feature = "backend")]
+mod local;
+#[cfg(feature = "remote")]
+pub mod remote;
+mod stats;
+
+use std::fmt;
+use std::ops::Deref;
+
+pub use choose::DeviceType;
+pub use stats::{DeviceStats, Memory};
+use tensor_router::RunnerClient;
+
+use crate::{DType, DeviceKind, Pending, Result};
+
+/// A session on a processor, here or on another machine. Clones share the session.
+///
+/// A device parses from its string, and displays as it: `cpu`, or `ws://host:port?device=1`.
+/// Two devices are equal if their tensors can meet in one op.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Device(pub(crate) RunnerClient);
+
+impl Device {
+    /// The hardware's name, for people.
+    pub fn name(&self) -> Result<&str> {
+        Ok(self.0.channel().info()?.name())
+    }
+
+    /// What sort of hardware it is.
+    pub fn kind(&self) -> Result<DeviceKind> {
+        Ok(self.0.channel().info()?.kind())
+    }
+
+    /// Whether it stores tensors of `dtype`.
+    pub fn supports(&self, dtype: DType) -> Result<bool> {
+        Ok(self.0.channel().info()?.dtypes().contains(dtype))
+    }
+
+    /// Waits for all work queued so far, and reports the first failure since the last `sync`.
+    pub fn sync(&self) -> Result<()> {
+        self.sync_async().wait()
+    }
+
+    /// Queues a [`sync`](Self::sync) now, and gives its result later.
+    pub fn sync_async(&self) -> Pending<()> {
+        self.0.sync()
+    }
+
+    /// Resolves once the device can take more ops without blocking.
+    ///
+    /// An op blocks its thread while the device is far behind. Async code that queues much work
+    /// awaits this now and then, so that it never does.
+    pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.0.channel().ready()
+    }
+
+    /// Restarts this session's random numbers. A seed gives the same numbers on every device.
+    pub fn manual_seed(&self, seed: u64) {
+        self.0.seed(seed);
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0.to_string())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}
+
+/// A list of devices, by index. It dereferences to a slice.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Devices(Vec<Device>);
+
+impl Deref for Devices {
+    type Target = [Device];
+
+    fn deref(&self) -> &[Device] {
+        &self.0
+    }
+}
+
+impl IntoIterator for Devices {
+    type Item = Device;
+    type IntoIter = std::vec::IntoIter<Device>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
+impl<'a> IntoIterator for &'a Devices {
+    type Item = &'a Device;
+    type IntoIter = std::slice::Iter<'a, Device>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.iter()
+    }
+}
+
+impl From<Devices> for Vec<Device> {
+    fn from(devices: Devices) -> Self {
+        devices.0
+    }
+}

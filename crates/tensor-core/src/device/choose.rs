@@ -1,0 +1,100 @@
+//! Finds a device from a string, from the environment or by its type.
+
+use std::str::FromStr;
+
+use super::{Device, Devices};
+use crate::{Error, ErrorKind, Result};
+
+const DEVICE_VARIABLE: &str = "TELETENSOR_DEVICE";
+
+/// A family of devices that [`Device::enumerate`] lists.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceType {
+    /// This machine's processor.
+    Cpu,
+    /// The devices of a server.
+    #[cfg(feature = "remote")]
+    Remote(crate::RemoteHost),
+}
+
+pub(super) fn feature_off(what: &str, feature: &str) -> Error {
+    let message = format!(
+        "{what} needs teletensor's `{feature}` feature, which this program was built without"
+    );
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+fn cpu() -> Result<Device> {
+    #[cfg(feature = "cpu")]
+    return Ok(Device::cpu());
+    #[cfg(not(feature = "cpu"))]
+    Err(feature_off("the device cpu", "cpu"))
+}
+
+impl Device {
+    /// This machine's GPU number `index`. No build has a GPU backend yet, so this is an error.
+    pub fn wgpu(index: usize) -> Result<Self> {
+        Err(feature_off(&format!("GPU {index}"), "wgpu"))
+    }
+
+    /// The device that `TELETENSOR_DEVICE` names, or else the best backend that is built in.
+    pub fn from_env() -> Result<Self> {
+        match std::env::var_os(DEVICE_VARIABLE).map(|text| text.to_string_lossy().into_owned()) {
+            Some(text) if !text.trim().is_empty() => {
+                text.parse().map_err(|e: Error| e.context(DEVICE_VARIABLE))
+            }
+            _ => cpu().map_err(|e| e.context(format_args!("{DEVICE_VARIABLE} is not set"))),
+        }
+    }
+
+    /// Every device of a type; none if its feature is off.
+    ///
+    /// # Panics
+    /// If a server cannot be reached. `RemoteHost::devices` returns that as an error.
+    pub fn enumerate(device_type: DeviceType) -> Devices {
+        match device_type {
+            DeviceType::Cpu => Devices(cpu().into_iter().collect()),
+            #[cfg(feature = "remote")]
+            DeviceType::Remote(host) => host.devices().unwrap_or_else(|error| panic!("{error}")),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    /// Connects, if the string names a server, with the token in `TELETENSOR_TOKEN` if that is set.
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim();
+        if text.contains("://") {
+            #[cfg(feature = "remote")]
+            return Ok(text.parse::<crate::RemoteOptions>()?.init()?);
+            #[cfg(not(feature = "remote"))]
+            return Err(transport_off(text));
+        }
+        let name = text.to_ascii_lowercase();
+        let (family, index) = name.split_once(':').unwrap_or((&name, "0"));
+        match (family, index.parse::<usize>(), name.parse::<usize>()) {
+            ("cpu", Ok(0), _) => cpu(),
+            ("wgpu" | "cuda", Ok(index), _) | (_, _, Ok(index)) => Self::wgpu(index),
+            _ => Err(unknown(text)),
+        }
+    }
+}
+
+/// The error for a server's string whose transport is not built in.
+pub(super) fn transport_off(text: &str) -> Error {
+    match text.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase()).as_deref() {
+        Some(scheme @ ("ws" | "wss")) => {
+            feature_off(&format!("a {scheme}:// device"), "remote-websocket")
+        }
+        Some("iroh") => feature_off("an iroh:// device", "remote-iroh"),
+        Some(scheme) => unknown(&format!("{scheme}://…")),
+        None => unknown(text),
+    }
+}
+
+fn unknown(text: &str) -> Error {
+    Error::invalid(format!("{text:?} names no device; write cpu or ws://HOST:PORT"))
+}

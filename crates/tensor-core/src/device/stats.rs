@@ -1,0 +1,61 @@
+//! What a device says of its memory and its work.
+
+use tensor_ir::Counters;
+
+use crate::{Device, Result};
+
+/// A device's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Memory {
+    /// What the tensors of all its sessions hold.
+    pub used: u64,
+    /// What they may hold.
+    pub limit: u64,
+}
+
+impl Memory {
+    /// What can still be allocated.
+    pub fn available(&self) -> u64 {
+        self.limit.saturating_sub(self.used)
+    }
+}
+
+/// The counts of one session since it began.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceStats {
+    /// Tensors that are alive.
+    pub tensors: u64,
+    /// Ops that the device has run.
+    pub ops: u64,
+    /// Times that a slice-assign or a scatter had to copy its tensor first, because something
+    /// else still held it.
+    pub copies: u64,
+    /// Bytes that this process has sent to the device's server.
+    pub bytes_sent: u64,
+    /// Bytes that it has received from the server.
+    pub bytes_received: u64,
+}
+
+impl Device {
+    /// The device's memory, once all work queued so far is done.
+    pub fn memory(&self) -> Result<Memory> {
+        let counters = self.0.counters().wait()?;
+        let count = |name| counters.get(name).unwrap_or(0);
+        Ok(Memory { used: count(Counters::MEMORY_USED), limit: count(Counters::MEMORY_LIMIT) })
+    }
+
+    /// This session's counts, once all work queued so far is done.
+    pub fn stats(&self) -> Result<DeviceStats> {
+        let (counters, traffic) = (self.0.counters().wait()?, self.0.channel().traffic());
+        let count = |name| counters.get(name).unwrap_or(0);
+        Ok(DeviceStats {
+            tensors: count(Counters::TENSORS),
+            ops: count(Counters::OPS),
+            copies: count(Counters::COPIES),
+            bytes_sent: traffic.bytes_sent,
+            bytes_received: traffic.bytes_received,
+        })
+    }
+}

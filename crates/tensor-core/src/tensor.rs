@@ -1,0 +1,102 @@
+//! The tensor type. Its ops are in the modules below, by family.
+
+mod convolution;
+mod create;
+mod elementwise;
+mod index;
+mod layers;
+mod operators;
+mod read;
+mod reduce;
+mod shape;
+
+use std::fmt;
+
+pub use convolution::{ConvOptions, PoolOptions};
+pub use elementwise::Operand;
+pub use layers::AttentionOptions;
+use smallvec::SmallVec;
+use tensor_ir::Op;
+use tensor_router::RouterTensor;
+
+use crate::dim::resolve;
+use crate::{DType, Device, Dim, Error, Result};
+
+/// An array of up to eight dimensions on a [`Device`].
+///
+/// A tensor is a value: a clone is cheap, and no op changes what another handle sees. Ops are
+/// queued and return at once; only reads wait. Shapes and dtypes are checked at the call. What
+/// fails later, such as an index out of range, is reported by reading a tensor that depends on it.
+#[derive(Clone)]
+pub struct Tensor(RouterTensor);
+
+impl Tensor {
+    /// The size of each dimension.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.0.meta().shape
+    }
+
+    /// The number of dimensions.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The size of one dimension.
+    pub fn size(&self, dim: impl Dim) -> Result<usize> {
+        Ok(self.shape()[self.dim("size", dim)?])
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.0.meta().shape.numel()
+    }
+
+    /// The type of its elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.0.meta().dtype
+    }
+
+    /// Where it lives.
+    pub fn device(&self) -> Device {
+        Device(self.0.client().clone())
+    }
+
+    /// Queues `op(self, rest...)`.
+    #[inline]
+    fn apply(&self, op: Op, rest: &[&Self]) -> Result<Self> {
+        let inputs: SmallVec<[_; 5]> = [self].iter().chain(rest).map(|input| &input.0).collect();
+        self.0.client().run(op, &inputs).map(Self)
+    }
+
+    /// Replaces `self` with `op(self, rest...)`, in the same buffer if nothing else holds it.
+    fn update(&mut self, op: Op, rest: &[&Self]) -> Result<()> {
+        let rest: SmallVec<[_; 2]> = rest.iter().map(|input| &input.0).collect();
+        self.0.client().clone().update(op, &mut self.0, &rest)
+    }
+
+    /// The error for a call of `op` on this tensor.
+    #[cold]
+    fn misuse(&self, op: &str, why: impl fmt::Display) -> Error {
+        Error::invalid(format_args!("{op}({}): {why}", self.0.meta()))
+    }
+
+    fn dim(&self, op: &str, dim: impl Dim) -> Result<usize> {
+        self.dim_among(op, dim, self.rank())
+    }
+
+    fn dim_among(&self, op: &str, dim: impl Dim, count: usize) -> Result<usize> {
+        let dim = dim.signed();
+        resolve(dim, count)
+            .ok_or_else(|| self.misuse(op, format_args!("there is no dimension {dim}")))
+    }
+}
+
+/// Shape, dtype and device, without a read. `Display` shows the values.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({:?})", self.0)
+    }
+}

@@ -1,0 +1,148 @@
+//! What a session's kernels run with: memory, threads and an instruction set.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+use tensor_compute::MemoryBudget;
+use tensor_ir::{DType, Meta, Result};
+
+use crate::buffer::{Allocator, Buffer};
+use crate::lane::{self, Lane};
+use crate::layout::Run;
+use crate::simd::Isa;
+use crate::tensor::CpuTensor;
+use crate::threads::ThreadPool;
+
+/// About the work, counted in additions of one element, that repays handing a task to a thread.
+const TASK_WORK: usize = 32 << 10;
+/// How many elements a kernel handles at once, so that they stay in the first-level cache.
+pub const BLOCK: usize = 1024;
+
+pub struct Context {
+    pub isa: Isa,
+    pub threads: Arc<ThreadPool>,
+    allocator: Allocator,
+    /// Updates in place that had to copy first.
+    pub copies: AtomicU64,
+}
+
+impl Context {
+    pub fn new(isa: Isa, threads: Arc<ThreadPool>, budget: MemoryBudget) -> Self {
+        Self { isa, threads, allocator: Allocator::new(budget), copies: AtomicU64::new(0) }
+    }
+
+    /// Room for `count` elements, which the caller overwrites.
+    pub fn buffer(&self, count: usize, dtype: DType) -> Result<Buffer> {
+        self.allocator.allocate((count as u64).saturating_mul(dtype.size() as u64), false)
+    }
+
+    pub fn zeros(&self, meta: &Meta) -> Result<CpuTensor> {
+        Ok(CpuTensor::new(self.allocator.allocate(meta.bytes(), true)?, &meta.shape, meta.dtype))
+    }
+
+    /// Runs `count` tasks, on all threads if their `work` in all repays that. One error is kept.
+    pub fn tasks(
+        &self,
+        count: usize,
+        work: usize,
+        task: &(dyn Fn(usize) -> Result<()> + Sync),
+    ) -> Result<()> {
+        if work < 2 * TASK_WORK {
+            return (0..count).try_for_each(task);
+        }
+        let failure = OnceLock::new();
+        self.threads.run(count, &|index| {
+            if let Err(error) = task(index) {
+                failure.get_or_init(|| error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// Shares out `out` as rows of `row` elements that cost `work` each, and calls
+    /// `task(first_row, rows)` for each share.
+    #[inline]
+    pub fn share<T: Pod + Send>(
+        &self,
+        out: &mut [T],
+        row: usize,
+        work: usize,
+        task: &(dyn Fn(usize, &mut [T]) -> Result<()> + Sync),
+    ) -> Result<()> {
+        if out.len().saturating_mul(work) < 2 * TASK_WORK * row {
+            return task(0, out);
+        }
+        let rows = TASK_WORK.div_ceil(work).max(out.len() / row / (16 * self.threads.threads()));
+        let shares = out.chunks_mut(rows * row).enumerate();
+        let (count, shares) = (shares.len(), Mutex::new(shares));
+        self.tasks(count, usize::MAX, &|_| {
+            let next = shares.lock().next();
+            next.map_or(Ok(()), |(index, share)| task(index * rows, share))
+        })
+    }
+
+    /// A new tensor of `dims` and `C`'s own dtype, whose rows are filled as by [`Self::share`].
+    pub fn rows<C: Lane>(
+        &self,
+        dims: &[usize],
+        row: usize,
+        work: usize,
+        task: &(dyn Fn(usize, &mut [C]) -> Result<()> + Sync),
+    ) -> Result<CpuTensor> {
+        let mut buffer = self.buffer(dims.iter().product(), C::DTYPE)?;
+        self.share(buffer.as_mut(), row, work, task)?;
+        Ok(CpuTensor::new(buffer, dims, C::DTYPE))
+    }
+
+    /// A new tensor, filled as by [`Self::blocks`].
+    pub fn generate<C: Lane>(
+        &self,
+        meta: &Meta,
+        work: usize,
+        block: BlockFn<C>,
+    ) -> Result<CpuTensor> {
+        let mut buffer = self.buffer(meta.shape.numel(), meta.dtype)?;
+        self.blocks(buffer.bytes_mut(), meta.dtype, false, work, block)?;
+        Ok(CpuTensor::new(buffer, &meta.shape, meta.dtype))
+    }
+
+    /// Computes `out`, whose elements cost `work` each, a block at a time. If `update`, a block
+    /// starts with the values that `out` has.
+    #[inline]
+    pub fn blocks<C: Lane>(
+        &self,
+        out: &mut [u8],
+        dtype: DType,
+        update: bool,
+        work: usize,
+        block: BlockFn<C>,
+    ) -> Result<()> {
+        let size = dtype.size();
+        self.share(out, size, work, &|first, share| {
+            let (mut converted, mut spare) = (Vec::new(), Vec::new());
+            let (mut start, mut rest) = (first, share);
+            while !rest.is_empty() {
+                let bytes;
+                (bytes, rest) = rest.split_at_mut(rest.len().min(BLOCK * size));
+                if dtype == C::DTYPE {
+                    block(start, bytemuck::cast_slice_mut(bytes), &mut spare)?;
+                } else {
+                    let len = bytes.len() / size;
+                    converted.resize(len, C::ZERO);
+                    if update {
+                        lane::load(dtype, bytes, Run { offset: 0, stride: 1, len }, &mut converted);
+                    }
+                    block(start, &mut converted, &mut spare)?;
+                    lane::store(&converted, dtype, bytes);
+                }
+                start += BLOCK;
+            }
+            Ok(())
+        })
+    }
+}
+
+/// Takes a block's first place, the block, and a spare vector for `Reader::slice`.
+pub type BlockFn<'a, C> = &'a (dyn Fn(usize, &mut [C], &mut Vec<C>) -> Result<()> + Sync);

@@ -1,0 +1,85 @@
+//! Convolution, as a matrix product of the weights with unfolded patches of the input.
+
+use tensor_ir::{Meta, Result};
+
+use super::matmul::{Factor, Matrix, Tiles};
+use super::{copy, elementwise};
+use crate::context::Context;
+use crate::maths::Real;
+use crate::tensor::CpuTensor;
+
+/// How many output places are unfolded at once.
+const PLACES: usize = 192;
+
+/// Each pair is `[height, width]`.
+pub struct Geometry {
+    pub stride: [usize; 2],
+    pub padding: [usize; 2],
+    pub dilation: [usize; 2],
+    pub groups: usize,
+}
+
+impl Geometry {
+    /// The input coordinate that kernel element `tap` reads for output coordinate `at`.
+    #[inline]
+    fn source(&self, axis: usize, at: usize, tap: usize, size: usize) -> Option<usize> {
+        let padded = at * self.stride[axis] + tap * self.dilation[axis];
+        padded.checked_sub(self.padding[axis]).filter(|inside| *inside < size)
+    }
+}
+
+pub fn conv2d<C: Real + Factor<Lane = C>>(
+    cx: &Context,
+    x: &CpuTensor,
+    weight: &CpuTensor,
+    bias: Option<&CpuTensor>,
+    geometry: &Geometry,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    let x = elementwise::cast(cx, x, C::DTYPE)?;
+    let weight = copy::contiguous(cx, &elementwise::cast(cx, weight, C::DTYPE)?)?;
+    let (input, strides, size) = (x.storage::<C>(), x.layout.strides(), &x.dims()[2..]);
+    let (channels, kernel) = (weight.dims()[1], &weight.dims()[2..]);
+    let (filters, taps) = (out.shape[1] / geometry.groups, channels * kernel[0] * kernel[1]);
+    let (width, places) = (out.shape[3], out.shape[2] * out.shape[3]);
+
+    let mut buffer = cx.buffer(out.shape.numel(), C::DTYPE)?;
+    let tiles = Tiles::new(buffer.as_mut::<C>(), [filters, places], [filters, PLACES]);
+    cx.tasks(tiles.len(), out.shape.numel().saturating_mul(taps), &|_| {
+        let Some(mut tile) = tiles.next() else { return Ok(()) };
+        let (image, group) = (tile.matrix / geometry.groups, tile.matrix % geometry.groups);
+        let count = tile.out.columns();
+        let mut patches = cx.buffer(taps.saturating_mul(count), C::DTYPE)?;
+        let patches = patches.as_mut::<C>();
+        for (tap, unfolded) in patches.chunks_mut(count).enumerate() {
+            let channel = group * channels + tap / (kernel[0] * kernel[1]);
+            let plane = x.layout.offset + image * strides[0] + channel * strides[1];
+            let (down, across) = (tap / kernel[1] % kernel[0], tap % kernel[1]);
+            let (mut row, mut column) = (tile.column / width, tile.column % width);
+            for value in unfolded {
+                let at = geometry
+                    .source(0, row, down, size[0])
+                    .zip(geometry.source(1, column, across, size[1]));
+                *value =
+                    at.map_or(C::ZERO, |(y, x)| input[plane + y * strides[2] + x * strides[3]]);
+                (row, column) = if column + 1 == width { (row + 1, 0) } else { (row, column + 1) };
+            }
+        }
+        let weights = &weight.storage::<C>()[weight.layout.offset + group * filters * taps..];
+        let (a, b) = (
+            Matrix::new(weights, [filters, taps], [taps, 1]),
+            Matrix::new(patches, [taps, count], [count, 1]),
+        );
+        C::product(cx.isa, a, b, &mut tile.out);
+        if let Some(bias) = bias {
+            let (bias, mut spare) = (bias.reader(), Vec::new());
+            for (filter, &bias) in
+                bias.slice::<C>(group * filters, filters, &mut spare).iter().enumerate()
+            {
+                tile.out.row(filter).iter_mut().for_each(|value| *value = *value + bias);
+            }
+        }
+        Ok(())
+    })?;
+    Ok(CpuTensor::new(buffer, &out.shape, C::DTYPE))
+}

@@ -1,0 +1,148 @@
+//! Ops that make each output element from the same place of their inputs.
+
+use tensor_ir::{BinaryOp, CompareOp, DType, Meta, Result, Scalar, UnaryOp};
+
+use super::functions::{self, Functions};
+use crate::context::{BlockFn, Context};
+use crate::lane::{self, Lane, with_lane};
+use crate::layout::{Layout, Run};
+use crate::tensor::CpuTensor;
+
+/// The right side of a comparison.
+pub enum Operand<'a> {
+    Tensor(&'a CpuTensor),
+    Scalar(Scalar),
+}
+
+/// Whether the output can take over `x`'s buffer.
+#[inline]
+fn reusable(x: &mut CpuTensor, out: &Meta) -> bool {
+    x.dtype == out.dtype && x.layout.numel() == out.shape.numel() && x.exclusive().is_some()
+}
+
+/// Applies `update` to each block of `x`, broadcast to `out`: in place if nothing else holds `x`.
+#[inline]
+fn transform<C: Lane>(
+    cx: &Context,
+    x: &mut CpuTensor,
+    out: &Meta,
+    work: usize,
+    update: BlockFn<C>,
+) -> Result<CpuTensor> {
+    if x.dtype == out.dtype
+        && x.layout.numel() == out.shape.numel()
+        && let Some(bytes) = x.exclusive()
+    {
+        cx.blocks(bytes, out.dtype, true, work, update)?;
+        return Ok(x.view(Layout::packed(&out.shape)));
+    }
+    let x = x.broadcast(&out.shape);
+    cx.generate(out, work, &|start, block, spare| {
+        x.read(start, block);
+        update(start, block, spare)
+    })
+}
+
+pub fn unary(cx: &Context, op: UnaryOp, x: &mut CpuTensor, out: &Meta) -> Result<CpuTensor> {
+    let work = if matches!(op, UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Relu) { 1 } else { 4 };
+    with_lane!(x.dtype, C => transform::<C>(cx, x, out, work, &|_, block, _| C::unary(cx.isa, op, block)))
+}
+
+pub fn binary(
+    cx: &Context,
+    op: BinaryOp,
+    a: &mut CpuTensor,
+    b: &mut CpuTensor,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    let commutes = matches!(op, BinaryOp::Add | BinaryOp::Mul);
+    let (a, b) = if commutes && reusable(b, out) { (b, a) } else { (a, b) };
+    let b = b.broadcast(&out.shape);
+    with_lane!(a.dtype, C => transform::<C>(cx, a, out, 1, &|start, block, spare| {
+        C::binary(cx.isa, op, block, b.slice(start, block.len(), spare))
+    }))
+}
+
+pub fn binary_scalar(
+    cx: &Context,
+    op: BinaryOp,
+    x: &mut CpuTensor,
+    scalar: Scalar,
+    reversed: bool,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    with_lane!(x.dtype, C => transform::<C>(cx, x, out, 1, &|_, block, other| {
+        other.clear();
+        other.resize(block.len(), C::from_scalar(scalar));
+        if reversed {
+            block.swap_with_slice(other);
+        }
+        C::binary(cx.isa, op, block, other)
+    }))
+}
+
+pub fn compare(
+    cx: &Context,
+    op: CompareOp,
+    a: &mut CpuTensor,
+    b: Operand,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    with_lane!(a.dtype, C => match b {
+        Operand::Tensor(b) => {
+            let b = b.broadcast(&out.shape);
+            transform::<C>(cx, a, out, 2, &|start, block, spare| {
+                functions::compare(op, block, b.slice(start, block.len(), spare))
+            })
+        }
+        Operand::Scalar(scalar) => {
+            // A half-precision tensor made from 0.1 has to equal 0.1.
+            let value = if a.dtype.is_float() { rounded::<C>(scalar, a.dtype) } else { C::from_scalar(scalar) };
+            transform::<C>(cx, a, out, 2, &|_, block, other| {
+                other.resize(block.len(), value);
+                functions::compare(op, block, other)
+            })
+        }
+    })
+}
+
+/// `scalar` as it is after being stored as `dtype`.
+fn rounded<C: Lane>(scalar: Scalar, dtype: DType) -> C {
+    let (mut value, mut word) = ([C::from_scalar(scalar)], [0u64]);
+    let bytes = &mut bytemuck::cast_slice_mut(&mut word)[..dtype.size()];
+    lane::store(&value, dtype, bytes);
+    lane::load(dtype, bytes, Run { offset: 0, stride: 1, len: 1 }, &mut value);
+    value[0]
+}
+
+pub fn select<C: Lane>(
+    cx: &Context,
+    a: &mut CpuTensor,
+    b: &CpuTensor,
+    condition: &CpuTensor,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    let (b, condition) = (b.broadcast(&out.shape), condition.broadcast(&out.shape));
+    transform::<C>(cx, a, out, 3, &|start, block, spare| {
+        let len = block.len();
+        spare.resize(2 * len, C::ZERO);
+        let (others, keeps) = spare.split_at_mut(len);
+        b.read(start, others);
+        condition.read(start, keeps);
+        for ((value, other), keep) in block.iter_mut().zip(others).zip(keeps) {
+            *value = if *keep == C::ZERO { *other } else { *value };
+        }
+        Ok(())
+    })
+}
+
+pub fn cast(cx: &Context, x: &CpuTensor, dtype: DType) -> Result<CpuTensor> {
+    if x.dtype == dtype {
+        return Ok(x.clone());
+    }
+    let (out, source) = (Meta::new(x.dims(), dtype)?, x.reader());
+    with_lane!(x.dtype, C => cx.generate::<C>(&out, 2, &|start, block, _| {
+        source.read(start, block);
+        Ok(())
+    }))
+}

@@ -1,0 +1,197 @@
+//! Each unary and binary op, as a loop over one block of one lane type.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use tensor_ir::{BinaryOp, CompareOp, Error, Result, UnaryOp};
+
+use super::no_kernel;
+use crate::lane::Lane;
+use crate::maths::Real;
+use crate::simd::Isa;
+
+/// A lane type's element-wise functions. Each replaces `x` with its result.
+pub trait Functions: Lane {
+    fn unary(isa: Isa, op: UnaryOp, x: &mut [Self]) -> Result<()>;
+    fn binary(isa: Isa, op: BinaryOp, x: &mut [Self], y: &[Self]) -> Result<()>;
+}
+
+impl Functions for f32 {
+    fn unary(isa: Isa, op: UnaryOp, x: &mut [Self]) -> Result<()> {
+        isa.vectorize(
+            #[inline(always)]
+            || real_unary(op, x),
+        )
+    }
+
+    fn binary(isa: Isa, op: BinaryOp, x: &mut [Self], y: &[Self]) -> Result<()> {
+        isa.vectorize(
+            #[inline(always)]
+            || real_binary(op, x, y),
+        )
+    }
+}
+
+impl Functions for f64 {
+    fn unary(_: Isa, op: UnaryOp, x: &mut [Self]) -> Result<()> {
+        real_unary(op, x)
+    }
+
+    fn binary(_: Isa, op: BinaryOp, x: &mut [Self], y: &[Self]) -> Result<()> {
+        real_binary(op, x, y)
+    }
+}
+
+impl Functions for i64 {
+    fn unary(_: Isa, op: UnaryOp, x: &mut [Self]) -> Result<()> {
+        match op {
+            UnaryOp::Neg => map!(x, |v| v.wrapping_neg()),
+            UnaryOp::Abs => map!(x, |v| v.wrapping_abs()),
+            UnaryOp::Not => map!(x, |v| v ^ 1),
+            _ => return any_unary(op, x),
+        }
+        Ok(())
+    }
+
+    fn binary(_: Isa, op: BinaryOp, x: &mut [Self], y: &[Self]) -> Result<()> {
+        match op {
+            BinaryOp::FloorDivide | BinaryOp::Remainder if y.contains(&0) => {
+                return Err(Error::invalid("integer division by zero"));
+            }
+            BinaryOp::FloorDivide => zip!(x, y, |a, b| floor_divide(a, b)),
+            BinaryOp::Remainder => {
+                zip!(x, y, |a, b| a.wrapping_sub(floor_divide(a, b).wrapping_mul(b)))
+            }
+            BinaryOp::Pow => zip!(x, y, |a, b| integer_power(a, b)),
+            BinaryOp::And => zip!(x, y, |a, b| a & b),
+            BinaryOp::Or => zip!(x, y, |a, b| a | b),
+            BinaryOp::Xor => zip!(x, y, |a, b| a ^ b),
+            _ => return any_binary(op, x, y),
+        }
+        Ok(())
+    }
+}
+
+// Macros and not closures, so that each loop is compiled with its caller's instruction set.
+macro_rules! map {
+    ($x:ident, |$v:ident| $result:expr) => {
+        for slot in $x.iter_mut() {
+            let $v = *slot;
+            *slot = $result;
+        }
+    };
+}
+macro_rules! zip {
+    ($x:ident, $y:ident, |$a:ident, $b:ident| $result:expr) => {
+        for (slot, &$b) in $x.iter_mut().zip($y) {
+            let $a = *slot;
+            *slot = $result;
+        }
+    };
+}
+use {map, zip};
+
+#[inline(always)]
+fn any_unary<C: Lane>(op: UnaryOp, x: &mut [C]) -> Result<()> {
+    match op {
+        UnaryOp::Relu => map!(x, |v| if v < C::ZERO { C::ZERO } else { v }),
+        UnaryOp::Sign => map!(x, |v| C::from_bool(v > C::ZERO).minus(C::from_bool(v < C::ZERO))),
+        _ => return Err(no_kernel(op)),
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn real_unary<C: Real>(op: UnaryOp, x: &mut [C]) -> Result<()> {
+    let constant = C::from_f64;
+    match op {
+        UnaryOp::Neg => map!(x, |v| -v),
+        UnaryOp::Abs => map!(x, |v| v.abs()),
+        UnaryOp::Floor => map!(x, |v| v.floor()),
+        UnaryOp::Ceil => map!(x, |v| v.ceil()),
+        UnaryOp::Round => map!(x, |v| v.round_to_even()),
+        UnaryOp::Reciprocal => map!(x, |v| v.recip()),
+        UnaryOp::Sqrt => map!(x, |v| v.sqrt()),
+        UnaryOp::Rsqrt => map!(x, |v| v.sqrt().recip()),
+        UnaryOp::Exp => map!(x, |v| v.fast_exp()),
+        UnaryOp::Log => map!(x, |v| v.fast_ln()),
+        UnaryOp::Log1p => map!(x, |v| v.ln_1p()),
+        UnaryOp::Sin => map!(x, |v| v.sin()),
+        UnaryOp::Cos => map!(x, |v| v.cos()),
+        UnaryOp::Tanh => map!(x, |v| v.fast_tanh()),
+        UnaryOp::Erf => map!(x, |v| v.fast_erf()),
+        UnaryOp::Sigmoid => map!(x, |v| v.sigmoid()),
+        UnaryOp::Silu => map!(x, |v| v / (C::ONE + (-v).fast_exp())),
+        UnaryOp::Gelu => {
+            map!(x, |v| constant(0.5) * v * (C::ONE + (v * constant(FRAC_1_SQRT_2)).fast_erf()))
+        }
+        // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel.
+        UnaryOp::GeluTanh => {
+            let scale = constant(2.0 * FRAC_2_PI.sqrt());
+            map!(x, |v| v * (scale * (v + constant(0.044715) * v * v * v)).sigmoid());
+        }
+        _ => return any_unary(op, x),
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn any_binary<C: Lane>(op: BinaryOp, x: &mut [C], y: &[C]) -> Result<()> {
+    match op {
+        BinaryOp::Add => zip!(x, y, |a, b| a.plus(b)),
+        BinaryOp::Sub => zip!(x, y, |a, b| a.minus(b)),
+        BinaryOp::Mul => zip!(x, y, |a, b| a.times(b)),
+        BinaryOp::Maximum => zip!(x, y, |a, b| a.larger(b)),
+        BinaryOp::Minimum => zip!(x, y, |a, b| a.smaller(b)),
+        _ => return Err(no_kernel(op)),
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn real_binary<C: Real>(op: BinaryOp, x: &mut [C], y: &[C]) -> Result<()> {
+    let two = C::from_f64(2.0);
+    match op {
+        BinaryOp::Div => zip!(x, y, |a, b| a / b),
+        BinaryOp::Pow if y.iter().all(|b| *b == two) => map!(x, |a| a * a),
+        BinaryOp::Pow => zip!(x, y, |a, b| a.powf(b)),
+        BinaryOp::Remainder => zip!(x, y, |a, b| match a % b {
+            rest if rest != C::ZERO && (rest < C::ZERO) != (b < C::ZERO) => rest + b,
+            rest => rest,
+        }),
+        _ => return any_binary(op, x, y),
+    }
+    Ok(())
+}
+
+/// Replaces `x` with one where `x op y` holds, and zero elsewhere.
+pub fn compare<C: Lane>(op: CompareOp, x: &mut [C], y: &[C]) -> Result<()> {
+    match op {
+        CompareOp::Eq => zip!(x, y, |a, b| C::from_bool(a == b)),
+        CompareOp::Ne => zip!(x, y, |a, b| C::from_bool(a != b)),
+        CompareOp::Lt => zip!(x, y, |a, b| C::from_bool(a < b)),
+        CompareOp::Le => zip!(x, y, |a, b| C::from_bool(a <= b)),
+        CompareOp::Gt => zip!(x, y, |a, b| C::from_bool(a > b)),
+        CompareOp::Ge => zip!(x, y, |a, b| C::from_bool(a >= b)),
+        _ => return Err(no_kernel(op)),
+    }
+    Ok(())
+}
+
+fn floor_divide(a: i64, b: i64) -> i64 {
+    a.wrapping_div(b) - i64::from(a.wrapping_rem(b) != 0 && (a < 0) != (b < 0))
+}
+
+/// A negative power is rounded towards zero.
+fn integer_power(base: i64, exponent: i64) -> i64 {
+    if exponent < 0 && base.unsigned_abs() != 1 {
+        return 0;
+    }
+    let (mut result, mut square, mut bits) = (1i64, base, exponent.unsigned_abs());
+    while bits > 0 {
+        if bits & 1 == 1 {
+            result = result.wrapping_mul(square);
+        }
+        (square, bits) = (square.wrapping_mul(square), bits >> 1);
+    }
+    result
+}

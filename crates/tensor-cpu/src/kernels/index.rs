@@ -1,0 +1,114 @@
+//! Ops whose indices live in tensors. Each index is checked before it is used.
+
+use bytemuck::cast_slice_mut;
+use tensor_ir::{DType, Error, Meta, Result};
+
+use super::{copy, elementwise};
+use crate::context::{BLOCK, Context};
+use crate::lane::{Lane, with_word};
+use crate::layout::Layout;
+use crate::tensor::CpuTensor;
+
+#[inline]
+fn checked(index: i64, dim: usize, size: usize) -> Result<usize> {
+    usize::try_from(index).ok().filter(|at| *at < size).ok_or_else(|| {
+        Error::invalid(format!("index {index} is out of range for dimension {dim}, of size {size}"))
+    })
+}
+
+/// The one number that `at` holds, which must not be negative.
+pub fn position(at: &CpuTensor) -> Result<usize> {
+    let mut value = [0i64];
+    at.reader().read(0, &mut value);
+    usize::try_from(value[0])
+        .map_err(|_| Error::invalid(format!("position {} is out of range", value[0])))
+}
+
+/// For the places `start..start + len` of `index`, calls `visit(done, offset)` with the offset in
+/// `target`'s buffer that the index there names along `dim`.
+fn visit_targets(
+    target: &Layout,
+    index: &CpuTensor,
+    dim: usize,
+    (start, len): (usize, usize),
+    mut visit: impl FnMut(usize, usize),
+) -> Result<()> {
+    let (size, stride) = (target.dims()[dim], target.strides()[dim]);
+    let axes = index.dims().iter().zip(target.strides()).enumerate();
+    let bases =
+        Layout::of(target.offset, axes.map(|(d, (n, s))| (*n, if d == dim { 0 } else { *s })))
+            .merged();
+    let (index, mut spare) = (index.reader(), Vec::new());
+    for first in (0..len).step_by(BLOCK) {
+        let count = BLOCK.min(len - first);
+        let indices = index.slice::<i64>(start + first, count, &mut spare);
+        indices.iter().try_for_each(|&at| checked(at, dim, size).map(drop))?;
+        bases.runs(start + first, count, |done, run| {
+            for (i, &at) in indices[done..done + run.len].iter().enumerate() {
+                visit(first + done + i, run.offset + i * run.stride + at as usize * stride);
+            }
+        });
+    }
+    Ok(())
+}
+
+pub fn gather(
+    cx: &Context,
+    x: &CpuTensor,
+    index: &CpuTensor,
+    dim: usize,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    let mut buffer = cx.buffer(out.shape.numel(), out.dtype)?;
+    with_word!(x.dtype, T => cx.share::<T>(buffer.as_mut(), 1, 8, &|start, share| {
+        let source = x.storage::<T>();
+        visit_targets(&x.layout, index, dim, (start, share.len()), |i, offset| share[i] = source[offset])
+    }))?;
+    Ok(CpuTensor::new(buffer, &out.shape, out.dtype))
+}
+
+/// One thread adds, in index order, so the result is the same each time.
+pub fn scatter_add<C: Lane>(
+    cx: &Context,
+    x: &mut CpuTensor,
+    index: &CpuTensor,
+    source: &CpuTensor,
+    dim: usize,
+) -> Result<CpuTensor> {
+    *x = elementwise::cast(cx, x, C::DTYPE)?;
+    let target = Layout::packed(x.dims());
+    let sums = cast_slice_mut::<u8, C>(copy::make_exclusive(cx, x)?);
+    let (total, source, mut spare) = (index.layout.numel(), source.reader(), Vec::new());
+    for start in (0..total).step_by(BLOCK) {
+        let values = source.slice::<C>(start, BLOCK.min(total - start), &mut spare);
+        visit_targets(&target, index, dim, (start, values.len()), |i, offset| {
+            sums[offset] = sums[offset].plus(values[i]);
+        })?;
+    }
+    Ok(x.clone())
+}
+
+pub fn select(
+    cx: &Context,
+    x: &CpuTensor,
+    index: &CpuTensor,
+    dim: usize,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    let mut buffer = cx.buffer(out.shape.numel(), out.dtype)?;
+    let index = copy::contiguous(cx, &elementwise::cast(cx, index, DType::I64)?)?;
+    let indices = &index.storage::<i64>()[index.layout.offset..][..index.layout.numel()];
+    let (size, stride) = (x.dims()[dim], x.layout.strides()[dim]);
+    let (outer, inner) = (x.layout.only(0..dim), x.layout.only(dim + 1..x.dims().len()).merged());
+    let width = inner.numel();
+    with_word!(x.dtype, T => cx.share::<T>(buffer.as_mut(), width, width + 16, &|first, share| {
+        let mut inner = inner;
+        for (row, to) in (first..).zip(share.chunks_mut(width)) {
+            let at = checked(indices[row % indices.len()], dim, size)?;
+            inner.offset = outer.offset_of(row / indices.len()) + at * stride;
+            copy::read_words(x.storage(), &inner, 0, to);
+        }
+        Ok(())
+    }))?;
+    Ok(CpuTensor::new(buffer, &out.shape, out.dtype))
+}

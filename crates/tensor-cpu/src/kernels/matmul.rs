@@ -1,0 +1,242 @@
+//! Matrix products: cuts them into tiles for the threads, and picks each tile's kernel.
+#![allow(unsafe_code, reason = "threads write disjoint tiles of one matrix, with vector kernels")]
+
+mod blocked;
+mod matrix;
+mod thin;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+pub use matrix::{Matrix, MatrixMut, Tiles};
+use tensor_ir::{DType, Meta, Result};
+
+use super::{copy, elementwise};
+use crate::context::Context;
+use crate::lane::Lane;
+use crate::layout::Layout;
+use crate::simd::{Isa, Simd, Weight, with_simd};
+use crate::tensor::CpuTensor;
+
+/// Up to this many rows, reading the right side straight from memory beats packing it.
+const THIN: usize = 4;
+
+/// A type that the right side of a product is stored as.
+pub trait Factor: Pod + Send + Sync {
+    /// The type of the left side and of the result.
+    type Lane: Lane;
+
+    /// Sets `out` to `a * b` on this thread. Along its rows `a` is contiguous, and `b` along its
+    /// rows or its columns.
+    fn product(isa: Isa, a: Matrix<Self::Lane>, b: Matrix<Self>, out: &mut MatrixMut<Self::Lane>);
+}
+
+macro_rules! factors {
+    (vector: $($weight:ty),*; plain: $($lane:ty),*) => {
+        $(impl Factor for $weight {
+            type Lane = f32;
+
+            fn product(isa: Isa, a: Matrix<f32>, b: Matrix<Self>, out: &mut MatrixMut<f32>) {
+                blocked::PANELS.with_borrow_mut(|panels| {
+                    // SAFETY: `with_simd` gives a vector type that this processor has.
+                    unsafe { with_simd!(isa, S => vector_product::<S, Self>(a, b, out, panels)) }
+                });
+            }
+        })*
+        $(impl Factor for $lane {
+            type Lane = Self;
+
+            fn product(_: Isa, a: Matrix<Self>, b: Matrix<Self>, out: &mut MatrixMut<Self>) {
+                plain_product(a, b, out);
+            }
+        })*
+    };
+}
+factors!(vector: f32, f16, bf16; plain: f64, i64);
+
+/// # Safety
+/// The processor has `S`'s instructions.
+#[inline(always)]
+unsafe fn vector_product<S: Simd, W: Weight>(
+    a: Matrix<f32>,
+    b: Matrix<W>,
+    out: &mut MatrixMut<f32>,
+    panels: &mut Vec<f32>,
+) {
+    let ([m, k], [depth, n]) = (a.dims(), b.dims());
+    assert!(k == depth && [m, n] == [out.rows(), out.columns()]);
+    assert!(a.has_rows() && (b.has_rows() || b.transposed().has_rows()));
+    // SAFETY: the caller gives the instructions, and the assertions give the rest.
+    unsafe {
+        if m > THIN && k > 0 {
+            blocked::product::<S, W>(a, b, out, panels);
+        } else if b.transposed().has_rows() && k > 0 {
+            thin::by_columns::<S, W>(a, b, out);
+        } else {
+            thin::by_rows::<S, W>(a, b, out);
+        }
+    }
+}
+
+fn plain_product<C: Lane>(a: Matrix<C>, b: Matrix<C>, out: &mut MatrixMut<C>) {
+    for i in 0..out.rows() {
+        let sums = out.row(i);
+        if b.has_rows() {
+            sums.fill(C::ZERO);
+            for (k, x) in a.row(i).iter().enumerate() {
+                sums.iter_mut().zip(b.row(k)).for_each(|(sum, w)| *sum = sum.plus(x.times(*w)));
+            }
+        } else {
+            for (j, sum) in sums.iter_mut().enumerate() {
+                let pairs = a.row(i).iter().zip(b.transposed().row(j));
+                *sum = pairs.fold(C::ZERO, |sum, (x, w)| sum.plus(x.times(*w)));
+            }
+        }
+    }
+}
+
+/// Whether the dimension `back` places from the end is contiguous.
+fn contiguous_along(x: &CpuTensor, back: usize) -> bool {
+    x.layout.axes().nth_back(back).is_some_and(|(size, stride)| size <= 1 || stride == 1)
+}
+
+/// `x` as [`Factor::product`] takes its left side.
+pub fn as_left<C: Lane>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
+    let x = elementwise::cast(cx, x, C::DTYPE)?;
+    if contiguous_along(&x, 0) { Ok(x) } else { copy::pack(cx, &x) }
+}
+
+/// `x` as [`Factor::product`] takes its right side.
+pub fn as_right(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
+    if contiguous_along(x, 0) || contiguous_along(x, 1) { Ok(x.clone()) } else { copy::pack(cx, x) }
+}
+
+pub fn matmul(cx: &Context, a: &CpuTensor, b: &CpuTensor, out: &Meta) -> Result<CpuTensor> {
+    match b.dtype {
+        _ if a.layout.numel() == 0 => cx.zeros(out),
+        DType::F32 => multiply::<f32>(cx, a, b, out),
+        DType::F16 => multiply::<f16>(cx, a, b, out),
+        DType::BF16 => multiply::<bf16>(cx, a, b, out),
+        DType::F64 => multiply::<f64>(cx, a, b, out),
+        _ => multiply::<i64>(cx, a, &elementwise::cast(cx, b, DType::I64)?, out),
+    }
+}
+
+fn multiply<W: Factor>(
+    cx: &Context,
+    a: &CpuTensor,
+    b: &CpuTensor,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    let (mut a, b) = (as_left::<W::Lane>(cx, a)?, as_right(cx, b)?);
+    let (mut batch, depth) = (&out.shape[..out.shape.len() - 2], a.dims()[a.dims().len() - 1]);
+    let (mut m, n) = (out.shape[batch.len()], out.shape[batch.len() + 1]);
+    // One right side for the whole batch makes it one product with more rows.
+    if b.layout.numel() == depth * n {
+        (batch, m) = (&[], out.shape.numel() / n);
+        a = as_left::<W::Lane>(cx, &copy::reshape(cx, &a, &[m, depth])?)?;
+    }
+    let origins = |x: &CpuTensor| match batch {
+        [] => Layout::of(x.layout.offset, []),
+        _ => x.layout.only(0..x.dims().len() - 2).expand(batch),
+    };
+    let (a_origins, b_origins) = (origins(&a), origins(&b));
+
+    let mut buffer = cx.buffer(out.shape.numel(), W::Lane::DTYPE)?;
+    let shares = cx.threads.threads().div_ceil(batch.iter().product());
+    let tile = tile_size(m, Matrix::<W>::of(&b, b.layout.offset), shares);
+    let tiles = Tiles::new(buffer.as_mut::<W::Lane>(), [m, n], tile);
+    // A packed product does some eight multiplications in the time of a streamed one.
+    let work = out.shape.numel().saturating_mul(depth) / if m > THIN { 8 } else { 1 };
+    cx.tasks(tiles.len(), work, &|_| {
+        if let Some(mut tile) = tiles.next() {
+            let a =
+                Matrix::of(&a, a_origins.offset_of(tile.matrix)).rows(tile.row, tile.out.rows());
+            let b = Matrix::of(&b, b_origins.offset_of(tile.matrix))
+                .columns(tile.column, tile.out.columns());
+            W::product(cx.isa, a, b, &mut tile.out);
+        }
+        Ok(())
+    })?;
+    Ok(CpuTensor::new(buffer, &out.shape, W::Lane::DTYPE))
+}
+
+/// The rows and columns of one task, for a product that `threads` threads share.
+fn tile_size<W: Pod>(m: usize, b: Matrix<W>, threads: usize) -> [usize; 2] {
+    let [depth, n] = b.dims();
+    if m <= THIN {
+        return match b.transposed().has_rows() {
+            // Small shares of whole columns, so that the threads finish together.
+            true => {
+                [m, ((48 << 10) / (depth * size_of::<W>())).max(1).next_multiple_of(thin::COLUMNS)]
+            }
+            // Long pieces of each row, which stream from memory.
+            false => [m, n.div_ceil(threads).next_multiple_of(64).min(4096)],
+        };
+    }
+    // Each task packs its own columns, so rows are cut only when the columns are too few.
+    let strips = n.div_ceil(blocked::WIDTH).next_multiple_of(threads);
+    let columns = n.div_ceil(strips).next_multiple_of(16);
+    match threads > 1 && columns < 64 && m > n {
+        true => [m.div_ceil(2 * threads).next_multiple_of(blocked::ROWS), blocked::WIDTH],
+        false => [m, columns],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::Portable;
+
+    type Kernel<'a, W> = &'a dyn Fn(Matrix<f32>, Matrix<W>, &mut MatrixMut<f32>);
+
+    /// Small whole numbers make every sum exact, in any order.
+    fn check<W: Weight>(narrow: fn(f32) -> W, kernel: Kernel<W>) {
+        let numbers =
+            |count: usize| (0..count).map(|i| (i * 7919 % 13) as f32 - 6.0).collect::<Vec<_>>();
+        for (m, k, n) in [
+            (1, 1, 1),
+            (1, 67, 35),
+            (3, 0, 5),
+            (9, 0, 5),
+            (4, 130, 9),
+            (5, 9, 17),
+            (13, 801, 70),
+            (8, 33, 300),
+        ] {
+            let (a, b) = (numbers(m * (k + 3)), numbers(k * n));
+            let stored: Vec<W> = b.iter().copied().map(narrow).collect();
+            for strides in [[n, 1], [1, k]] {
+                let mut got = vec![f32::NAN; m * n];
+                let left = Matrix::new(&a, [m, k], [k + 3, 1]);
+                kernel(
+                    left,
+                    Matrix::new(&stored, [k, n], strides),
+                    &mut MatrixMut::new(&mut got, [m, n]),
+                );
+                let term = |at: usize, p: usize| {
+                    a[at / n * (k + 3) + p] * b[p * strides[0] + at % n * strides[1]]
+                };
+                let want: Vec<f32> =
+                    (0..m * n).map(|at| (0..k).map(|p| term(at, p)).sum()).collect();
+                assert_eq!(got, want, "{m}x{k}x{n}, strides {strides:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_instruction_set_gives_the_exact_product() {
+        for isa in Isa::available() {
+            check(|x| x, &|a, b, out| f32::product(isa, a, b, out));
+            check(f16::from_f32, &|a, b, out| f16::product(isa, a, b, out));
+            check(bf16::from_f32, &|a, b, out| bf16::product(isa, a, b, out));
+        }
+    }
+
+    #[test]
+    fn the_kernels_hold_for_vectors_as_wide_as_avx512_on_any_machine() {
+        // SAFETY: portable vectors need no special instructions.
+        check(bf16::from_f32, &|a, b, out| unsafe {
+            vector_product::<Portable<16, 4>, _>(a, b, out, &mut Vec::new());
+        });
+    }
+}

@@ -1,0 +1,142 @@
+//! Folds along dimensions.
+
+use tensor_ir::{ArgReduceOp, BinaryOp, Meta, ReduceOp, Result};
+
+use super::functions::Functions;
+use super::no_kernel;
+use crate::context::{BLOCK, Context};
+use crate::lane::Lane;
+use crate::maths::fold;
+use crate::simd::Isa;
+use crate::tensor::{CpuTensor, Reader};
+
+/// A fold, as the binary op that joins two values and the value that changes nothing.
+struct Fold<'a, C> {
+    isa: Isa,
+    join: BinaryOp,
+    identity: C,
+    source: Reader<'a>,
+}
+
+impl<C: Functions> Fold<'_, C> {
+    fn block(&self, values: &[C]) -> C {
+        let (start, same) = (self.identity, |value| value);
+        self.isa.vectorize(
+            #[inline(always)]
+            || match self.join {
+                BinaryOp::Add => fold(values, start, same, C::plus),
+                BinaryOp::Mul => fold(values, start, same, C::times),
+                BinaryOp::Maximum => fold(values, start, same, C::larger),
+                _ => fold(values, start, same, C::smaller),
+            },
+        )
+    }
+
+    /// Folds `len` places from `start`. Halving keeps the rounding error of a long sum small.
+    fn range(&self, start: usize, len: usize, spare: &mut Vec<C>) -> C {
+        if len <= 4 * BLOCK {
+            return self.block(self.source.slice(start, len, spare));
+        }
+        let half = len / 2;
+        self.block(&[self.range(start, half, spare), self.range(start + half, len - half, spare)])
+    }
+
+    /// Folds `rows` rows, `pitch` places apart from `start`, element by element into `out`.
+    fn columns(
+        &self,
+        start: usize,
+        pitch: usize,
+        rows: usize,
+        out: &mut [C],
+        spare: &mut Vec<C>,
+    ) -> Result<()> {
+        if rows > 128 {
+            let (half, mut lower) = (rows / 2, out.to_vec());
+            self.columns(start, pitch, half, out, spare)?;
+            self.columns(start + half * pitch, pitch, rows - half, &mut lower, spare)?;
+            return C::binary(self.isa, self.join, out, &lower);
+        }
+        out.fill(self.identity);
+        (0..rows).try_for_each(|row| {
+            C::binary(
+                self.isa,
+                self.join,
+                out,
+                self.source.slice(start + row * pitch, out.len(), spare),
+            )
+        })
+    }
+}
+
+pub fn reduce<C: Functions>(
+    cx: &Context,
+    op: ReduceOp,
+    x: &CpuTensor,
+    mask: u8,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    let (join, identity) = match op {
+        ReduceOp::Sum | ReduceOp::Mean => (BinaryOp::Add, C::ZERO),
+        ReduceOp::Prod => (BinaryOp::Mul, C::ONE),
+        ReduceOp::Max => (BinaryOp::Maximum, C::LEAST),
+        ReduceOp::Min => (BinaryOp::Minimum, C::GREATEST),
+        ReduceOp::Any => (BinaryOp::Maximum, C::ZERO),
+        ReduceOp::All => (BinaryOp::Minimum, C::ONE),
+        _ => return Err(no_kernel(op)),
+    };
+    let dims = |folded: u8| (0..x.dims().len()).filter(move |dim| mask >> dim & 1 == folded);
+    let (results, len) = (out.shape.numel(), x.layout.numel() / out.shape.numel());
+    // Walk the buffer the way it lies: by whole rows if the kept elements are side by side.
+    let by_rows = matches!(x.layout.permute(dims(0)).merged().axes().next_back(), Some((8.., 1)));
+    let order = if by_rows { dims(1).chain(dims(0)) } else { dims(0).chain(dims(1)) };
+    let fold = Fold { isa: cx.isa, join, identity, source: x.reader_of(&x.layout.permute(order)) };
+
+    // A share of a row should be long enough to stream.
+    let work = if by_rows { len.clamp(1, 128) } else { len + 16 };
+    cx.generate::<C>(out, work, &|start, block, spare| {
+        if by_rows {
+            fold.columns(start, results, len, block, spare)?;
+        } else {
+            (start..)
+                .zip(&mut *block)
+                .for_each(|(i, result)| *result = fold.range(i * len, len, spare));
+        }
+        if op == ReduceOp::Mean {
+            block.iter_mut().for_each(|sum| *sum = C::from_f64(sum.into_f64() / len as f64));
+        }
+        Ok(())
+    })
+}
+
+pub fn arg_reduce<C: Functions>(
+    cx: &Context,
+    op: ArgReduceOp,
+    x: &CpuTensor,
+    dim: usize,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    let (join, identity) = match op {
+        ArgReduceOp::Max => (BinaryOp::Maximum, C::LEAST),
+        ArgReduceOp::Min => (BinaryOp::Minimum, C::GREATEST),
+        _ => return Err(no_kernel(op)),
+    };
+    let (len, source) = (x.dims()[dim], x.reader_of(&x.layout.move_dim(dim, x.dims().len() - 1)));
+    let fold = Fold { isa: cx.isa, join, identity, source };
+    cx.rows::<i64>(&out.shape, 1, len + 16, &|first, results| {
+        let mut spare = Vec::new();
+        for (row, result) in (first..).zip(results) {
+            // The extreme is found with vectors, and only then its place.
+            let best = fold.range(row * len, len, &mut spare);
+            let found = (0..len).step_by(BLOCK).find_map(|start| {
+                let values =
+                    fold.source.slice(row * len + start, BLOCK.min(len - start), &mut spare);
+                values
+                    .iter()
+                    .position(|v: &C| *v == best || Lane::is_unordered(*v))
+                    .map(|i| start + i)
+            });
+            *result = found.unwrap_or(0) as i64;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,18 @@
+//! The CPU backend: kernels and buffers behind one `ComputeServer`.
+//!
+//! Kernels compute in one of three lane types (`f32`, `f64`, `i64`) and convert as they load and
+//! store, so each is written once. Vector instructions are chosen when the backend is made.
+
+mod buffer;
+mod context;
+mod kernels;
+mod lane;
+mod layout;
+mod maths;
+mod options;
+mod server;
+mod simd;
+mod tensor;
+mod threads;
+
+pub use options::CpuOptions;

@@ -1,0 +1,245 @@
+//! Vector instructions, chosen at run time.
+#![allow(unsafe_code, reason = "vector loads and stores take raw pointers")]
+
+#[cfg(target_arch = "x86_64")]
+pub mod x86;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use crate::lane::widen_bf16;
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Isa(Level);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Level {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl Isa {
+    pub const PORTABLE: Self = Self(Level::Portable);
+
+    /// Each set that this processor has, the widest last.
+    pub fn available() -> impl Iterator<Item = Self> {
+        #[cfg(target_arch = "x86_64")]
+        let wider = x86::detect();
+        #[cfg(not(target_arch = "x86_64"))]
+        let wider = [];
+        [Level::Portable].into_iter().chain(wider).map(Self)
+    }
+
+    pub fn best() -> Self {
+        Self::available().last().unwrap_or(Self::PORTABLE)
+    }
+
+    #[inline(always)]
+    pub fn level(self) -> Level {
+        self.0
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Level::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => "AVX-512",
+        }
+    }
+
+    /// Runs `work` compiled for this set. Mark it and all that it calls `#[inline(always)]`.
+    #[inline(always)]
+    pub fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        match self.0 {
+            Level::Portable => work(),
+            // SAFETY: an `Isa` names only what `detect` found.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => unsafe { x86::with_avx2(work) },
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => unsafe { x86::with_avx512(work) },
+        }
+    }
+}
+
+/// Evaluates `$body`, which must be inside `unsafe`, compiled for `$isa` and with `$simd` as its
+/// [`Simd`] type.
+macro_rules! with_simd {
+    ($isa:expr, $simd:ident => $body:expr) => {
+        match $isa.level() {
+            $crate::simd::Level::Portable => {
+                type $simd = $crate::simd::Portable<4, { $crate::simd::PORTABLE_TILE }>;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Level::Avx2 => {
+                type $simd = $crate::simd::x86::Avx2;
+                $crate::simd::x86::with_avx2(
+                    #[inline(always)]
+                    || $body,
+                )
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Level::Avx512 => {
+                type $simd = $crate::simd::x86::Avx512;
+                $crate::simd::x86::with_avx512(
+                    #[inline(always)]
+                    || $body,
+                )
+            }
+        }
+    };
+}
+pub(crate) use with_simd;
+
+/// A vector of `f32`.
+///
+/// Every method needs the processor to have the instructions, and its pointers to be valid for
+/// the elements that it touches. None needs alignment beyond the element's.
+pub trait Simd: Copy {
+    const LANES: usize;
+    /// How many vectors wide a matrix tile of six rows can be and still stay in registers.
+    const TILE: usize;
+
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn load_f16(from: *const f16) -> Self;
+    unsafe fn load_bf16(from: *const bf16) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    unsafe fn add(self, other: Self) -> Self;
+    /// `self + a * b`.
+    unsafe fn add_product(self, a: Self, b: Self) -> Self;
+    unsafe fn sum(self) -> f32;
+
+    /// Widens and transposes a block of 8 by 8.
+    #[inline(always)]
+    unsafe fn transpose<W: Weight>(
+        from: *const W,
+        from_stride: usize,
+        to: *mut f32,
+        to_stride: usize,
+    ) {
+        for row in 0..8 {
+            for column in 0..8 {
+                // SAFETY: the caller vouches for both blocks.
+                unsafe {
+                    *to.add(column * to_stride + row) =
+                        (*from.add(row * from_stride + column)).widen()
+                };
+            }
+        }
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
+}
+
+/// A stored type that the `f32` matrix kernels read directly.
+pub trait Weight: Pod + Send + Sync {
+    fn widen(self) -> f32;
+    /// As [`Simd::load`].
+    unsafe fn load<S: Simd>(from: *const Self) -> S;
+}
+
+macro_rules! weight {
+    ($ty:ty, $load:ident, $widen:expr) => {
+        impl Weight for $ty {
+            #[inline(always)]
+            fn widen(self) -> f32 {
+                $widen(self)
+            }
+
+            #[inline(always)]
+            unsafe fn load<S: Simd>(from: *const Self) -> S {
+                // SAFETY: the contract is the same.
+                unsafe { S::$load(from) }
+            }
+        }
+    };
+}
+weight!(f32, load, std::convert::identity);
+weight!(f16, load_f16, f16::to_f32);
+weight!(bf16, load_bf16, widen_bf16);
+
+/// AArch64 has twice the vector registers of baseline x86-64.
+pub const PORTABLE_TILE: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
+
+/// Plain arrays, which the compiler turns into the target's baseline vectors.
+#[derive(Clone, Copy)]
+pub struct Portable<const LANES: usize, const TILE: usize>([f32; LANES]);
+
+impl<const N: usize, const TILE: usize> Portable<N, TILE> {
+    #[inline(always)]
+    unsafe fn widen<W: Weight>(from: *const W) -> Self {
+        // SAFETY: the caller vouches for `N` elements.
+        let stored = unsafe { from.cast::<[W; N]>().read() };
+        Self(std::array::from_fn(|i| stored[i].widen()))
+    }
+}
+
+impl<const N: usize, const TILE: usize> Simd for Portable<N, TILE> {
+    const LANES: usize = N;
+    const TILE: usize = TILE;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        Self([value; N])
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the contract is the same.
+        unsafe { Self::widen(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> Self {
+        // SAFETY: the contract is the same.
+        unsafe { Self::widen(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const bf16) -> Self {
+        // SAFETY: the contract is the same.
+        unsafe { Self::widen(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the caller vouches for `N` elements.
+        unsafe { to.cast::<[f32; N]>().write(self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn add(self, other: Self) -> Self {
+        Self(std::array::from_fn(|i| self.0[i] + other.0[i]))
+    }
+
+    #[inline(always)]
+    unsafe fn add_product(self, a: Self, b: Self) -> Self {
+        // Without the instruction, `mul_add` is a slow library call.
+        Self(std::array::from_fn(|i| match cfg!(target_arch = "aarch64") {
+            true => a.0[i].mul_add(b.0[i], self.0[i]),
+            false => a.0[i] * b.0[i] + self.0[i],
+        }))
+    }
+
+    #[inline(always)]
+    unsafe fn sum(self) -> f32 {
+        self.0.iter().sum()
+    }
+}

@@ -1,0 +1,113 @@
+//! A view of a counted buffer, and reading it in logical order.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use tensor_ir::DType;
+
+use crate::buffer::Buffer;
+use crate::lane::{self, Lane};
+use crate::layout::Layout;
+
+#[derive(Clone)]
+pub struct CpuTensor {
+    pub buffer: Arc<Buffer>,
+    pub layout: Layout,
+    pub dtype: DType,
+}
+
+impl CpuTensor {
+    /// A row-major tensor that fills `buffer`.
+    #[inline]
+    pub fn new(buffer: Buffer, dims: &[usize], dtype: DType) -> Self {
+        Self { buffer: Arc::new(buffer), layout: Layout::packed(dims), dtype }
+    }
+
+    #[inline]
+    pub fn dims(&self) -> &[usize] {
+        self.layout.dims()
+    }
+
+    /// Another view of the same buffer.
+    pub fn view(&self, layout: Layout) -> Self {
+        Self { buffer: self.buffer.clone(), layout, dtype: self.dtype }
+    }
+
+    /// The whole buffer.
+    #[inline]
+    pub fn storage<T: Pod>(&self) -> &[T] {
+        bytemuck::cast_slice(self.buffer.bytes())
+    }
+
+    /// Whether this is row-major and all that its buffer holds.
+    #[inline]
+    pub fn is_packed(&self) -> bool {
+        self.layout.numel() * self.dtype.size() == self.buffer.bytes().len()
+            && self.layout.is_contiguous()
+    }
+
+    /// The bytes, if they are packed and nothing else can see them change.
+    #[inline]
+    pub fn exclusive(&mut self) -> Option<&mut [u8]> {
+        self.is_packed().then(|| Arc::get_mut(&mut self.buffer).map(Buffer::bytes_mut)).flatten()
+    }
+
+    /// Reads this tensor as it is.
+    #[inline]
+    pub fn reader(&self) -> Reader<'_> {
+        self.reader_of(&self.layout)
+    }
+
+    /// Reads this tensor broadcast to `dims`.
+    #[inline]
+    pub fn broadcast(&self, dims: &[usize]) -> Reader<'_> {
+        if self.layout.numel() == dims.iter().product() {
+            self.reader()
+        } else {
+            self.reader_of(&self.layout.expand(dims))
+        }
+    }
+
+    /// Reads another view of this tensor's buffer.
+    #[inline]
+    pub fn reader_of(&self, layout: &Layout) -> Reader<'_> {
+        Reader { bytes: self.buffer.bytes(), dtype: self.dtype, layout: layout.merged() }
+    }
+}
+
+/// Gives any range of a view's elements, in logical order and as any lane type.
+pub struct Reader<'a> {
+    bytes: &'a [u8],
+    dtype: DType,
+    layout: Layout,
+}
+
+impl Reader<'_> {
+    /// Fills `out` with the elements from place `start`.
+    #[inline]
+    pub fn read<C: Lane>(&self, start: usize, out: &mut [C]) {
+        self.layout.runs(start, out.len(), |done, run| {
+            lane::load(self.dtype, self.bytes, run, &mut out[done..done + run.len]);
+        });
+    }
+
+    /// `len` elements from place `start`: borrowed if they lie side by side, or else in `spare`.
+    #[inline]
+    pub fn slice<'s, C: Lane>(
+        &'s self,
+        start: usize,
+        len: usize,
+        spare: &'s mut Vec<C>,
+    ) -> &'s [C] {
+        if let Some((width, 1)) = self.layout.axes().next_back()
+            && self.dtype == C::DTYPE
+            && len > 0
+            && (start + len <= width || start % width + len <= width)
+        {
+            return &bytemuck::cast_slice(self.bytes)[self.layout.offset_of(start)..][..len];
+        }
+        spare.resize(len, C::ZERO);
+        self.read(start, spare);
+        spare
+    }
+}

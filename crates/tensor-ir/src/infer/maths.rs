@@ -1,0 +1,71 @@
+//! Rules for element-wise maths, reductions and matrix products.
+
+use super::{dtype_in, fits, replace_dim, require, same_dtype, size_of, weight_dtype};
+use crate::{DType, DTypeSet, Dims, Error, Meta, ReduceOp, Result, Scalar, Shape};
+
+#[inline]
+pub fn binary(a: &Meta, b: &Meta) -> Result<Meta> {
+    same_dtype(a, b)?;
+    Ok(Meta { shape: a.shape.broadcast(&b.shape)?, dtype: a.dtype })
+}
+
+pub fn select(a: &Meta, b: &Meta, condition: &Meta) -> Result<Meta> {
+    dtype_in(condition.dtype, DTypeSet::BOOL, "the condition")?;
+    Ok(Meta { shape: binary(a, b)?.shape.broadcast(&condition.shape)?, dtype: a.dtype })
+}
+
+pub fn arange(len: usize, dtype: DType, start: Scalar, step: Scalar) -> Result<()> {
+    if dtype.is_float() || len == 0 {
+        return Ok(());
+    }
+    fits(start, dtype)?;
+    fits(step, DType::I64)?;
+    let last = i128::from(start.to_i64()) + (len - 1) as i128 * i128::from(step.to_i64());
+    let last =
+        i64::try_from(last).map_err(|_| Error::invalid(format!("{last} is past {dtype}")))?;
+    fits(last.into(), dtype)
+}
+
+pub fn sum_dtype(dtype: DType) -> DType {
+    if dtype.is_float() { dtype } else { DType::I64 }
+}
+
+pub fn reduce(x: &Meta, op: ReduceOp, mask: u8, keepdim: bool) -> Result<Meta> {
+    if let Some(highest) = mask.checked_ilog2() {
+        size_of(x, highest as usize)?;
+    }
+    let mut dims = Dims::new();
+    for (dim, &size) in x.shape.iter().enumerate() {
+        if mask >> dim & 1 == 0 {
+            dims.push(size);
+            continue;
+        }
+        let needs_element = matches!(op, ReduceOp::Max | ReduceOp::Min);
+        require!(size > 0 || !needs_element, "dimension {dim} is empty");
+        dims.extend(keepdim.then_some(1));
+    }
+    let widens = matches!(op, ReduceOp::Sum | ReduceOp::Prod);
+    Meta::new(&dims, if widens { sum_dtype(x.dtype) } else { x.dtype })
+}
+
+pub fn arg_reduce(x: &Meta, dim: usize, keepdim: bool) -> Result<Meta> {
+    require!(size_of(x, dim)? > 0, "dimension {dim} is empty");
+    Ok(Meta { dtype: DType::I64, ..replace_dim(x, dim, if keepdim { &[1] } else { &[] })? })
+}
+
+pub fn sort(x: &Meta, dim: usize, k: usize) -> Result<Meta> {
+    let size = size_of(x, dim)?;
+    require!(k <= size, "k is {k}, and dimension {dim} has {size} elements");
+    replace_dim(x, dim, &[k])
+}
+
+pub fn matmul(a: &Meta, b: &Meta) -> Result<Meta> {
+    weight_dtype(a, b)?;
+    let ([a_batch @ .., m, k], [b_batch @ .., rows, n]) = (&*a.shape, &*b.shape) else {
+        return Err(Error::invalid("both sides need at least two dimensions"));
+    };
+    require!(k == rows, "the inner sizes {k} and {rows} differ");
+    let mut dims = Dims::from_slice(&Shape::new(a_batch)?.broadcast(b_batch)?);
+    dims.extend([*m, *n]);
+    Meta::new(&dims, a.dtype)
+}

@@ -1,0 +1,40 @@
+//! The keys and values that one attention layer has seen.
+
+use tensor_core::{AttentionOptions, DType, Device, Result, Tensor};
+
+/// One attention layer's keys and values, in room that is taken once and never copied.
+#[derive(Debug)]
+pub struct KvCache {
+    keys: Tensor,
+    values: Tensor,
+}
+
+impl KvCache {
+    /// Room for keys and for values of `shape`: `[batch, heads, capacity, size]`.
+    pub fn new(shape: [usize; 4], dtype: DType, device: &Device) -> Result<Self> {
+        Ok(Self {
+            keys: Tensor::zeros(shape, dtype, device)?,
+            values: Tensor::zeros(shape, dtype, device)?,
+        })
+    }
+
+    /// Stores `keys` and `values` from `position`, a one-element integer tensor, and gives the
+    /// causal attention of `queries` over all that is stored up to them.
+    ///
+    /// The scores are multiplied by `scale`, or else by `1 / sqrt(size)`.
+    pub fn attend(
+        &mut self,
+        [queries, keys, values]: [&Tensor; 3],
+        position: &Tensor,
+        scale: Option<f64>,
+    ) -> Result<Tensor> {
+        self.keys.slice_assign_at_(2, position, keys)?;
+        self.values.slice_assign_at_(2, position, values)?;
+        let options = AttentionOptions::default().causal_from(position);
+        queries.attention(
+            &self.keys,
+            &self.values,
+            scale.map_or(options, |scale| options.scale(scale)),
+        )
+    }
+}

@@ -1,0 +1,30 @@
+//! Safetensors files: read and written a chunk at a time, so their size is no matter.
+
+mod header;
+mod load;
+mod save;
+
+use std::fmt::Display;
+use std::path::Path;
+
+pub use header::StoredTensor;
+pub use load::WeightFiles;
+use safetensors::Dtype;
+pub use save::save_safetensors;
+use tensor_core::{DType, Error, ErrorKind};
+
+const DTYPES: [(DType, Dtype); 9] = [
+    (DType::F64, Dtype::F64),
+    (DType::F32, Dtype::F32),
+    (DType::F16, Dtype::F16),
+    (DType::BF16, Dtype::BF16),
+    (DType::I64, Dtype::I64),
+    (DType::I32, Dtype::I32),
+    (DType::U32, Dtype::U32),
+    (DType::U8, Dtype::U8),
+    (DType::Bool, Dtype::BOOL),
+];
+
+fn file_error(path: &Path, what: impl Display) -> Error {
+    Error::new(ErrorKind::Io, format!("{}: {what}", path.display()))
+}

@@ -1,0 +1,99 @@
+//! What a safetensors file says that it holds.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use tensor_core::{DType, Error, ErrorKind, Result};
+
+use super::{DTYPES, file_error};
+
+/// The format's own limit on a header.
+const HEADER_LIMIT: u64 = 100_000_000;
+
+/// One tensor of a [`WeightFiles`](super::WeightFiles).
+#[derive(Clone, Debug)]
+pub struct StoredTensor {
+    shape: Vec<usize>,
+    stored_as: Dtype,
+    pub(super) file: Arc<Path>,
+    pub(super) offset: u64,
+    len: u64,
+}
+
+impl StoredTensor {
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The type of its elements; an error if Teletensor has no such dtype.
+    pub fn dtype(&self) -> Result<DType> {
+        let known = DTYPES.iter().find(|(_, stored)| *stored == self.stored_as);
+        known.map(|(dtype, _)| *dtype).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Unsupported,
+                format!("its dtype, {:?}, is not supported", self.stored_as),
+            )
+        })
+    }
+
+    /// The bytes that it takes in its file.
+    pub fn bytes(&self) -> u64 {
+        self.len
+    }
+}
+
+/// The tensors of one file, once the file is known to hold all of their bytes.
+pub fn read(path: &Path) -> Result<Vec<(String, StoredTensor)>> {
+    let unreadable = |cause: std::io::Error| file_error(path, cause);
+    let mut file = File::open(path).map_err(unreadable)?;
+    let size = file.metadata().map_err(unreadable)?.len();
+    let cut_short = |needed: u64| {
+        file_error(
+            path,
+            format_args!("it is cut short, at {size} of at least {needed} bytes; fetch it again"),
+        )
+    };
+
+    let mut length = [0; 8];
+    file.read_exact(&mut length).map_err(|_| cut_short(8))?;
+    let start = match u64::from_le_bytes(length) {
+        _ if length == *b"version " => {
+            return Err(file_error(path, "it is a Git LFS pointer; run `git lfs pull`"));
+        }
+        length if length > HEADER_LIMIT => {
+            return Err(file_error(path, "it is not a safetensors file"));
+        }
+        length if 8 + length > size => return Err(cut_short(8 + length)),
+        length => 8 + length,
+    };
+    let mut header = vec![0; start as usize - 8];
+    file.read_exact(&mut header).map_err(unreadable)?;
+    let metadata: Metadata = serde_json::from_slice(&header)
+        .map_err(|e| file_error(path, format_args!("its header is damaged: {e}")))?;
+    let needed = start.saturating_add(metadata.data_len() as u64);
+    if needed > size {
+        return Err(cut_short(needed));
+    }
+
+    let file: Arc<Path> = path.into();
+    let stored = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
+        let (from, to) = info.data_offsets;
+        let (offset, len) = (start + from as u64, (to - from) as u64);
+        (
+            name,
+            StoredTensor {
+                shape: info.shape.clone(),
+                stored_as: info.dtype,
+                file: file.clone(),
+                offset,
+                len,
+            },
+        )
+    };
+    Ok(metadata.tensors().into_iter().map(stored).collect())
+}

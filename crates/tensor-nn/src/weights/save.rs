@@ -1,0 +1,71 @@
+//! Writes tensors to a safetensors file.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use safetensors::tensor::{Metadata, TensorInfo};
+use tensor_core::{Error, Result, Tensor};
+
+use super::{DTYPES, file_error};
+
+/// Writes named tensors, from any devices, to the safetensors file `path`.
+///
+/// The file is replaced only once the new one is whole, so a failure loses nothing.
+pub fn save_safetensors<'a>(
+    path: impl AsRef<Path>,
+    tensors: impl IntoIterator<Item = (impl Into<String>, &'a Tensor)>,
+) -> Result<()> {
+    let path = path.as_ref();
+    let mut tensors: Vec<(String, &Tensor)> =
+        tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect();
+    // With the widest elements first, every tensor is aligned.
+    tensors.sort_by_key(|(name, tensor)| (Reverse(tensor.dtype().size()), name.clone()));
+    let header = header(&tensors).map_err(|e| e.context(path.display()))?;
+
+    let failed = |cause: std::io::Error| file_error(path, cause);
+    let folder =
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut draft = tempfile::Builder::new()
+        .make_in(folder, |draft| std::fs::File::create_new(draft))
+        .map_err(failed)?;
+    let mut out = BufWriter::new(draft.as_file_mut());
+    out.write_all(&(header.len() as u64).to_le_bytes())
+        .and_then(|()| out.write_all(&header))
+        .map_err(failed)?;
+    for (name, tensor) in &tensors {
+        tensor
+            .to_writer(&mut out)
+            .map_err(|e| e.context(format_args!("saving {name} to {}", path.display())))?;
+    }
+    out.into_inner()
+        .map_err(|e| e.into_error())
+        .and_then(|file| file.sync_all())
+        .map_err(failed)?;
+    draft.persist(path).map(drop).map_err(|e| failed(e.error))
+}
+
+fn header(tensors: &[(String, &Tensor)]) -> Result<Vec<u8>> {
+    let (mut names, mut infos, mut offset) = (HashSet::from(["__metadata__"]), Vec::new(), 0);
+    for (name, tensor) in tensors {
+        if !names.insert(name) {
+            return Err(Error::invalid(format!("the name {name:?} is taken")));
+        }
+        let stored = DTYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype());
+        let (_, dtype) = stored
+            .ok_or_else(|| Error::invalid(format!("the format has no {}", tensor.dtype())))?;
+        let end = offset + tensor.numel() * tensor.dtype().size();
+        infos.push((
+            name.clone(),
+            TensorInfo { dtype: *dtype, shape: tensor.shape().into(), data_offsets: (offset, end) },
+        ));
+        offset = end;
+    }
+    // Python's transformers reads this to know how matrices are laid out.
+    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let metadata = Metadata::new(Some(format), infos).map_err(Error::invalid)?;
+    let mut header = serde_json::to_vec(&metadata).map_err(Error::invalid)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    Ok(header)
+}

@@ -1,0 +1,26 @@
+//! The client's side: which server, and a session on it.
+
+mod channel;
+mod session;
+mod target;
+
+pub use channel::RemoteChannel;
+pub use target::{Address, Target};
+
+use futures_channel::oneshot;
+use tensor_router::platform;
+
+use crate::ConnectError;
+
+/// Starts `task` on the library's runtime. The result can be awaited on any executor, and the task
+/// goes on if it is not.
+fn detached<T: Send + 'static>(
+    task: impl Future<Output = Result<T, ConnectError>> + Send + 'static,
+) -> impl Future<Output = Result<T, ConnectError>> + Send + 'static {
+    let (sender, receiver) = oneshot::channel();
+    let spawned = platform::spawn(async move { drop(sender.send(task.await)) });
+    async move {
+        spawned.map_err(ConnectError::invalid)?;
+        receiver.await.map_err(|_| ConnectError::invalid("the network threads have stopped"))?
+    }
+}

@@ -1,0 +1,144 @@
+//! The channel to a device of a server, and the sharing of sessions.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::Shared;
+use parking_lot::Mutex;
+use tensor_ir::{DeviceInfo, Error, ErrorKind, Request, Result};
+use tensor_router::platform::{self, BoxFuture};
+use tensor_router::{RunnerChannel, RunnerClient, Traffic, WeakClient};
+
+use super::detached;
+use super::session::Session;
+use crate::{ConnectError, Target};
+
+/// A connect, which gives the server's device count.
+type Connecting = Shared<BoxFuture<Result<usize, ConnectError>>>;
+
+/// A session on a device of a server. It connects when asked to, or else on first use.
+pub struct RemoteChannel(Arc<Inner>);
+
+struct Inner {
+    target: Target,
+    index: usize,
+    timeout: Duration,
+    session: OnceLock<Arc<Session>>,
+    /// Cleared when a connect fails, so that the next use tries again.
+    connecting: Mutex<Option<Connecting>>,
+}
+
+impl RemoteChannel {
+    /// A channel to device `index` of `target`, whose connect may take `timeout`.
+    pub fn new(target: Target, index: usize, timeout: Duration) -> Self {
+        Self(Arc::new(Inner {
+            target,
+            index,
+            timeout,
+            session: OnceLock::new(),
+            connecting: Mutex::new(None),
+        }))
+    }
+
+    /// The session that this process has on the same device with the same credential, if that is
+    /// still alive; or else this one, which later calls then share.
+    pub fn into_shared(self) -> RunnerClient {
+        static SESSIONS: LazyLock<Mutex<HashMap<(Target, usize), WeakClient>>> =
+            LazyLock::new(Mutex::default);
+
+        let key = (self.0.target.clone(), self.0.index);
+        let mut sessions = SESSIONS.lock();
+        sessions.retain(|_, client| {
+            client.upgrade().is_some_and(|it| it.channel().has_credit().is_ok())
+        });
+        sessions.get(&key).and_then(WeakClient::upgrade).unwrap_or_else(|| {
+            let client = RunnerClient::new(self);
+            sessions.insert(key, client.downgrade());
+            client
+        })
+    }
+
+    /// Starts to connect, unless that is done or under way, and gives the server's device count.
+    /// The connect goes on if the future is dropped.
+    pub fn connect(&self) -> impl Future<Output = Result<usize, ConnectError>> + Send + use<> {
+        let start = || {
+            let inner = self.0.clone();
+            let open = detached(async move {
+                let opened = Session::open(&inner.target, inner.index, inner.timeout).await;
+                let session = opened.inspect_err(|_| *inner.connecting.lock() = None)?;
+                Ok(inner.session.get_or_init(|| session).devices)
+            });
+            open.boxed().shared()
+        };
+        self.0.connecting.lock().get_or_insert_with(start).clone()
+    }
+
+    #[cold]
+    fn connect_now(&self) -> Result<&Session> {
+        platform::block_on(self.connect(), None, "use devices_async or init_async")??;
+        let session = self.0.session.get().map(|session| &**session);
+        session.ok_or_else(|| Error::new(ErrorKind::Internal, "a connect left no session"))
+    }
+
+    #[inline]
+    fn session(&self) -> Result<&Session> {
+        self.0.session.get().map_or_else(|| self.connect_now(), |session| Ok(session))
+    }
+}
+
+impl RunnerChannel for RemoteChannel {
+    fn info(&self) -> Result<&DeviceInfo> {
+        self.session().map(|session| &session.info)
+    }
+
+    fn submit(&self, request: Request) {
+        match (self.session(), request) {
+            (Ok(session), request) => session.submit(request),
+            (Err(cause), Request::Query { reply, .. }) => reply.finish(Err(cause)),
+            (Err(_), _) => {}
+        }
+    }
+
+    fn flush(&self) {
+        if let Some(session) = self.0.session.get() {
+            session.connection.flush();
+        }
+    }
+
+    fn has_credit(&self) -> Result<bool> {
+        let Some(session) = self.0.session.get() else { return Ok(false) };
+        session.connection.has_room().map_err(|cause| cause.context(&self.0.target.address))
+    }
+
+    fn ready(&self) -> BoxFuture<Result<()>> {
+        let (connected, inner) = (self.connect(), self.0.clone());
+        Box::pin(async move {
+            connected.await?;
+            let Some(session) = inner.session.get() else { return Ok(()) };
+            session.connection.room().await.map_err(|cause| cause.context(&inner.target.address))
+        })
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.0.session.get().map(|session| session.connection.traffic()).unwrap_or_default()
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if let Some(session) = self.session.get() {
+            session
+                .connection
+                .end(Error::new(ErrorKind::SessionLost, "the client closed the session"));
+        }
+    }
+}
+
+impl fmt::Display for RemoteChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.target.address.device_string(self.0.index))
+    }
+}

@@ -1,0 +1,91 @@
+//! Why a connect failed.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use tensor_comm::LinkError;
+use tensor_ir::{Error, ErrorKind, printable};
+
+use crate::protocol::{Refusal, Versions};
+
+/// Why a server or one of its devices could not be reached. `host` is the server's device string.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields are")]
+pub enum ConnectError {
+    /// The server's name leads to no address.
+    #[error("no address is known for {host}: {cause}; check the name")]
+    #[non_exhaustive]
+    NoAddress { host: String, cause: String },
+    /// Nothing answered at the address, or not a Teletensor server.
+    #[error("cannot reach {host}: {cause}; check that `teletensor serve` runs there")]
+    #[non_exhaustive]
+    Unreachable { host: String, cause: String },
+    /// The connect took too long.
+    #[error("{host} did not answer within {after:?}; check the address and any firewall")]
+    #[non_exhaustive]
+    TimedOut { host: String, after: Duration },
+    /// The index is past the server's last device.
+    #[error("{host} has no device {index}: it has {count}, counted from 0")]
+    #[non_exhaustive]
+    NoSuchDevice { host: String, index: usize, count: usize },
+    /// The two sides have no protocol version in common.
+    #[error(
+        "{host} speaks protocol versions {server:?} and this client {client:?}; upgrade the older"
+    )]
+    #[non_exhaustive]
+    IncompatibleProtocol { host: String, client: RangeInclusive<u16>, server: RangeInclusive<u16> },
+    /// The server has as many sessions as it takes.
+    #[error("{host} is full: it has as many sessions as it takes; try again later")]
+    #[non_exhaustive]
+    ServerFull { host: String },
+    /// An address or a setting on this side is wrong.
+    #[error("{cause}")]
+    #[non_exhaustive]
+    InvalidConfiguration { cause: String },
+}
+
+impl ConnectError {
+    /// The error for a wrong address or setting.
+    pub fn invalid(cause: impl std::fmt::Display) -> Self {
+        Self::InvalidConfiguration { cause: printable(&cause.to_string()) }
+    }
+
+    pub(crate) fn unreachable(host: &str, cause: impl std::fmt::Display) -> Self {
+        Self::Unreachable { host: host.into(), cause: printable(&cause.to_string()) }
+    }
+
+    pub(crate) fn from_link(host: &str, error: LinkError) -> Self {
+        match error {
+            LinkError::NoAddress(cause) => Self::NoAddress { host: host.into(), cause },
+            other => Self::unreachable(host, other),
+        }
+    }
+
+    pub(crate) fn from_refusal(host: &str, index: usize, refusal: Refusal) -> Self {
+        let host = host.to_owned();
+        match refusal {
+            Refusal::Incompatible { versions } => Self::IncompatibleProtocol {
+                host,
+                client: Versions::OURS.range(),
+                server: versions.range(),
+            },
+            Refusal::NoSuchDevice { count } => {
+                Self::NoSuchDevice { host, index, count: count as usize }
+            }
+            Refusal::Full => Self::ServerFull { host },
+            Refusal::Other { reason } => Self::unreachable(&host, reason),
+        }
+    }
+}
+
+impl From<ConnectError> for Error {
+    fn from(error: ConnectError) -> Self {
+        let kind = match error {
+            ConnectError::TimedOut { .. } => ErrorKind::TimedOut,
+            ConnectError::InvalidConfiguration { .. } => ErrorKind::InvalidUse,
+            _ => ErrorKind::Connect,
+        };
+        Self::new(kind, error)
+    }
+}

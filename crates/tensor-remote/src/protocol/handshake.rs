@@ -1,0 +1,141 @@
+//! The first frame in each direction.
+//!
+//! Bytes after the known fields are ignored, so a later release can add fields at the end.
+
+use std::ops::RangeInclusive;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tensor_ir::{DeviceInfo, wire_enum};
+
+use super::encode;
+use crate::Credential;
+
+const MAGIC: &[u8] = b"TLTN";
+/// The most bytes of a [`Hello`].
+pub const HELLO_LIMIT: usize = 4 << 10;
+/// The most bytes of a [`Verdict`].
+pub const VERDICT_LIMIT: usize = 4 << 20;
+
+/// The protocol versions that one side speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Versions {
+    /// The oldest.
+    pub oldest: u16,
+    /// The newest.
+    pub newest: u16,
+}
+
+impl Versions {
+    /// Those of this release.
+    pub const OURS: Self = Self { oldest: 1, newest: 1 };
+
+    /// The newest version that both speak.
+    pub fn common(self, other: Self) -> Option<u16> {
+        Some(self.newest.min(other.newest))
+            .filter(|version| *version >= self.oldest.max(other.oldest))
+    }
+
+    pub(crate) fn range(self) -> RangeInclusive<u16> {
+        self.oldest..=self.newest
+    }
+}
+
+/// What a client says first, after the magic bytes and its [`Versions`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    /// What lets it in.
+    pub credential: Option<Credential>,
+    /// The optional parts of the protocol that it knows, by name.
+    pub features: Vec<String>,
+    /// What it came for.
+    pub purpose: Purpose,
+}
+
+wire_enum! {
+    /// What a link is for.
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum Purpose {
+        /// A session on `device`, in which the client takes `window` of unconsumed cost.
+        Session { device: u64, window: u64 } = 0,
+        /// One [`Verdict::Status`].
+        Status = 1,
+    }
+}
+
+wire_enum! {
+    /// The server's answer to a [`Hello`].
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum Verdict {
+        /// The link ends here.
+        Refused { refusal: Refusal } = 0,
+        /// The session is open, on one of `devices` devices.
+        Welcome { version: u16, features: Vec<String>, window: u64, devices: u64, info: DeviceInfo } = 1,
+        /// A [`ServerStatus`](crate::ServerStatus) as JSON, to which fields can be added.
+        Status { json: String } = 2,
+    }
+}
+
+wire_enum! {
+    /// Why a server says no.
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum Refusal {
+        /// No version is common to both; these are the server's.
+        Incompatible { versions: Versions } = 0,
+        /// A reason that has no code of its own.
+        Other { reason: String } = 1,
+        /// The index is past the server's `count` devices.
+        NoSuchDevice { count: u64 } = 2,
+        /// The server has as many sessions as it takes.
+        Full = 3,
+    }
+}
+
+impl Hello {
+    /// The frame that offers `versions`.
+    pub fn encode(&self, versions: Versions) -> Bytes {
+        encode(MAGIC.to_vec(), &(versions, self))
+    }
+
+    /// The version to speak, and the rest. Versions are read first: the rest may depend on them.
+    pub fn decode(frame: &[u8]) -> Result<(u16, Self), Refusal> {
+        let malformed = || Refusal::Other { reason: "the handshake is malformed".into() };
+        let body = frame.strip_prefix(MAGIC).ok_or_else(malformed)?;
+        let (versions, rest) =
+            postcard::take_from_bytes::<Versions>(body).map_err(|_| malformed())?;
+        let version = versions
+            .common(Versions::OURS)
+            .ok_or(Refusal::Incompatible { versions: Versions::OURS })?;
+        Ok((version, postcard::from_bytes(rest).map_err(|_| malformed())?))
+    }
+}
+
+impl Verdict {
+    /// The frame.
+    pub fn encode(&self) -> Bytes {
+        encode(MAGIC.to_vec(), self)
+    }
+
+    /// The verdict, if `frame` is one.
+    pub fn decode(frame: &[u8]) -> Option<Self> {
+        postcard::from_bytes(frame.strip_prefix(MAGIC)?).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_client_is_understood_while_a_version_is_common() {
+        let hello =
+            Hello { credential: None, features: vec!["later".into()], purpose: Purpose::Status };
+        let longer =
+            [&hello.encode(Versions { oldest: 1, newest: 9 })[..], b"a field added later"].concat();
+        assert_eq!(Hello::decode(&longer), Ok((1, hello.clone())));
+        assert_eq!(
+            Hello::decode(&hello.encode(Versions { oldest: 8, newest: 9 })),
+            Err(Refusal::Incompatible { versions: Versions::OURS })
+        );
+    }
+}

@@ -1,0 +1,136 @@
+//! The frames of an open session.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tensor_ir::{
+    Answer, DType, Dims, Error, Instruction, Query, Request, Result, TensorId, wire_enum,
+};
+
+use super::{encode, violation};
+
+/// The most bytes of an encoded [`Head`].
+pub const HEAD_LIMIT: usize = 256 << 10;
+
+wire_enum! {
+    /// What one side tells the other. One with a `len` is followed by a frame of that many raw bytes.
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum Message {
+        /// Nothing but the head's numbers, and a sign of life.
+        Ack = 0,
+        /// The session is over, for this `cause`.
+        Close { cause: Error } = 1,
+        /// [`Request::Execute`].
+        Execute { batch: Vec<Instruction> } = 2,
+        /// [`Request::Create`].
+        Create { id: TensorId, dims: Dims, dtype: DType, len: u32 } = 3,
+        /// [`Request::Empty`].
+        Empty { id: TensorId, dims: Dims, dtype: DType } = 4,
+        /// [`Request::Write`].
+        Write { id: TensorId, offset: u64, len: u32 } = 5,
+        /// [`Request::Query`], under a number that its replies repeat.
+        Query { request: u64, query: Query } = 6,
+        /// The next bytes of a read.
+        Data { request: u64, len: u32 } = 7,
+        /// The end of a query.
+        Done { request: u64, answer: Result<Answer> } = 8,
+    }
+}
+
+impl Message {
+    /// The length of the raw frame that follows, if one does.
+    pub fn payload_len(&self) -> Option<usize> {
+        match self {
+            Self::Create { len, .. } | Self::Write { len, .. } | Self::Data { len, .. } => {
+                Some(*len as usize)
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether this is outside the sequence: it has no number, costs nothing and never waits.
+    pub fn is_control(&self) -> bool {
+        matches!(self, Self::Ack | Self::Close { .. })
+    }
+
+    /// The credit that this takes: the [`Request::cost`] of what it stands for.
+    pub fn cost(&self) -> u64 {
+        match self {
+            _ if self.is_control() => 0,
+            Self::Execute { batch } => {
+                Request::BASE_COST + batch.iter().map(Instruction::cost).sum::<u64>()
+            }
+            _ => Request::BASE_COST + self.payload_len().unwrap_or(0) as u64,
+        }
+    }
+}
+
+/// A message with the numbers that every frame carries.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Head {
+    /// This message's place in its direction, from 1; or 0 for a control message.
+    pub sequence: u64,
+    /// The last sequence number that the sender has received.
+    pub ack: u64,
+    /// The cost of all the messages that the sender has consumed.
+    pub consumed: u64,
+    /// What is said.
+    pub message: Message,
+}
+
+/// A head with the raw bytes that follow it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Frame {
+    /// The coded part.
+    pub head: Head,
+    /// Empty unless the message has a `len`.
+    pub payload: Bytes,
+}
+
+impl Head {
+    /// The head's bytes.
+    pub fn encode(&self) -> Bytes {
+        let instructions =
+            if let Message::Execute { batch } = &self.message { batch.len() } else { 0 };
+        encode(Vec::with_capacity(48 + 12 * instructions), self)
+    }
+
+    /// Reads a head that fills `bytes`, and is within the limits.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let (head, rest) = postcard::take_from_bytes::<Self>(bytes).map_err(violation)?;
+        if !rest.is_empty() {
+            return Err(violation("bytes follow a message"));
+        }
+        match &head.message {
+            message if message.payload_len() > Some(Request::CHUNK) => {
+                Err(violation("a chunk is too long"))
+            }
+            // Its cost would not cover the memory that such a shape takes in the queue.
+            Message::Create { dims, .. } | Message::Empty { dims, .. } if dims.len() > 32 => {
+                Err(violation("a shape is too long"))
+            }
+            message if (bytes.len() as u64) > message.cost() + 4096 => {
+                Err(violation("a message is too long"))
+            }
+            _ => Ok(head),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn whatever_decodes_encodes_to_the_same_message(tag in 0u8..10, body in prop::collection::vec(0u8..6, 0..10)) {
+            if let Ok(head) = Head::decode(&[&[1, 0, 0, tag], &body[..]].concat()) {
+                prop_assert_eq!(Head::decode(&head.encode()).unwrap(), head);
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! What a server says of itself.
+
+use serde::{Deserialize, Serialize};
+use tensor_ir::printable;
+
+/// A server's state at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ServerStatus {
+    /// The server's release.
+    pub version: String,
+    /// How long it has run.
+    pub uptime_seconds: f64,
+    /// How many sessions are open.
+    pub sessions: u64,
+    /// The bytes that tensors hold on all of its devices.
+    pub memory_used_bytes: u64,
+    /// Ops received since it started.
+    pub ops: u64,
+    /// Bytes received in sessions since it started.
+    pub bytes_received: u64,
+    /// Bytes sent in sessions since it started.
+    pub bytes_sent: u64,
+    /// Its devices, by index.
+    pub devices: Vec<DeviceStatus>,
+    /// The open sessions.
+    pub session_list: Vec<SessionStatus>,
+}
+
+/// One of a server's devices.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct DeviceStatus {
+    /// The hardware's name.
+    pub name: String,
+    /// The bytes that tensors hold on it.
+    pub memory_used_bytes: u64,
+    /// The bytes that they may hold.
+    pub memory_limit_bytes: u64,
+}
+
+/// One of a server's sessions.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct SessionStatus {
+    /// Its number, counted from the server's start.
+    pub id: u64,
+    /// The index of its device.
+    pub device: usize,
+    /// Where its client is.
+    pub peer: String,
+    /// How long it has been open.
+    pub age_seconds: f64,
+    /// Ops received in it.
+    pub ops: u64,
+    /// Bytes received in it.
+    pub bytes_received: u64,
+    /// Bytes sent in it.
+    pub bytes_sent: u64,
+}
+
+impl ServerStatus {
+    /// Reads a status from a peer, whose text is made safe to print.
+    pub(crate) fn from_json(json: &str) -> serde_json::Result<Self> {
+        let mut status: Self = serde_json::from_str(json)?;
+        let names = status.devices.iter_mut().map(|device| &mut device.name);
+        let peers = status.session_list.iter_mut().map(|session| &mut session.peer);
+        for text in names.chain(peers).chain([&mut status.version]) {
+            *text = printable(text);
+        }
+        Ok(status)
+    }
+}

@@ -1,0 +1,40 @@
+//! The way from a client to its runner.
+
+use std::any::Any;
+use std::fmt::Display;
+
+use tensor_ir::{DeviceInfo, Request, Result};
+
+use crate::platform::BoxFuture;
+
+/// Carries one session's requests, in order, to its runner. It displays as the device's string.
+pub trait RunnerChannel: Any + Display + Send + Sync {
+    /// What the device is and runs. A channel that connects on first use blocks here to do so.
+    fn info(&self) -> Result<&DeviceInfo>;
+
+    /// Queues `request` without waiting. If the session is gone, a query is told why.
+    fn submit(&self, request: Request);
+
+    /// Sends what was submitted. A batch and the read behind it can so leave together.
+    fn flush(&self) {}
+
+    /// Whether there is credit for more work; an error once the session is gone.
+    fn has_credit(&self) -> Result<bool>;
+
+    /// Resolves once there is credit for more work.
+    fn ready(&self) -> BoxFuture<Result<()>>;
+
+    /// What has crossed the wire, if there is one.
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
+    }
+}
+
+/// What a session has put on the wire and taken from it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// Bytes of frames sent.
+    pub bytes_sent: u64,
+    /// Bytes of frames received.
+    pub bytes_received: u64,
+}

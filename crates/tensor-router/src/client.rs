@@ -1,0 +1,319 @@
+//! One session, as its user sees it: an ordered queue that any thread adds to.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::{SmallVec, smallvec};
+use tensor_ir::{
+    CheckedOp, Counters, Error, Instruction, Meta, Op, Query, Request, Result, TensorId, TensorIr,
+    TensorStatus, infer,
+};
+
+use crate::batch::Batch;
+use crate::pending::{self, Collect, Pending};
+use crate::{RouterTensor, RunnerChannel, platform};
+
+/// A batch that nothing waits on leaves after one to two of these.
+const IDLE: Duration = Duration::from_millis(2);
+
+/// One session. Clones share it, and it ends with the last clone, tensor and pending read.
+#[derive(Clone)]
+pub struct RunnerClient(Arc<Session>);
+
+/// A handle to a session that does not keep it alive.
+#[derive(Clone, Default)]
+pub struct WeakClient(Weak<Session>);
+
+struct Session {
+    channel: Box<dyn RunnerChannel>,
+    queue: Mutex<Queue>,
+    /// The seed of random ops, and how many numbers they have drawn.
+    random: Mutex<(u64, u64)>,
+    waiting: pending::Waiting,
+}
+
+#[derive(Default)]
+struct Queue {
+    batch: Batch,
+    timer_set: bool,
+}
+
+impl RunnerClient {
+    /// A session over `channel`.
+    pub fn new(channel: impl RunnerChannel) -> Self {
+        Self(Arc::new(Session {
+            channel: Box::new(channel),
+            queue: Mutex::default(),
+            random: Mutex::new((platform::random_seed(), 0)),
+            waiting: pending::Waiting::default(),
+        }))
+    }
+
+    /// The channel to the runner.
+    #[inline]
+    pub fn channel(&self) -> &dyn RunnerChannel {
+        &*self.0.channel
+    }
+
+    /// The channel, if it is a `C`.
+    pub fn channel_as<C: RunnerChannel>(&self) -> Option<&C> {
+        (self.channel() as &dyn Any).downcast_ref()
+    }
+
+    /// A handle that does not keep the session alive.
+    pub fn downgrade(&self) -> WeakClient {
+        WeakClient(Arc::downgrade(&self.0))
+    }
+
+    /// Checks and queues an op that has one output.
+    pub fn run(&self, op: Op, inputs: &[&RouterTensor]) -> Result<RouterTensor> {
+        self.run_many(op, inputs).map(|[output]| output)
+    }
+
+    /// Checks and queues an op that has `N` outputs.
+    #[inline]
+    pub fn run_many<const N: usize>(
+        &self,
+        op: Op,
+        inputs: &[&RouterTensor],
+    ) -> Result<[RouterTensor; N]> {
+        let metas: [Meta; N] = outputs_of(&self.check(&op, inputs)?)?;
+        let inputs = inputs.iter().map(|input| input.to_ir()).collect();
+
+        let mut queue = self.queue_with_room(N)?;
+        let ids: [TensorId; N] = std::array::from_fn(|_| queue.batch.new_id());
+        let outputs =
+            ids.iter().map(|&id| TensorIr { id, status: TensorStatus::NotInit }).collect();
+        queue.batch.push(Instruction { op, inputs, outputs });
+        self.set_timer(&mut queue);
+        drop(queue);
+        Ok(std::array::from_fn(|i| RouterTensor::new(ids[i], metas[i], self.clone())))
+    }
+
+    /// Replaces `target` with `op(target, rest...)`. If `target` is the last handle, the runner
+    /// may overwrite its buffer, whenever the batch leaves. On an error `target` is unchanged.
+    pub fn update(&self, op: Op, target: &mut RouterTensor, rest: &[&RouterTensor]) -> Result<()> {
+        let all: SmallVec<[&RouterTensor; 4]> =
+            [&*target].into_iter().chain(rest.iter().copied()).collect();
+        let [meta] = outputs_of(&self.check(&op, &all)?)?;
+        drop(all);
+
+        let mut queue = self.queue_with_room(1)?;
+        let id = queue.batch.new_id();
+        let (first, held) =
+            std::mem::replace(target, RouterTensor::new(id, meta, self.clone())).into_ir();
+        let inputs = [first].into_iter().chain(rest.iter().map(|input| input.to_ir())).collect();
+        let outputs = smallvec![TensorIr { id, status: TensorStatus::NotInit }];
+        queue.batch.push(Instruction { op, inputs, outputs });
+        self.set_timer(&mut queue);
+        drop(queue);
+        drop(held);
+        Ok(())
+    }
+
+    /// Queues a read of `tensor` into `collector`, which ends the batch.
+    pub fn read<C: Collect>(&self, tensor: &RouterTensor, collector: C) -> Pending<C::Output> {
+        match self.check_owner(&"read", tensor) {
+            Ok(()) => self.query(Query::Read { id: tensor.id() }, collector),
+            Err(error) => Pending::failed(error),
+        }
+    }
+
+    /// Queues a wait for all earlier work. It gives the first failure since the last one.
+    pub fn sync(&self) -> Pending<()> {
+        self.query(Query::Sync, ())
+    }
+
+    /// Queues a reading of the runner's counters.
+    pub fn counters(&self) -> Pending<Counters> {
+        self.query(Query::Counters, Counters::default())
+    }
+
+    /// Restarts the session's random numbers from `seed`.
+    pub fn seed(&self, seed: u64) {
+        *self.0.random.lock() = (seed, 0);
+    }
+
+    /// The seed and the counter for an op that draws `count` random numbers.
+    pub fn draw(&self, count: u64) -> (u64, u64) {
+        let mut random = self.0.random.lock();
+        let drawn = *random;
+        random.1 = random.1.wrapping_add(count);
+        drawn
+    }
+
+    fn query<C: Collect>(&self, query: Query, collector: C) -> Pending<C::Output> {
+        Pending::start(self, &self.0.waiting, collector, |reply| {
+            self.submit(Request::Query { query, reply })
+        })
+    }
+
+    /// Sends the batch, and then `request`.
+    pub(crate) fn submit(&self, request: Request) {
+        let mut queue = self.0.queue.lock();
+        self.submit_batch(&mut queue);
+        self.0.channel.submit(request);
+        drop(queue);
+        self.0.channel.flush();
+    }
+
+    /// Sends the batch, and then a request that makes a new tensor.
+    pub(crate) fn submit_new(
+        &self,
+        meta: Meta,
+        request: impl FnOnce(TensorId) -> Request,
+    ) -> Result<RouterTensor> {
+        let mut queue = self.queue_with_room(1)?;
+        self.submit_batch(&mut queue);
+        let id = queue.batch.new_id();
+        self.0.channel.submit(request(id));
+        drop(queue);
+        self.0.channel.flush();
+        Ok(RouterTensor::new(id, meta, self.clone()))
+    }
+
+    /// Frees a tensor. This never waits for credit.
+    #[inline]
+    pub(crate) fn release(&self, id: TensorId) {
+        let mut queue = self.0.queue.lock();
+        queue.batch.release(id);
+        if queue.batch.is_full() {
+            self.flush(&mut queue);
+        } else {
+            self.set_timer(&mut queue);
+        }
+    }
+
+    #[inline]
+    fn check<'a>(&self, op: &'a Op, inputs: &[&RouterTensor]) -> Result<CheckedOp<'a>> {
+        let mut metas = SmallVec::<[&Meta; 5]>::new();
+        for input in inputs {
+            if input.client() != self {
+                self.check_owner(&op.spec(), input)?;
+            }
+            metas.push(input.meta());
+        }
+        let checked = infer(op, &metas)?;
+        self.0
+            .channel
+            .info()?
+            .check_op(&checked, &metas)
+            .map_err(|error| Error::new(error.kind(), format_args!("{error} ({self})")))?;
+        Ok(checked)
+    }
+
+    fn check_owner(&self, doing: &dyn fmt::Display, tensor: &RouterTensor) -> Result<()> {
+        if tensor.client() == self {
+            return Ok(());
+        }
+        let (here, there) = (self.to_string(), tensor.client().to_string());
+        let session = if here == there { "another session of " } else { "" };
+        Err(Error::invalid(format!(
+            "{doing}: one tensor is on {here} and one on {session}{there}; move one with to_device"
+        )))
+    }
+
+    /// Waits for credit, holding no lock, so that other threads' drops and reads go on.
+    #[inline]
+    pub(crate) fn wait_for_credit(&self) -> Result<()> {
+        if self.0.channel.has_credit()? {
+            return Ok(());
+        }
+        platform::block_on(self.0.channel.ready(), None, "await device.ready() before this op")?
+    }
+
+    /// Locks the queue for an instruction that makes `ids` tensors.
+    #[inline]
+    fn queue_with_room(&self, ids: usize) -> Result<MutexGuard<'_, Queue>> {
+        self.wait_for_credit()?;
+        let mut queue = self.0.queue.lock();
+        queue.batch.check_ids(ids)?;
+        // A full batch leaves before the next op and not after its last, whose inputs are
+        // likely to be dropped next.
+        if queue.batch.is_full() {
+            self.flush(&mut queue);
+        }
+        Ok(queue)
+    }
+
+    fn flush(&self, queue: &mut Queue) {
+        self.submit_batch(queue);
+        self.0.channel.flush();
+    }
+
+    fn submit_batch(&self, queue: &mut Queue) {
+        if !queue.batch.is_empty() {
+            self.0.channel.submit(Request::Execute(queue.batch.take()));
+        }
+    }
+
+    /// Makes sure that the batch leaves by itself if nothing else sends it.
+    #[inline]
+    fn set_timer(&self, queue: &mut Queue) {
+        if !queue.timer_set {
+            queue.timer_set = true;
+            self.start_timer(queue.batch.sent());
+        }
+    }
+
+    #[cold]
+    fn start_timer(&self, sent: u64) {
+        let weak = self.downgrade();
+        let expired = move || {
+            let Some(client) = weak.upgrade() else { return };
+            let mut queue = client.0.queue.lock();
+            queue.timer_set = false;
+            if queue.batch.sent() == sent {
+                client.flush(&mut queue);
+            } else if !queue.batch.is_empty() {
+                client.set_timer(&mut queue);
+            }
+        };
+        platform::after(IDLE, expired).detach();
+    }
+}
+
+#[inline]
+fn outputs_of<const N: usize>(checked: &CheckedOp) -> Result<[Meta; N]> {
+    checked
+        .outputs()
+        .try_into()
+        .map_err(|_| Error::invalid(format!("{} does not have {N} outputs", checked.op().spec())))
+}
+
+impl WeakClient {
+    /// The session, if anything still holds it.
+    pub fn upgrade(&self) -> Option<RunnerClient> {
+        self.0.upgrade().map(RunnerClient)
+    }
+}
+
+impl PartialEq for RunnerClient {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for RunnerClient {}
+
+impl std::hash::Hash for RunnerClient {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
+
+impl fmt::Display for RunnerClient {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.channel.fmt(f)
+    }
+}
+
+impl fmt::Debug for RunnerClient {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RunnerClient({self})")
+    }
+}

@@ -1,0 +1,145 @@
+//! An answer that is on its way.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_channel::oneshot;
+use tensor_ir::{Answer, Counters, Error, ErrorKind, Reply, Result};
+
+use crate::{RunnerClient, platform};
+
+/// The most queries that a session has unanswered. They never wait for credit, so this bounds them.
+const MAX_WAITING: usize = 1 << 16;
+
+/// Builds a query's result as its bytes arrive.
+pub trait Collect: Send + 'static {
+    /// What the query gives.
+    type Output: Send + 'static;
+
+    /// Takes the next bytes.
+    fn data(&mut self, _bytes: Bytes) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes the result.
+    fn finish(self, answer: Answer) -> Result<Self::Output>;
+}
+
+impl Collect for () {
+    type Output = ();
+
+    fn finish(self, _: Answer) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Collect for Counters {
+    type Output = Self;
+
+    fn finish(self, answer: Answer) -> Result<Self> {
+        match answer {
+            Answer::Counters { counters } => Ok(counters),
+            _ => Err(Error::new(ErrorKind::Internal, "the device sent no counters")),
+        }
+    }
+}
+
+/// Counts a session's unanswered queries by its clones.
+pub(crate) type Waiting = Arc<()>;
+
+struct Collector<C: Collect> {
+    collect: Result<C>,
+    sender: oneshot::Sender<Result<C::Output>>,
+    _counted: Waiting,
+}
+
+impl<C: Collect> Reply for Collector<C> {
+    fn data(&mut self, bytes: Bytes) {
+        if !self.sender.is_canceled()
+            && let Ok(collect) = &mut self.collect
+            && let Err(error) = collect.data(bytes)
+        {
+            self.collect = Err(error);
+        }
+    }
+
+    fn finish(self: Box<Self>, answer: Result<Answer>) {
+        let Self { collect, sender, .. } = *self;
+        // An answer that nobody awaits any more is discarded.
+        let _ = sender.send(answer.and_then(|answer| collect?.finish(answer)));
+    }
+}
+
+/// The result of a read or a sync that is already queued.
+///
+/// Await it on any executor, or block on it with [`wait`](Self::wait). Dropping it discards the
+/// answer and leaves the session as it was.
+#[must_use = "the request is queued, but its result is lost unless it is awaited"]
+pub struct Pending<T> {
+    receiver: oneshot::Receiver<Result<T>>,
+    timeout: Option<Duration>,
+    /// Set when the future is first polled with a timeout.
+    alarm: Option<platform::Sleep>,
+    _session: Option<RunnerClient>,
+}
+
+impl<T: Send + 'static> Pending<T> {
+    pub(crate) fn start<C: Collect<Output = T>>(
+        client: &RunnerClient,
+        waiting: &Waiting,
+        collect: C,
+        submit: impl FnOnce(Box<dyn Reply>),
+    ) -> Self {
+        if Arc::strong_count(waiting) > MAX_WAITING {
+            let message =
+                format!("{MAX_WAITING} reads are unanswered on {client}; await some first");
+            return Self::failed(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        let (sender, receiver) = oneshot::channel();
+        submit(Box::new(Collector { collect: Ok(collect), sender, _counted: waiting.clone() }));
+        Self { receiver, timeout: None, alarm: None, _session: Some(client.clone()) }
+    }
+
+    /// A result that has failed already.
+    #[doc(hidden)]
+    pub fn failed(error: Error) -> Self {
+        let (sender, receiver) = oneshot::channel();
+        let _ = sender.send(Err(error));
+        Self { receiver, timeout: None, alarm: None, _session: None }
+    }
+
+    /// Fails with [`ErrorKind::TimedOut`] if the wait lasts longer than `timeout`.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Blocks this thread until the result is here. That is safe inside an async runtime too.
+    pub fn wait(mut self) -> Result<T> {
+        let timeout = self.timeout.take();
+        platform::block_on(self, timeout, "await the result instead")?
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
+        if let Poll::Ready(received) = Pin::new(&mut self.receiver).poll(cx) {
+            let lost = |_| Error::new(ErrorKind::SessionLost, "session lost: its runner has ended");
+            return Poll::Ready(received.map_err(lost).flatten());
+        }
+        let Some(timeout) = self.timeout else { return Poll::Pending };
+        let alarm = self.alarm.get_or_insert_with(|| platform::sleep(timeout));
+        Pin::new(alarm).poll(cx).map(|()| Err(platform::timed_out(timeout)))
+    }
+}
+
+impl<T> std::fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Pending").field("timeout", &self.timeout).finish_non_exhaustive()
+    }
+}

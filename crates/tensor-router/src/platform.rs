@@ -1,0 +1,60 @@
+//! Everything that differs between a native program and a browser: spawning, timers and blocking.
+
+#[cfg_attr(not(target_family = "wasm"), path = "platform/native.rs")]
+#[cfg_attr(target_family = "wasm", path = "platform/browser.rs")]
+mod host;
+
+use std::hash::{BuildHasher, RandomState};
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_channel::oneshot;
+pub use host::{Timer, after, block_on};
+#[cfg(feature = "runtime")]
+pub use host::{spawn, unconstrained};
+use tensor_ir::{Error, ErrorKind};
+pub use web_time::Instant;
+
+/// A future that any executor can own.
+pub type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// Resolves after a while, on any executor.
+pub struct Sleep {
+    rung: oneshot::Receiver<()>,
+    _timer: Timer,
+}
+
+/// A future that resolves after `delay`.
+pub fn sleep(delay: Duration) -> Sleep {
+    let (ring, rung) = oneshot::channel();
+    Sleep { rung, _timer: after(delay, move || drop(ring)) }
+}
+
+impl Future for Sleep {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        Pin::new(&mut self.rung).poll(cx).map(drop)
+    }
+}
+
+/// The output of `future`, or `None` if it takes longer than `limit`.
+pub async fn within<F: Future>(limit: Duration, future: F) -> Option<F::Output> {
+    let (mut future, mut alarm) = (pin!(future), sleep(limit));
+    std::future::poll_fn(|cx| match future.as_mut().poll(cx) {
+        Poll::Ready(output) => Poll::Ready(Some(output)),
+        Poll::Pending => Pin::new(&mut alarm).poll(cx).map(|()| None),
+    })
+    .await
+}
+
+pub(crate) fn timed_out(timeout: Duration) -> Error {
+    Error::new(ErrorKind::TimedOut, format!("the device did not answer within {timeout:?}"))
+}
+
+/// A seed that differs from run to run. It is no secret.
+pub(crate) fn random_seed() -> u64 {
+    // A browser's `RandomState` is the same in every run, so the time goes in too.
+    RandomState::new().hash_one(web_time::SystemTime::now())
+}

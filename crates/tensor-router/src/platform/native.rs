@@ -1,0 +1,138 @@
+//! Threads stand behind spawning, timers and blocking.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tensor_ir::Result;
+
+/// How long a blocked thread yields before it sleeps. Waking a sleeping core costs about as much
+/// as a whole round trip on loopback.
+const YIELD_FOR: Duration = Duration::from_micros(100);
+
+/// Runs `future` on this thread, for at most `timeout`. It needs no runtime and disturbs none.
+///
+/// A browser cannot block, and fails with `instead` as the remedy.
+pub fn block_on<F: Future>(
+    future: F,
+    timeout: Option<Duration>,
+    _instead: &str,
+) -> Result<F::Output> {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let (mut future, start) = (pin!(future), Instant::now());
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Ok(output);
+        }
+        match (start.elapsed(), timeout) {
+            (waited, Some(limit)) if waited >= limit => return Err(super::timed_out(limit)),
+            (waited, _) if waited < YIELD_FOR => thread::yield_now(),
+            (waited, Some(limit)) => thread::park_timeout(limit - waited),
+            (_, None) => thread::park(),
+        }
+    }
+}
+
+type TimerKey = (Instant, u64);
+
+struct Timers {
+    due: BTreeMap<TimerKey, Box<dyn FnOnce() + Send>>,
+    made: u64,
+    running: bool,
+}
+
+static TIMERS: Mutex<Timers> = Mutex::new(Timers { due: BTreeMap::new(), made: 0, running: false });
+static EARLIER: Condvar = Condvar::new();
+
+/// A call that is due later. Dropping this cancels it.
+#[must_use = "dropping a timer cancels it"]
+pub struct Timer(Option<TimerKey>);
+
+/// Calls `action`, which must not block, after `delay`.
+pub fn after(delay: Duration, action: impl FnOnce() + Send + 'static) -> Timer {
+    const NEVER: Duration = Duration::from_secs(30 * 365 * 86_400);
+    let mut timers = TIMERS.lock();
+    timers.made += 1;
+    let key = (Instant::now() + delay.min(NEVER), timers.made);
+    timers.due.insert(key, Box::new(action));
+    if !timers.running {
+        timers.running = thread::Builder::new().name("tt-timer".into()).spawn(run_timers).is_ok();
+    } else if timers.due.keys().next() == Some(&key) {
+        EARLIER.notify_one();
+    }
+    Timer(Some(key))
+}
+
+fn run_timers() {
+    let mut timers = TIMERS.lock();
+    loop {
+        match timers.due.keys().next().copied() {
+            None => EARLIER.wait(&mut timers),
+            Some((at, _)) if at > Instant::now() => drop(EARLIER.wait_until(&mut timers, at)),
+            Some(key) => {
+                if let Some(action) = timers.due.remove(&key) {
+                    MutexGuard::unlocked(&mut timers, action);
+                }
+            }
+        }
+    }
+}
+
+impl Timer {
+    /// Lets the call happen though nothing holds its timer.
+    pub fn detach(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        // The action is dropped after the lock, since dropping it may wake a task.
+        let _action = self.0.and_then(|key| TIMERS.lock().due.remove(&key));
+    }
+}
+
+/// Runs `task` to its end on the library's own runtime.
+#[cfg(feature = "runtime")]
+pub fn spawn(task: impl Future<Output = ()> + Send + 'static) -> Result<()> {
+    use std::sync::LazyLock;
+    use tensor_ir::{Error, ErrorKind};
+
+    static RUNTIME: LazyLock<std::io::Result<tokio::runtime::Runtime>> = LazyLock::new(|| {
+        let threads = thread::available_parallelism().map_or(1, usize::from).min(4);
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder.worker_threads(threads).thread_name("tt-network").enable_all().build()
+    });
+    match &*RUNTIME {
+        Ok(runtime) => drop(runtime.spawn(task)),
+        Err(e) => {
+            return Err(Error::new(ErrorKind::Io, format!("cannot start the network threads: {e}")));
+        }
+    }
+    Ok(())
+}
+
+/// Runs `work`, which polls the library's sockets, outside the budget of the caller's tokio task.
+///
+/// Past that budget tokio holds wake-ups back until the task yields, which one that goes on to
+/// block never does.
+#[cfg(feature = "runtime")]
+pub fn unconstrained(mut work: impl FnMut()) {
+    let once = std::future::poll_fn(|_| {
+        work();
+        Poll::Ready(())
+    });
+    let _ =
+        pin!(tokio::task::coop::unconstrained(once)).poll(&mut Context::from_waker(Waker::noop()));
+}

@@ -1,0 +1,116 @@
+//! The stored cases, and comparing a tensor with one's values.
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::Value;
+use teletensor::{DType, Device, Tensor, bf16, f16};
+
+const CASES: &str = include_str!("../../fixtures/cases.jsonl");
+const VALUES: &[u8] = include_bytes!("../../fixtures/values.bin");
+
+pub struct Case {
+    pub op: String,
+    pub args: Value,
+    pub inputs: Vec<Stored>,
+    pub outputs: Vec<Stored>,
+    /// In units of each dtype's usual error; 0 asks for the exact values.
+    pub tolerance: f64,
+}
+
+impl Case {
+    /// The dtype by which the op table lists this case.
+    pub fn dtype(&self) -> DType {
+        self.inputs.first().unwrap_or(&self.outputs[0]).dtype
+    }
+}
+
+pub struct Stored {
+    pub dtype: DType,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+pub fn cases() -> Result<Vec<Case>> {
+    /// A dtype, a shape and an offset in the values.
+    type Place = (String, Vec<usize>, usize);
+
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Line {
+        op: String,
+        args: Value,
+        inputs: Vec<Place>,
+        outputs: Vec<Place>,
+        tolerance: f64,
+        /// How many times to stack the outputs and the first inputs, and how many inputs those are.
+        repeat: Option<(usize, usize)>,
+    }
+
+    let load = |(dtype, mut shape, offset): Place, times: usize| -> Result<Stored> {
+        let dtype: DType = dtype.parse()?;
+        let bytes =
+            VALUES[offset..][..shape.iter().product::<usize>() * dtype.size()].repeat(times);
+        shape.iter_mut().take(1).for_each(|rows| *rows *= times);
+        Ok(Stored { dtype, shape, bytes })
+    };
+    let parse = |text: &str| {
+        let Line { op, args, inputs, outputs, tolerance, repeat } = serde_json::from_str(text)?;
+        let (times, repeated) = repeat.unwrap_or((1, 0));
+        let inputs = inputs
+            .into_iter()
+            .enumerate()
+            .map(|(i, it)| load(it, if i < repeated { times } else { 1 }));
+        let outputs = outputs.into_iter().map(|it| load(it, times)).collect::<Result<_>>()?;
+        Ok(Case { op, args, inputs: inputs.collect::<Result<_>>()?, outputs, tolerance })
+    };
+    CASES.lines().map(parse).collect()
+}
+
+impl Stored {
+    pub fn upload(&self, device: &Device) -> teletensor::Result<Tensor> {
+        Tensor::from_reader(&self.bytes[..], &self.shape, self.dtype, device)
+    }
+
+    pub fn compare(&self, got: &Tensor, tolerance: f64) -> Result<()> {
+        let (dtype, shape) = (self.dtype, &self.shape);
+        ensure!(
+            got.dtype() == dtype && got.shape() == shape,
+            "it gave {got:?}, not {dtype}{shape:?}"
+        );
+        let mut bytes = Vec::new();
+        got.to_writer(&mut bytes)?;
+        ensure!(bytes.len() == self.bytes.len(), "it gave {} bytes", bytes.len());
+        // Half precision is computed as `f32` and rounded once, so its tolerance does not grow.
+        let bound = match dtype {
+            DType::F64 => 1e-14 * tolerance,
+            DType::F32 => 1e-6 * tolerance,
+            DType::F16 => 1e-3 * tolerance.min(1.0),
+            _ => 8e-3 * tolerance.min(1.0),
+        };
+        for (i, (got, want)) in
+            bytes.chunks(dtype.size()).zip(self.bytes.chunks(dtype.size())).enumerate()
+        {
+            if got != want {
+                let floats = float(dtype, got).zip(float(dtype, want));
+                let (got, want) = floats
+                    .with_context(|| format!("element {i} has bytes {got:?}, not {want:?}"))?;
+                let near = want.is_finite() && (got - want).abs() <= bound * want.abs().max(1.0);
+                ensure!(
+                    near || (got.is_nan() && want.is_nan()),
+                    "element {i} is {got:e}, not {want:e}"
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+fn float(dtype: DType, bytes: &[u8]) -> Option<f64> {
+    match dtype {
+        DType::F64 => Some(f64::from_le_bytes(bytes.try_into().ok()?)),
+        DType::F32 => Some(f32::from_le_bytes(bytes.try_into().ok()?).into()),
+        DType::F16 => Some(f16::from_le_bytes(bytes.try_into().ok()?).into()),
+        DType::BF16 => Some(bf16::from_le_bytes(bytes.try_into().ok()?).into()),
+        _ => None,
+    }
+}

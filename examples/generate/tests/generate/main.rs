@@ -1,0 +1,50 @@
+//! The `generate` program and the model code behind it, with real checkpoints and servers.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod bad_input;
+mod hub;
+mod memory;
+mod reference;
+mod tiny;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// A copy of a tiny model, to change.
+fn copy_of(name: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fixture(name).read_dir().unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    folder
+}
+
+fn edit_json(path: &Path, edit: impl FnOnce(&mut Value)) {
+    let mut json = read_json(path);
+    edit(&mut json);
+    std::fs::write(path, json.to_string()).unwrap();
+}
+
+fn generate(model: impl AsRef<Path>, arguments: &[&str]) -> Command {
+    let mut command = tensor_testkit::clean_command(env!("CARGO_BIN_EXE_generate"));
+    command.arg("--model").arg(model.as_ref()).args(arguments);
+    command
+}
+
+/// Runs `command` with `--json`.
+fn report(command: &mut Command) -> Value {
+    let output = command.arg("--json").output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}

@@ -1,0 +1,151 @@
+//! The loop that writes a text. Each token is chosen on the device, so the loop can queue steps
+//! ahead of the tokens that it has seen, and never waits for a round trip.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use teletensor::{DType, Device, Tensor};
+
+use crate::{Config, Model, State};
+
+/// How many tokens of a prompt go through the model at once, which bounds the activations.
+const PROMPT_CHUNK: usize = 512;
+/// The most steps that are queued ahead, however long the link.
+const MAX_AHEAD: usize = 256;
+
+/// What to write.
+#[derive(Clone, Copy, Debug)]
+pub struct Generation<'a> {
+    /// The token ids to go on from.
+    pub prompt: &'a [u32],
+    /// The most tokens to add.
+    pub max_tokens: usize,
+    /// The most tokens of prompt and answer together.
+    pub context: usize,
+    /// How freely tokens are drawn; at 0 the likeliest is taken.
+    pub temperature: f64,
+    /// The ids that end the text.
+    pub stop: &'a [u32],
+}
+
+/// What was written, and how long it took.
+#[derive(Clone, Debug)]
+pub struct Generated {
+    /// The new tokens, with the stop token if one came.
+    pub tokens: Vec<u32>,
+    /// From the start to the first token.
+    pub prefill: Duration,
+    /// From the first token to the last.
+    pub decode: Duration,
+}
+
+impl Generation<'_> {
+    /// Checks the prompt against the model, and gives the length that the text can reach.
+    pub fn capacity(&self, config: &Config) -> Result<usize> {
+        let (len, context) = (self.prompt.len(), self.context.min(config.context));
+        ensure!(len > 0, "the prompt is empty");
+        ensure!(self.max_tokens > 0, "no token is asked for");
+        ensure!(
+            len < context,
+            "the prompt has {len} tokens, and the context of {context} must hold an answer too; shorten it"
+        );
+        let unknown = self.prompt.iter().find(|id| **id as usize >= config.vocabulary);
+        unknown.map_or(Ok(context.min(len.saturating_add(self.max_tokens))), |id| {
+            anyhow::bail!(
+                "the tokenizer gave id {id}, and the model has only {}",
+                config.vocabulary
+            )
+        })
+    }
+
+    /// Writes the text, and calls `emit` with each token as it arrives.
+    pub fn run(&self, model: &Model, mut emit: impl FnMut(u32) -> Result<()>) -> Result<Generated> {
+        let capacity = self.capacity(model.config())?;
+        let mut state = model.start(capacity)?;
+        let mut pace = Pace::measure(model.device())?;
+
+        let start = Instant::now();
+        let mut next = self.choose(self.read_prompt(model, &mut state)?)?;
+        let mut reads = VecDeque::from([next.to_vec_async::<i64>()]);
+        let (mut tokens, mut prefill) = (Vec::new(), Duration::ZERO);
+        loop {
+            let queued = self.prompt.len() + tokens.len() + reads.len();
+            for _ in 0..pace.ahead().saturating_sub(reads.len()).min(capacity - queued) {
+                next = self.choose(model.forward(&next, &mut state)?)?;
+                reads.push_back(next.to_vec_async());
+            }
+            let Some(read) = reads.pop_front() else { break };
+            let token = *read.wait()?.first().context("the device chose no token")? as u32;
+            pace.arrived();
+            if tokens.is_empty() {
+                prefill = start.elapsed();
+            }
+            tokens.push(token);
+            emit(token)?;
+            if self.stop.contains(&token) {
+                break;
+            }
+        }
+        Ok(Generated { tokens, prefill, decode: start.elapsed() - prefill })
+    }
+
+    fn read_prompt(&self, model: &Model, state: &mut State) -> Result<Tensor> {
+        let mut logits = None;
+        for chunk in self.prompt.chunks(PROMPT_CHUNK) {
+            logits = Some(
+                model.forward(&Tensor::from_slice(chunk, [chunk.len()], model.device())?, state)?,
+            );
+        }
+        logits.context("the prompt is empty")
+    }
+
+    /// Draws a token. Adding Gumbel noise and taking the largest is a draw from the softmax.
+    fn choose(&self, mut logits: Tensor) -> teletensor::Result<Tensor> {
+        if self.temperature > 0.0 {
+            let uniform = Tensor::rand(logits.shape(), DType::F32, &logits.device())?;
+            logits.sub_(&uniform.log()?.neg()?.log()?.mul(self.temperature)?)?;
+        }
+        logits.argmax(-1, false)
+    }
+}
+
+/// Works out how many steps have to be queued for the device never to run dry.
+struct Pace {
+    round_trip: Duration,
+    /// When the latest tokens came.
+    arrivals: VecDeque<Instant>,
+}
+
+impl Pace {
+    const WINDOW: usize = 8;
+
+    fn measure(device: &Device) -> teletensor::Result<Self> {
+        // The first sync also waits for whatever was queued before.
+        device.sync()?;
+        let start = Instant::now();
+        device.sync()?;
+        Ok(Self { round_trip: start.elapsed(), arrivals: VecDeque::new() })
+    }
+
+    fn arrived(&mut self) {
+        if self.arrivals.len() == Self::WINDOW {
+            self.arrivals.pop_front();
+        }
+        self.arrivals.push_back(Instant::now());
+    }
+
+    /// The steps that fit in a round trip, one that is running and one to spare. While too few
+    /// are queued, tokens come slower than the device could make them, and this still rises.
+    fn ahead(&self) -> usize {
+        let span =
+            self.arrivals.front().zip(self.arrivals.back()).map(|(first, last)| *last - *first);
+        let per_trip = match span {
+            Some(span) if !span.is_zero() => {
+                self.round_trip.div_duration_f64(span) * (self.arrivals.len() - 1) as f64
+            }
+            _ => 0.0,
+        };
+        (per_trip as usize).saturating_add(2).min(MAX_AHEAD)
+    }
+}

@@ -1,0 +1,22 @@
+//! The text files of a model folder.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+
+/// A file's text, without the byte-order mark that some editors add.
+pub fn text(path: &Path) -> Result<String> {
+    let text =
+        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub fn json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&text(path)?).with_context(|| format!("{} is damaged", path.display()))
+}
+
+/// As [`json`], for a file that a model need not have.
+pub fn optional_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
+    if path.exists() { json(path) } else { Ok(T::default()) }
+}
