@@ -1,2 +1,83 @@
-//! x
-fn main() {}
+//! The project's chores: `cargo xtask <chore>`.
+
+mod features;
+mod peers;
+
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const USAGE: &str = "usage: cargo xtask CHORE
+  test [FILTER]         every test, and the smallest example with each backend feature alone
+  test-remote [FILTER]  the conformance suite and the session scenarios, against server processes
+  bench [OPTIONS]       the benchmarks beside their peers; --help lists the options
+  install-peers         builds Burn, PyTorch and llama.cpp for the benchmarks (half an hour)";
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap_or(Path::new("."))
+}
+
+fn cargo(arguments: &[&str]) -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    command.args(arguments).current_dir(root());
+    // Cargo sets these for this program. Build scripts watch some, and would run again.
+    let own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| own(&name.to_string_lossy())) {
+        command.env_remove(name);
+    }
+    command
+}
+
+fn run(command: &mut Command) -> Result {
+    let program = command.get_program().to_string_lossy().into_owned();
+    match command.status().map_err(|e| format!("cannot run {program}: {e}"))? {
+        status if status.success() => Ok(()),
+        status => Err(format!(
+            "{program} {:?} ended with {status}",
+            command.get_args().collect::<Vec<_>>()
+        )
+        .into()),
+    }
+}
+
+fn chore(name: &str, rest: &[String]) -> Result {
+    // Selecting the whole workspace each time keeps the features, and so the build, the same.
+    match name {
+        "test" => {
+            run(cargo(&["test", "--workspace", "--no-fail-fast"]).args(rest))?;
+            if rest.is_empty() { features::check() } else { Ok(()) }
+        }
+        "test-remote" => run(cargo(&["test", "--workspace", "--test", "remote"]).args(rest)),
+        "bench" => {
+            run(&mut cargo(&[
+                "build",
+                "--release",
+                "--workspace",
+                "--bin",
+                "teletensor",
+                "--bin",
+                "bench",
+            ]))?;
+            let this = std::env::current_exe()?;
+            let target = this.ancestors().nth(2).ok_or("cannot find the target folder")?;
+            run(Command::new(target.join("release/bench"))
+                .arg("--peers")
+                .arg(peers::folder()?)
+                .args(rest))
+        }
+        "install-peers" => peers::install(),
+        _ => Err(USAGE.into()),
+    }
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match arguments.split_first().map_or(Err(USAGE.into()), |(name, rest)| chore(name, rest)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error}");
+            ExitCode::FAILURE
+        }
+    }
+}

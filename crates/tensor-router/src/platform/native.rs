@@ -117,7 +117,10 @@ pub fn spawn(task: impl Future<Output = ()> + Send + 'static) -> Result<()> {
     match &*RUNTIME {
         Ok(runtime) => drop(runtime.spawn(task)),
         Err(e) => {
-            return Err(Error::new(ErrorKind::Io, format!("cannot start the network threads: {e}")));
+            return Err(Error::new(
+                ErrorKind::Io,
+                format!("cannot start the network threads: {e}"),
+            ));
         }
     }
     Ok(())

@@ -1,0 +1,58 @@
+//! What the machine itself can do: bare TCP on loopback, and two threads reading memory.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use anyhow::Result;
+
+use crate::{Figures, median_seconds, ours};
+
+pub fn measure(workload: &str) -> Result<Figures> {
+    Ok(match workload {
+        "rtt" => vec![("rtt".into(), 1e6 * exchange(64, 5000)?)],
+        "bulk" => {
+            let rate = 64.0 / exchange(64 << 20, 5)?;
+            vec![("bulk-up".into(), rate), ("bulk-down".into(), rate)]
+        }
+        "decode" => {
+            let weights =
+                language_model::locate(ours::MODEL)?.join("model.safetensors").metadata()?.len();
+            vec![("decode".into(), 1.0 / scan(weights as usize)?)]
+        }
+        _ => Vec::new(),
+    })
+}
+
+/// The seconds to send `bytes` and get one back.
+fn exchange(bytes: usize, runs: usize) -> Result<f64> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let (mut near, mut far) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0);
+    near.set_nodelay(true).and(far.set_nodelay(true))?;
+    let (message, mut received) = (vec![1; bytes], vec![1; bytes]);
+    std::thread::spawn(move || {
+        while far.read_exact(&mut received).and_then(|()| far.write_all(&[1])).is_ok() {}
+    });
+    median_seconds(runs, || {
+        Ok(near.write_all(&message).and_then(|()| near.read_exact(&mut [0]))?)
+    })
+}
+
+/// The seconds for two threads to read `bytes` of memory between them, each in four streams.
+fn scan(bytes: usize) -> Result<f64> {
+    let words = vec![1u64; bytes / 8];
+    let sum = |half: &[u64]| {
+        let (lines, _) = half.as_chunks::<8>();
+        let quarter = lines.len() / 4;
+        std::hint::black_box(
+            (0..quarter)
+                .map(|i| (0..4).map(|part| lines[part * quarter + i][0]).sum::<u64>())
+                .sum::<u64>(),
+        );
+    };
+    median_seconds(7, || {
+        std::thread::scope(|scope| {
+            words.chunks(words.len().div_ceil(2)).for_each(|half| drop(scope.spawn(|| sum(half))))
+        });
+        Ok(())
+    })
+}

@@ -1,0 +1,96 @@
+//! Our side of each workload. Each checks its result.
+
+use anyhow::{Result, bail, ensure};
+use language_model::{Checkpoint, Generation, Model};
+use serde_json::Value;
+use teletensor::{DType, Device, Tensor};
+use tensor_testkit::{Server, Transport};
+
+use crate::{Figures, median_seconds};
+
+pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const REFERENCE: &str = include_str!("../../../examples/generate/tests/fixtures/generation.json");
+
+pub fn measure(workload: &str) -> Result<Figures> {
+    let server = Server::start(Transport::Ws, &[]);
+    let device = server.connect();
+    let figure = match workload {
+        "rtt" => 1e6 * round_trip(&device)?,
+        "stream" => 100.0 / stream(&device)?,
+        "bulk" => {
+            let (up, down) = bulk(&device)?;
+            return Ok(vec![("bulk-up".into(), 64.0 / up), ("bulk-down".into(), 64.0 / down)]);
+        }
+        "matmul" => 2.0 * 1024f64.powi(3) / 1e9 / matmul(&device)?,
+        "decode" => 64.0 / generate(&load(&device)?, &[100], 64)?,
+        "prefill" => 128.0 / generate(&load(&device)?, &Vec::from_iter(100..228), 1)?,
+        _ => bail!("there is no workload {workload}"),
+    };
+    Ok(vec![(workload.into(), figure)])
+}
+
+fn round_trip(device: &Device) -> Result<f64> {
+    let x = Tensor::ones([16], DType::F32, device)?;
+    median_seconds(2000, || {
+        ensure!(x.add(1.0)?.to_vec::<f32>()? == [2.0; 16]);
+        Ok(())
+    })
+}
+
+fn stream(device: &Device) -> Result<f64> {
+    let one = Tensor::ones([4, 4], DType::F32, device)?;
+    median_seconds(3, || {
+        let total = (0..100_000).try_fold(one.clone(), |x, _| x.add(&one))?;
+        ensure!(total.to_vec::<f32>()? == [100_001.0; 16]);
+        Ok(())
+    })
+}
+
+fn bulk(device: &Device) -> Result<(f64, f64)> {
+    let values: Vec<f32> = (0..16 << 20).map(|i| i as f32).collect();
+    let (mut unsent, mut sent) = (vec![values.clone(); 6], Tensor::ones([1], DType::F32, device)?);
+    let up = median_seconds(5, || {
+        sent = Tensor::from_vec(unsent.pop().unwrap_or_default(), [values.len()], device)?;
+        Ok(device.sync()?)
+    })?;
+    let down = median_seconds(5, || {
+        ensure!(sent.to_vec::<f32>()?.last() == values.last());
+        Ok(())
+    })?;
+    ensure!(sent.to_vec::<f32>()? == values);
+    Ok((up, down))
+}
+
+fn matmul(device: &Device) -> Result<f64> {
+    let random = || Tensor::randn([1024, 1024], DType::F32, device);
+    let (a, b) = (random()?, random()?);
+    // The sum of a product is the dot product of one side's column sums and the other's row sums.
+    let expected: f32 = a.sum_dim(0, false)?.mul(&b.sum_dim(1, false)?)?.sum()?.item()?;
+    median_seconds(15, || {
+        ensure!((a.matmul(&b)?.sum()?.item::<f32>()? - expected).abs() < 1.0);
+        Ok(())
+    })
+}
+
+fn greedy(prompt: &[u32], max_tokens: usize) -> Generation<'_> {
+    Generation { prompt, max_tokens, context: usize::MAX, temperature: 0.0, stop: &[] }
+}
+
+/// The model, once it has given a reference text.
+fn load(device: &Device) -> Result<Model> {
+    let model = Checkpoint::open(&language_model::locate(MODEL)?)?.load(device)?;
+    let case = &serde_json::from_str::<Value>(REFERENCE)?["cases"][1];
+    let ids = |field: &str| serde_json::from_value::<Vec<u32>>(case[field].clone());
+    let (prompt, expected) = (ids("prompt_ids")?, ids("token_ids")?);
+    ensure!(greedy(&prompt, expected.len()).run(&model, |_| Ok(()))?.tokens == expected);
+    Ok(model)
+}
+
+fn generate(model: &Model, prompt: &[u32], count: usize) -> Result<f64> {
+    let mut first = None;
+    median_seconds(5, || {
+        let tokens = greedy(prompt, count).run(model, |_| Ok(()))?.tokens;
+        ensure!(tokens.len() == count && tokens == *first.get_or_insert_with(|| tokens.clone()));
+        Ok(())
+    })
+}

@@ -1,0 +1,94 @@
+//! Runs the peers' programs, which print lines of `row figure`.
+
+use std::env::consts::EXE_SUFFIX;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::rows::ROWS;
+use crate::{Figures, ours};
+
+pub const BURN: &str = "Burn";
+pub const BURN_FUSION: &str = "Burn with fusion";
+pub const TORCH: &str = "PyTorch";
+pub const LLAMA: &str = "llama.cpp";
+
+pub struct Peers(PathBuf);
+
+impl Peers {
+    pub fn new(folder: PathBuf) -> Self {
+        Self(folder)
+    }
+
+    /// The figures of each of the workload's peers that is installed.
+    pub fn measure(&self, workload: &str) -> Result<Vec<(&'static str, Figures)>> {
+        let peers =
+            ROWS.iter().find(|row| row.workload == workload).map_or(&[][..], |row| row.peers);
+        let measure = |&peer| {
+            let figures = match peer {
+                BURN => self.burn("burn", workload),
+                BURN_FUSION => self.burn("burn-fusion", workload),
+                TORCH => self.python("torch", "torch_peer.py", workload),
+                LLAMA => self.python("llama_cpp", "llama_peer.py", workload),
+                _ => Ok(Vec::new()),
+            };
+            Ok((peer, figures.context(peer)?))
+        };
+        peers.iter().map(measure).collect()
+    }
+
+    fn burn(&self, name: &str, workload: &str) -> Result<Figures> {
+        let program = self.0.join(format!("{name}{EXE_SUFFIX}"));
+        if !program.exists() {
+            return Ok(Vec::new());
+        }
+        let mut server = Command::new(&program);
+        server
+            .arg("serve")
+            .env("RAYON_NUM_THREADS", "2")
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null());
+        let (mut server, mut port) = (server.spawn()?, String::new());
+        BufReader::new(server.stdout.as_mut().context("it has no output")?).read_line(&mut port)?;
+        let figures = figures(Command::new(&program).args([port.trim(), workload]));
+        server.kill().and_then(|()| server.wait())?;
+        figures
+    }
+
+    fn python(&self, module: &str, script: &str, workload: &str) -> Result<Figures> {
+        let python = || {
+            Command::new(self.0.join(if cfg!(windows) {
+                "venv/Scripts/python"
+            } else {
+                "venv/bin/python"
+            }))
+        };
+        let probe = format!("import importlib.util as it; assert it.find_spec('{module}')");
+        if !python().args(["-c", &probe]).output().is_ok_and(|output| output.status.success()) {
+            return Ok(Vec::new());
+        }
+        let model =
+            (workload != "matmul").then(|| language_model::locate(ours::MODEL)).transpose()?;
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../peers").join(script);
+        // These pin old kernels on some machines, which would slow a peer down.
+        figures(
+            python()
+                .arg(script)
+                .arg(workload)
+                .args(model)
+                .env_remove("OPENBLAS_CORETYPE")
+                .env_remove("OPENBLAS_L2_SIZE"),
+        )
+    }
+}
+
+fn figures(command: &mut Command) -> Result<Figures> {
+    let output = command.output()?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let figure = |line: &str| {
+        line.split_once(' ').and_then(|(row, figure)| Some((row.to_owned(), figure.parse().ok()?)))
+    };
+    Ok(String::from_utf8(output.stdout)?.lines().filter_map(figure).collect())
+}

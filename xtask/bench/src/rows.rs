@@ -1,0 +1,121 @@
+//! What is reported: each row with its peers and its goals.
+
+use serde::Serialize;
+
+use crate::peers::{BURN, BURN_FUSION, LLAMA, TORCH};
+
+pub const OURS: &str = "ours";
+pub const LIMIT: &str = "limit";
+
+pub struct Row {
+    pub workload: &'static str,
+    name: &'static str,
+    unit: &'static str,
+    /// The fastest of these is what we are compared with.
+    pub peers: &'static [&'static str],
+    /// The ratio that must be reached, and the one that is aimed at.
+    goals: [f64; 2],
+}
+
+const fn row(
+    workload: &'static str,
+    name: &'static str,
+    unit: &'static str,
+    peers: &'static [&'static str],
+    goals: [f64; 2],
+) -> Row {
+    Row { workload, name, unit, peers, goals }
+}
+
+pub const ROWS: &[Row] = &[
+    row("rtt", "rtt", "µs", &[BURN, BURN_FUSION], [1.0, 2.0]),
+    row("stream", "stream", "k ops/s", &[BURN, BURN_FUSION], [3.0, 8.0]),
+    row("bulk", "bulk-up", "MiB/s", &[BURN, BURN_FUSION], [2.0, 4.0]),
+    row("bulk", "bulk-down", "MiB/s", &[BURN, BURN_FUSION], [2.0, 4.0]),
+    row("matmul", "matmul", "GFLOP/s", &[TORCH, BURN, BURN_FUSION], [0.85, 1.0]),
+    row("decode", "decode", "tokens/s", &[LLAMA], [0.9, 1.25]),
+    row("prefill", "prefill", "tokens/s", &[TORCH, LLAMA], [0.8, 1.2]),
+];
+
+#[derive(Serialize)]
+pub struct Measured {
+    row: &'static str,
+    unit: &'static str,
+    ours: Option<f64>,
+    peer: Option<&'static str>,
+    peer_figure: Option<f64>,
+    /// Above 1, we are faster.
+    ratio: Option<f64>,
+    floor: f64,
+    target: f64,
+    limit: Option<f64>,
+    missing_peers: Vec<&'static str>,
+}
+
+impl Row {
+    pub fn result(&self, figure: impl Fn(&str, &'static str) -> Option<f64>) -> Measured {
+        let speed = |figure: f64| if self.unit == "µs" { 1.0 / figure } else { figure };
+        let measured = self.peers.iter().filter_map(|&peer| Some((peer, figure(self.name, peer)?)));
+        let (peer, peer_figure) = measured.max_by(|a, b| speed(a.1).total_cmp(&speed(b.1))).unzip();
+        let ours = figure(self.name, OURS);
+        Measured {
+            row: self.name,
+            unit: self.unit,
+            ours,
+            peer,
+            peer_figure,
+            ratio: ours.zip(peer_figure).map(|(ours, theirs)| speed(ours) / speed(theirs)),
+            floor: self.goals[0],
+            target: self.goals[1],
+            limit: figure(self.name, LIMIT),
+            missing_peers: self
+                .peers
+                .iter()
+                .copied()
+                .filter(|peer| figure(self.name, peer).is_none())
+                .collect(),
+        }
+    }
+}
+
+/// The results as a Markdown table.
+pub fn table(results: &[Measured]) -> String {
+    let number = |figure: Option<f64>| {
+        figure.map_or(String::new(), |it| format!("{it:.*}", usize::from(it < 100.0)))
+    };
+    let mut text = String::from(
+        "| workload | unit | ours | fastest peer | ratio | floor | target | machine's limit |\n",
+    );
+    text += &format!("{}|\n", "|---".repeat(8));
+    for it in results {
+        let peer =
+            it.peer.map_or("missing".into(), |peer| format!("{} ({peer})", number(it.peer_figure)));
+        let ratio = it.ratio.map_or(String::new(), |ratio| format!("{ratio:.2}×"));
+        let goal = |goal: f64| {
+            format!(
+                "{goal}×{}",
+                if it.ratio.is_some_and(|ratio| ratio < goal) { ", missed" } else { "" }
+            )
+        };
+        let cells = [
+            it.row.into(),
+            it.unit.into(),
+            number(it.ours),
+            peer,
+            ratio,
+            goal(it.floor),
+            goal(it.target),
+            number(it.limit),
+        ];
+        text += &format!("| {} |\n", cells.join(" | "));
+    }
+    let missing: std::collections::BTreeSet<_> =
+        results.iter().flat_map(|it| it.missing_peers.clone()).collect();
+    if !missing.is_empty() {
+        text += &format!(
+            "\nMissing: {}. `cargo xtask install-peers` installs them.\n",
+            Vec::from_iter(missing).join(", ")
+        );
+    }
+    text
+}

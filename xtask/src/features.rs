@@ -1,0 +1,51 @@
+//! Runs the `hello` example, unchanged, with each backend feature alone.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use crate::{Result, cargo, run};
+
+const ANSWER: &str = "[[ 7.5 11. ]\n [16.5 24. ]]";
+
+pub fn check() -> Result {
+    let beside = |name: &str| std::env::current_exe().map(|this| this.with_file_name(name));
+    let mut server = Command::new(beside("teletensor")?);
+    server.args(["serve", "--listen", "127.0.0.1:0"]).env_remove("TELETENSOR_TOKEN");
+    let mut server = server.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    let mut lines = BufReader::new(server.stdout.take().ok_or("the server has no output")?).lines();
+
+    let mut check_all = || -> Result {
+        let line = lines.next().ok_or("the server did not start")??;
+        let ws = line.trim_start_matches("TELETENSOR_DEVICE=");
+        // A feature, a device that it gives, one that it lacks, and the feature that has that one.
+        for (feature, given, lacking, needed) in
+            [("cpu", "", ws, "remote-websocket"), ("remote-websocket", ws, "", "cpu")]
+        {
+            run(&mut cargo(&[
+                "build",
+                "--package",
+                "hello",
+                "--no-default-features",
+                "--features",
+                feature,
+            ]))?;
+            for (device, expected) in
+                [(given, ANSWER.to_owned()), (lacking, format!("`{needed}` feature"))]
+            {
+                let output =
+                    Command::new(beside("hello")?).env("TELETENSOR_DEVICE", device).output()?;
+                let said = String::from_utf8([output.stdout, output.stderr].concat())?;
+                if !said.contains(&expected) {
+                    return Err(
+                        format!("with {feature} alone, hello on {device:?} said: {said}").into()
+                    );
+                }
+            }
+            println!("hello runs with {feature} alone");
+        }
+        Ok(())
+    };
+    let checked = check_all();
+    server.kill().and_then(|()| server.wait())?;
+    checked
+}
