@@ -27,7 +27,7 @@ impl Layout {
         let mut stride = 1;
         for (dim, &size) in dims.iter().enumerate().rev() {
             (layout.dims[dim], layout.strides[dim]) = (size, stride);
-            stride *= size.max(1);
+            stride *= size;
         }
         layout
     }

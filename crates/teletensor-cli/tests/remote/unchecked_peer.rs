@@ -30,7 +30,7 @@ impl Reply for Collected {
     }
 
     fn finish(self: Box<Self>, answer: Result<Answer>) {
-        self.1.send(answer.map(|_| self.0)).unwrap();
+        self.1.send(answer.map(|_| self.0.clone())).unwrap();
     }
 }
 

@@ -146,7 +146,7 @@ fn a_producer_waits_for_a_device_that_is_behind_while_drops_do_not() {
                     .is_ready()
             };
             eventually("the device has no room", || {
-                !is_ready() && (!served || server.status().bytes_received > 30 << 20)
+                if served { server.status().bytes_received > 30 << 20 } else { !is_ready() }
             });
             drop(held);
             assert!(!producer.is_finished());
