@@ -10,17 +10,26 @@ const ANSWER: &str = "[[ 7.5 11. ]\n [16.5 24. ]]";
 pub fn check() -> Result {
     let beside = |name: &str| std::env::current_exe().map(|this| this.with_file_name(name));
     let mut server = Command::new(beside("teletensor")?);
-    server.args(["serve", "--listen", "127.0.0.1:0"]).env_remove("TELETENSOR_TOKEN");
+    server.args(["serve", "--open", "--listen", "127.0.0.1:0"]).env_remove("TELETENSOR_TOKEN_FILE");
+    server
+        .args(["--iroh", "--iroh-listen", "127.0.0.1:0", "--relays", "disabled", "--identity"])
+        .arg(beside("hello.key")?);
     let mut server = server.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
     let mut lines = BufReader::new(server.stdout.take().ok_or("the server has no output")?).lines();
 
     let mut check_all = || -> Result {
-        let line = lines.next().ok_or("the server did not start")??;
-        let ws = line.trim_start_matches("TELETENSOR_DEVICE=");
+        let mut next = || {
+            lines.next().unwrap_or_else(|| Err(std::io::Error::other("the server did not start")))
+        };
+        let printed = [next()?, next()?];
+        let [ws, iroh] =
+            printed.each_ref().map(|line| line.trim_start_matches("TELETENSOR_DEVICE="));
         // A feature, a device that it gives, one that it lacks, and the feature that has that one.
-        for (feature, given, lacking, needed) in
-            [("cpu", "", ws, "remote-websocket"), ("remote-websocket", ws, "", "cpu")]
-        {
+        for (feature, given, lacking, needed) in [
+            ("cpu", "", ws, "remote-websocket"),
+            ("remote-websocket", ws, iroh, "remote-iroh"),
+            ("remote-iroh", iroh, "", "cpu"),
+        ] {
             run(&mut cargo(&[
                 "build",
                 "--package",

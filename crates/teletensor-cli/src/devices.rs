@@ -14,12 +14,14 @@ pub struct Arguments {
     /// A server's device string, such as ws://127.0.0.1:3000; without it, this machine
     #[arg(value_name = "SPEC")]
     server: Option<String>,
+    #[command(flatten)]
+    tokens: crate::client::Tokens,
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let devices: Vec<Device> = match &arguments.server {
         Some(server) if server.contains("://") => {
-            let options: RemoteOptions = server.parse()?;
+            let options = arguments.tokens.options(server)?;
             return write_remote(out, &options, &options.host().status()?.devices);
         }
         Some(local) => vec![local.parse()?],

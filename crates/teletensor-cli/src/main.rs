@@ -1,6 +1,8 @@
 //! The `teletensor` command: hosts this machine's devices, and inspects servers.
 
+mod client;
 mod devices;
+mod doctor;
 mod serve;
 mod status;
 mod table;
@@ -15,11 +17,13 @@ use clap::Parser;
 #[command(name = "teletensor", version)]
 enum Command {
     /// Host this machine's devices
-    Serve(serve::Arguments),
+    Serve(Box<serve::Arguments>),
     /// List this machine's devices, or a server's
     Devices(devices::Arguments),
     /// Show a server's sessions, memory and throughput
     Status(status::Arguments),
+    /// Measure the link to a server, and say what limits it
+    Doctor(doctor::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -27,6 +31,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Serve(arguments) => serve::run(&arguments, &mut out),
         Command::Devices(arguments) => devices::run(&arguments, &mut out),
+        Command::Doctor(arguments) => doctor::run(&arguments, &mut out),
         Command::Status(arguments) => status::run(&arguments, &mut out),
     };
     match result {

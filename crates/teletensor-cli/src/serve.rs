@@ -1,17 +1,23 @@
 //! `teletensor serve`.
 
+mod access;
+mod home;
+mod transports;
+
 use std::io::Write;
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
-use teletensor::{CpuOptions, Device, RemoteServer};
+use teletensor::{Announcement, CpuOptions, Device, RemoteServer};
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Where to take WebSocket links; port 0 picks a free one
-    #[arg(long, value_name = "ADDR", default_value = RemoteServer::DEFAULT_ADDRESS)]
-    listen: String,
     /// A device to host; repeat it for more [default: cpu]
     #[arg(long = "device", value_name = "SPEC")]
     devices: Vec<String>,
@@ -24,6 +30,16 @@ pub struct Arguments {
     /// How many sessions may be open at once
     #[arg(long, value_name = "N", default_value_t = RemoteServer::DEFAULT_MAX_SESSIONS)]
     max_sessions: usize,
+    /// The name by which clients' worker lists know this server
+    #[arg(long, requires = "announce")]
+    name: Option<String>,
+    /// A folder in which to list this server while it runs, for `file://FOLDER`
+    #[arg(long, value_name = "DIR", requires = "name")]
+    announce: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Transports")]
+    transports: transports::Transports,
+    #[command(flatten, next_help_heading = "Who gets in")]
+    access: access::Access,
 }
 
 impl Arguments {
@@ -47,25 +63,36 @@ impl Arguments {
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
-    tracing_subscriber::fmt()
+    let log = tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_target(false)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    log.finish().with(Targets::new().with_target("tensor_remote", Level::INFO)).init();
+
     let specs =
         if arguments.devices.is_empty() { &["cpu".to_owned()][..] } else { &arguments.devices };
     let devices = specs.iter().map(|spec| arguments.device(spec)).collect::<Result<Vec<_>>>()?;
-    let server = RemoteServer::new(&devices)
-        .with_websocket(&arguments.listen)
-        .with_max_sessions(arguments.max_sessions)
-        .stop_on_signal()
-        .start()?;
+    let server =
+        RemoteServer::new(&devices).with_max_sessions(arguments.max_sessions).stop_on_signal();
+    let (server, _identity_lock) = arguments.transports.configure(server)?;
+    let (server, made_token) =
+        arguments.access.configure(server, arguments.transports.reach_beyond_loopback())?;
+    let server = server.start()?;
+    let strings = server.device_strings();
+    let announce = arguments.announce.as_ref().zip(arguments.name.as_ref());
+    let _announcement =
+        announce.map(|(folder, name)| Announcement::new(folder, name, strings)).transpose()?;
+
     for (index, device) in devices.into_iter().enumerate() {
         writeln!(std::io::stderr(), "device {index}: {device}, {}", device.name()?)?;
     }
-    for string in server.device_strings() {
-        writeln!(out, "TELETENSOR_DEVICE={string}")?;
+    // One write, so that a program which reads up to its line and closes the pipe breaks nothing.
+    let mut text: String =
+        strings.iter().map(|string| format!("TELETENSOR_DEVICE={string}\n")).collect();
+    if let Some(token) = made_token {
+        text += &token.how_to_connect(arguments.transports.for_other_machines(strings));
     }
+    out.write_all(text.as_bytes())?;
     server.wait();
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use teletensor::{RemoteOptions, ServerStatus};
+use teletensor::ServerStatus;
 
 use crate::devices;
 use crate::table::{self, bytes};
@@ -20,10 +20,12 @@ pub struct Arguments {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    tokens: crate::client::Tokens,
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
-    let server: RemoteOptions = arguments.server.parse()?;
+    let server = arguments.tokens.options(&arguments.server)?;
     let before = server.host().status()?;
     std::thread::sleep(INTERVAL);
     let now = server.host().status()?;

@@ -16,7 +16,8 @@
 //! | feature | adds |
 //! |---|---|
 //! | `cpu` (default) | `Device::cpu` |
-//! | `remote-websocket` | `RemoteHost::websocket` and `ws://` device strings |
+//! | `remote-websocket` | `RemoteHost::websocket` and `ws://` and `wss://` device strings |
+//! | `remote-iroh` | `RemoteHost::iroh` and `iroh://` device strings |
 //! | `remote-server` | `RemoteServer` |
 
 pub use tensor_core::*;

@@ -3,11 +3,17 @@
 //! A transport implements [`Connector`] and [`Listener`], which both yield a [`Link`]. Those that
 //! use sockets have to be polled inside a tokio runtime.
 
-#[cfg(all(feature = "websocket", not(target_family = "wasm")))]
+#[cfg(all(any(feature = "websocket", feature = "iroh"), not(target_family = "wasm")))]
 mod byte_stream;
+mod dial_rule;
+#[cfg(all(feature = "iroh", not(target_family = "wasm")))]
+pub mod iroh;
 mod link;
 pub mod memory;
 #[cfg(all(feature = "websocket", not(target_family = "wasm")))]
 pub mod websocket;
 
-pub use link::{Connector, FrameSink, FrameSource, Link, LinkError, Listener, Opening, Peer};
+pub use dial_rule::DialRule;
+pub use link::{
+    Connector, FrameSink, FrameSource, Link, LinkError, LinkPath, Listener, Opening, Peer,
+};

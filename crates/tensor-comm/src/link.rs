@@ -7,6 +7,8 @@ use std::{fmt, io};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, poll_fn};
 
+use crate::DialRule;
+
 /// The sending half of a link.
 pub trait FrameSink: Send {
     /// Queues a frame. The caller bounds the queue, by flushing before it adds much more.
@@ -20,6 +22,11 @@ pub trait FrameSink: Send {
 
     /// Sends what is queued, and ends this direction.
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
+
+    /// The way that frames take just now, if the transport knows it.
+    fn path(&self) -> Option<LinkPath> {
+        None
+    }
 }
 
 /// The receiving half of a link.
@@ -28,6 +35,9 @@ pub trait FrameSource: Send {
     /// before any memory is taken for it.
     fn poll_frame(&mut self, cx: &mut Context<'_>, limit: usize)
     -> Poll<io::Result<Option<Bytes>>>;
+
+    /// Says that the peer has been let in, so it may now send more than a few KiB ahead.
+    fn trust(&mut self) {}
 }
 
 /// An open link.
@@ -67,6 +77,19 @@ pub enum Peer {
     InProcess,
     /// A socket.
     Socket(SocketAddr),
+    /// An Iroh endpoint, which has proved that it holds this key.
+    #[cfg(all(feature = "iroh", not(target_family = "wasm")))]
+    Iroh(iroh::EndpointId),
+}
+
+/// The way that a link's frames take.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkPath {
+    /// Straight to this address.
+    Direct(SocketAddr),
+    /// Through the relay at this URL.
+    Relayed(String),
 }
 
 impl fmt::Display for Peer {
@@ -74,6 +97,8 @@ impl fmt::Display for Peer {
         match self {
             Self::InProcess => f.write_str("this process"),
             Self::Socket(address) => address.fmt(f),
+            #[cfg(all(feature = "iroh", not(target_family = "wasm")))]
+            Self::Iroh(id) => write!(f, "iroh:{}", id.fmt_short()),
         }
     }
 }
@@ -88,6 +113,9 @@ pub enum LinkError {
     /// Nothing answered, or not in this transport's protocol.
     #[error("{0}")]
     Unreachable(String),
+    /// The peer's certificate is not trusted, or TLS failed in another way.
+    #[error("{0}")]
+    Tls(String),
 }
 
 /// A link that is being opened.
@@ -95,8 +123,8 @@ pub type Opening = BoxFuture<'static, Result<Link, LinkError>>;
 
 /// Opens links to one peer.
 pub trait Connector: Send + Sync {
-    /// Opens a link.
-    fn connect(&self) -> Opening;
+    /// Opens a link, to an address that `rule` allows.
+    fn connect(&self, rule: DialRule) -> Opening;
 }
 
 /// Takes the links that peers open.
@@ -110,4 +138,8 @@ pub(crate) fn too_long(len: u64, limit: usize) -> io::Error {
         io::ErrorKind::InvalidData,
         format!("a frame of {len} bytes is past the limit of {limit}"),
     )
+}
+
+pub(crate) fn unreachable(cause: impl fmt::Display) -> LinkError {
+    LinkError::Unreachable(cause.to_string())
 }

@@ -8,8 +8,8 @@ use bytes::Bytes;
 use futures_channel::mpsc::{Receiver, Sender, channel};
 use futures_util::StreamExt;
 
-use crate::link::too_long;
-use crate::{Connector, FrameSink, FrameSource, Link, LinkError, Listener, Opening, Peer};
+use crate::link::{too_long, unreachable};
+use crate::{Connector, DialRule, FrameSink, FrameSource, Link, Listener, Opening, Peer};
 
 /// How many frames, or links not yet accepted, wait before their sender has to.
 const DEPTH: usize = 16;
@@ -69,11 +69,10 @@ impl FrameSource for Receiver<Bytes> {
 }
 
 impl Connector for Sender<Link> {
-    fn connect(&self) -> Opening {
+    fn connect(&self, _: DialRule) -> Opening {
         let (near, far) = pair();
         let sent = self.clone().try_send(far);
-        let opened =
-            sent.map(|()| near).map_err(|_| LinkError::Unreachable("the listener is gone".into()));
+        let opened = sent.map(|()| near).map_err(|_| unreachable("the listener is gone"));
         Box::pin(std::future::ready(opened))
     }
 }

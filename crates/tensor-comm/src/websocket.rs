@@ -1,86 +1,155 @@
 //! Links over WebSocket: one binary message for each frame.
 
 mod framing;
+mod tls;
 mod url;
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use tokio::io::AsyncReadExt;
+pub use tls::Certificate;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, join, split};
 use tokio::net::{TcpListener, TcpStream};
+use tokio_tungstenite::tungstenite::handshake::server::{
+    Callback, ErrorResponse, Request, Response,
+};
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 pub use url::WebSocketUrl;
 
-use crate::{Connector, Link, LinkError, Listener, Opening, Peer};
+use crate::link::unreachable;
+use crate::{Connector, DialRule, Link, LinkError, Listener, Opening};
 
 /// The most bytes that a server reads of an HTTP upgrade request.
 const REQUEST_LIMIT: u64 = 8 << 10;
+
+trait Reads: AsyncRead + Unpin + Send + 'static {}
+impl<T: AsyncRead + Unpin + Send + 'static> Reads for T {}
+trait Writes: AsyncWrite + Unpin + Send + 'static {}
+impl<T: AsyncWrite + Unpin + Send + 'static> Writes for T {}
 
 /// The handshake library's own frame buffers are never used.
 fn handshake_config() -> Option<WebSocketConfig> {
     Some(WebSocketConfig::default().read_buffer_size(0))
 }
 
-fn unreachable(cause: impl std::fmt::Display) -> LinkError {
-    LinkError::Unreachable(cause.to_string())
-}
-
 impl Connector for WebSocketUrl {
-    fn connect(&self) -> Opening {
+    fn connect(&self, rule: DialRule) -> Opening {
         let url = self.clone();
         Box::pin(async move {
-            let found = tokio::net::lookup_host((url.host(), url.port())).await;
-            let addresses: Vec<_> =
-                found.map_err(|e| LinkError::NoAddress(e.to_string()))?.collect();
-            let socket = TcpStream::connect(&addresses[..]).await.map_err(unreachable)?;
-            socket.set_nodelay(true).map_err(unreachable)?;
-            let peer = Peer::Socket(socket.peer_addr().map_err(unreachable)?);
-            let upgrade = tokio_tungstenite::client_async_with_config(
-                url.to_string(),
-                socket,
-                handshake_config(),
-            );
-            let (upgraded, _) =
-                upgrade.await.map_err(|e| unreachable(format_args!("no WebSocket there: {e}")))?;
-            // Our servers say nothing until the client has, so the handshake read nothing ahead.
-            let (reader, writer) = upgraded.into_inner().into_split();
-            Ok(framing::link(reader, writer, Role::Client, peer))
+            let socket = TcpStream::connect(&rule.resolve(&url.host, url.port).await?[..])
+                .await
+                .map_err(unreachable)?;
+            let address =
+                socket.set_nodelay(true).and_then(|()| socket.peer_addr()).map_err(unreachable)?;
+            match url.secure {
+                true => ask_upgrade(split(tls::connect(socket, &url).await?), &url, address).await,
+                false => ask_upgrade(socket.into_split(), &url, address).await,
+            }
         })
     }
 }
 
+async fn ask_upgrade(
+    (reader, writer): (impl Reads, impl Writes),
+    url: &WebSocketUrl,
+    address: SocketAddr,
+) -> Result<Link, LinkError> {
+    let upgrade = tokio_tungstenite::client_async_with_config(
+        url.without_pin(),
+        join(reader, writer),
+        handshake_config(),
+    );
+    let hint = if url.secure { "" } else { " (if it uses TLS, write wss://)" };
+    let (upgraded, _) =
+        upgrade.await.map_err(|e| unreachable(format_args!("no WebSocket there{hint}: {e}")))?;
+    // Our servers say nothing until the client has, so the handshake read nothing ahead.
+    let (reader, writer) = upgraded.into_inner().into_inner();
+    Ok(framing::link(reader, writer, Role::Client, address))
+}
+
 /// Takes WebSocket links on a TCP port.
 #[derive(Debug)]
-pub struct WebSocketListener(TcpListener);
+pub struct WebSocketListener {
+    socket: TcpListener,
+    certificate: Option<Certificate>,
+    origins: Origins,
+}
+
+/// The web pages that may connect. A browser names the page's origin; other programs name none.
+#[derive(Clone, Debug)]
+struct Origins(Arc<[String]>);
 
 impl WebSocketListener {
-    /// Listens on `address`, a host and a port. Port 0 picks a free one.
-    pub async fn bind(address: &str) -> io::Result<Self> {
-        TcpListener::bind(address).await.map(Self)
+    /// Listens on `address`, a host and a port; port 0 picks a free one. With a `certificate` it
+    /// speaks TLS. Of web pages, it takes only those from `origins`.
+    pub async fn bind(
+        address: &str,
+        certificate: Option<Certificate>,
+        origins: &[String],
+    ) -> io::Result<Self> {
+        Ok(Self {
+            socket: TcpListener::bind(address).await?,
+            certificate,
+            origins: Origins(origins.into()),
+        })
     }
 
     /// The address that it listens on.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.0.local_addr()
+        self.socket.local_addr()
     }
 }
 
 impl Listener for WebSocketListener {
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Opening>> {
-        self.0
-            .poll_accept(cx)
-            .map_ok(|(socket, address)| Box::pin(upgrade(socket, address)) as Opening)
+        self.socket.poll_accept(cx).map_ok(|(socket, address)| {
+            let (certificate, origins) = (self.certificate.clone(), self.origins.clone());
+            Box::pin(async move {
+                socket.set_nodelay(true).map_err(unreachable)?;
+                match certificate {
+                    Some(certificate) => {
+                        grant_upgrade(split(certificate.accept(socket).await?), origins, address)
+                            .await
+                    }
+                    None => grant_upgrade(socket.into_split(), origins, address).await,
+                }
+            }) as Opening
+        })
     }
 }
 
-async fn upgrade(socket: TcpStream, address: SocketAddr) -> Result<Link, LinkError> {
-    socket.set_nodelay(true).map_err(unreachable)?;
-    let (reader, writer) = socket.into_split();
-    let limited = tokio::io::join(reader.take(REQUEST_LIMIT), writer);
-    let upgraded = tokio_tungstenite::accept_async_with_config(limited, handshake_config()).await;
+impl Callback for Origins {
+    fn on_request(self, request: &Request, response: Response) -> Result<Response, ErrorResponse> {
+        let allowed = |origin: &[u8]| {
+            self.0.iter().any(|it| it.trim_end_matches('/').as_bytes().eq_ignore_ascii_case(origin))
+        };
+        if request
+            .headers()
+            .get_all(http::header::ORIGIN)
+            .iter()
+            .all(|origin| allowed(origin.as_bytes()))
+        {
+            return Ok(response);
+        }
+        let mut refusal =
+            ErrorResponse::new(Some("This server does not allow the page's origin.\n".into()));
+        *refusal.status_mut() = http::StatusCode::FORBIDDEN;
+        Err(refusal)
+    }
+}
+
+async fn grant_upgrade(
+    (reader, writer): (impl Reads, impl Writes),
+    origins: Origins,
+    address: SocketAddr,
+) -> Result<Link, LinkError> {
+    let limited = join(reader.take(REQUEST_LIMIT), writer);
+    let upgraded =
+        tokio_tungstenite::accept_hdr_async_with_config(limited, origins, handshake_config()).await;
     let (reader, writer) = upgraded.map_err(unreachable)?.into_inner().into_inner();
-    Ok(framing::link(reader.into_inner(), writer, Role::Server, Peer::Socket(address)))
+    Ok(framing::link(reader.into_inner(), writer, Role::Server, address))
 }
 
 #[cfg(test)]
@@ -103,7 +172,7 @@ mod tests {
 
     /// A server that echoes frames of up to 1 MiB, and gives what ended its link.
     async fn echo_server() -> (SocketAddr, tokio::task::JoinHandle<io::Error>) {
-        let mut listener = WebSocketListener::bind("127.0.0.1:0").await.unwrap();
+        let mut listener = WebSocketListener::bind("127.0.0.1:0", None, &[]).await.unwrap();
         let address = listener.local_addr().unwrap();
         let serve = async move {
             let mut link = poll_fn(|cx| listener.poll_accept(cx)).await.unwrap().await.unwrap();
@@ -157,7 +226,7 @@ mod tests {
                 server.send(message).await.unwrap();
             }
         });
-        let mut link = url.connect().await.unwrap();
+        let mut link = url.connect(DialRule::Any).await.unwrap();
         for size in SIZES {
             link.send(pattern(size)).await.unwrap();
             assert_eq!(link.receive(1 << 20).await.unwrap(), pattern(size));

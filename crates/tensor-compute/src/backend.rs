@@ -5,15 +5,17 @@ use std::{fmt, sync::Arc};
 use tensor_ir::{DeviceInfo, Result};
 
 use crate::channel::Worker;
+use crate::custom::CustomHandlers;
 use crate::runner::Runner;
-use crate::{ComputeServer, MemoryBudget, MpscComputeChannel};
+use crate::{ComputeServer, CustomHandler, MemoryBudget, MpscComputeChannel};
 
 /// A device that sessions can be opened on, with its [`ComputeServer`]'s type erased.
 #[derive(Clone)]
 pub struct Backend {
     info: Arc<DeviceInfo>,
     budget: MemoryBudget,
-    run: Arc<dyn Fn(Worker) + Send + Sync>,
+    pub(crate) custom: Arc<CustomHandlers>,
+    run: Arc<dyn Fn(Backend, Worker) + Send + Sync>,
 }
 
 impl Backend {
@@ -24,16 +26,15 @@ impl Backend {
         budget: MemoryBudget,
         open: impl Fn() -> S + Send + Sync + 'static,
     ) -> Self {
-        let info = Arc::new(info);
-        let shared = (info.clone(), budget.clone());
-        let run = move |worker: Worker| {
-            let mut runner = Runner::new(open(), shared.0.clone(), shared.1.clone());
+        let run = move |backend, worker: Worker| {
+            let mut runner = Runner::new(open(), backend);
             worker.run(|request, stopped| runner.handle(request, stopped));
         };
-        Self { info, budget, run: Arc::new(run) }
+        Self { info: Arc::new(info), budget, custom: Arc::default(), run: Arc::new(run) }
     }
 
     /// What the device is and what it runs.
+    #[inline]
     pub fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -43,10 +44,20 @@ impl Backend {
         &self.budget
     }
 
+    /// The same device, whose new sessions can call `handler`.
+    #[doc(hidden)]
+    pub fn with_handler(mut self, handler: Arc<dyn CustomHandler>) -> Self {
+        Arc::make_mut(&mut self.custom).insert(handler.name().to_owned(), handler);
+        self
+    }
+
     /// Starts a session. `done` is called on its thread with the cost of each finished request.
+    #[doc(hidden)]
     pub fn open(&self, done: impl FnMut(u64) + Send + 'static) -> Result<MpscComputeChannel> {
-        let run = self.run.clone();
-        MpscComputeChannel::spawn(Box::new(done), move |worker| run(worker))
+        let backend = self.clone();
+        MpscComputeChannel::spawn(Box::new(done), move |worker| {
+            (backend.run.clone())(backend, worker)
+        })
     }
 }
 

@@ -7,6 +7,7 @@
 mod backend;
 mod budget;
 mod channel;
+mod custom;
 mod runner;
 mod server;
 mod table;
@@ -14,4 +15,5 @@ mod table;
 pub use backend::Backend;
 pub use budget::{MemoryBudget, Reservation};
 pub use channel::{ComputeChannel, MpscComputeChannel};
+pub use custom::CustomHandler;
 pub use server::ComputeServer;

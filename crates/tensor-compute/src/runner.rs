@@ -1,17 +1,19 @@
 //! Checks each request, runs it on the backend, and confines what fails.
 
+mod custom;
+mod upload;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use smallvec::SmallVec;
 use tensor_ir::{
-    Answer, Counters, DType, DeviceInfo, Error, ErrorKind, Instruction, Meta, Op, Query, Reply,
-    Request, Result, TensorId, TensorStatus, infer,
+    Answer, Counters, Error, ErrorKind, Instruction, Meta, Op, Query, Reply, Request, Result,
+    Route, TensorId, TensorStatus, infer,
 };
 
 use crate::table::{Live, Table, unknown};
-use crate::{ComputeServer, MemoryBudget};
+use crate::{Backend, ComputeServer};
 
 pub struct Runner<S: ComputeServer> {
     // Declared before the server, so that the tensors are dropped first.
@@ -19,16 +21,15 @@ pub struct Runner<S: ComputeServer> {
     inputs: Vec<S::Tensor>,
     outputs: Vec<S::Tensor>,
     server: S,
-    info: Arc<DeviceInfo>,
-    budget: MemoryBudget,
+    backend: Backend,
     first_failure: Option<Error>,
     ops: u64,
 }
 
 impl<S: ComputeServer> Runner<S> {
-    pub fn new(server: S, info: Arc<DeviceInfo>, budget: MemoryBudget) -> Self {
+    pub fn new(server: S, backend: Backend) -> Self {
         let (table, inputs, outputs) = (Table::new(), Vec::new(), Vec::new());
-        Self { table, inputs, outputs, server, info, budget, first_failure: None, ops: 0 }
+        Self { table, inputs, outputs, server, backend, first_failure: None, ops: 0 }
     }
 
     pub fn handle(&mut self, request: Request, stopped: &AtomicBool) {
@@ -57,6 +58,16 @@ impl<S: ComputeServer> Runner<S> {
                     }
                 }
             }
+            Request::Import { id, dims, dtype, source, reply, .. } => {
+                let made = self.import(&dims, dtype, &*source, stopped);
+                let answer = made
+                    .as_ref()
+                    .map(|_| Answer::Moved { route: Route::ThroughClient })
+                    .map_err(Error::clone);
+                self.insert(id, made);
+                drop(source);
+                reply.finish(answer);
+            }
             Request::Query { query, mut reply } => {
                 let answer = self.answer(query, &mut *reply);
                 reply.finish(answer);
@@ -82,7 +93,13 @@ impl<S: ComputeServer> Runner<S> {
             metas.push(&self.table.get(input.id)?.meta);
         }
         let checked = infer(op, &metas)?;
-        self.info.check_op(&checked, &metas)?;
+        self.backend.info().check_op(&checked, &metas)?;
+        let custom = match op {
+            Op::Custom { call } => {
+                Some((call, metas.iter().map(|meta| **meta).collect::<Vec<_>>()))
+            }
+            _ => None,
+        };
         drop(metas);
 
         for (i, input) in inputs.iter().enumerate() {
@@ -96,8 +113,11 @@ impl<S: ComputeServer> Runner<S> {
                 self.inputs.push(live.tensor.clone());
             }
         }
-        guarded(|| self.server.execute(&checked, &mut self.inputs, &mut self.outputs))
-            .map_err(|cause| cause.context(op.spec()))?;
+        match custom {
+            Some((call, metas)) => self.call(call, &metas, checked.outputs())?,
+            None => guarded(|| self.server.execute(&checked, &mut self.inputs, &mut self.outputs))
+                .map_err(|cause| cause.context(op.spec()))?,
+        }
         self.inputs.clear();
         if self.outputs.len() != outputs.len() {
             let message = format!("{}: the backend made {} outputs", op.spec(), self.outputs.len());
@@ -139,40 +159,6 @@ impl<S: ComputeServer> Runner<S> {
         self.first_failure.get_or_insert_with(|| cause.clone());
     }
 
-    fn create(
-        &mut self,
-        dims: &[usize],
-        dtype: DType,
-        data: Option<&[u8]>,
-    ) -> Result<Live<S::Tensor>> {
-        let meta = Meta::new(dims, dtype)?;
-        self.info.check_dtype(&"upload", dtype)?;
-        if let Some(len) = data.map(|data| data.len() as u64).filter(|len| *len != meta.bytes()) {
-            return Err(Error::invalid(format!(
-                "upload: {meta} takes {} bytes, not {len}",
-                meta.bytes()
-            )));
-        }
-        let tensor = guarded(|| {
-            let mut tensor = self.server.empty(&meta)?;
-            data.map_or(Ok(()), |data| self.server.write(&mut tensor, 0, data)).map(|()| tensor)
-        });
-        let tensor = tensor.map_err(|cause| cause.context(format_args!("upload of {meta}")))?;
-        Ok(Live { meta, tensor, writable: data.is_none() })
-    }
-
-    fn write(&mut self, id: TensorId, offset: u64, data: &[u8]) -> Result<()> {
-        let Live { meta, tensor, writable } = self.table.get_mut(id)?;
-        let (len, size) = (data.len() as u64, meta.dtype.size() as u64);
-        let inside = offset.checked_add(len).is_some_and(|end| end <= meta.bytes());
-        if !(*writable && inside && offset.is_multiple_of(size) && len.is_multiple_of(size)) {
-            return Err(Error::invalid(format!(
-                "upload: cannot put {len} bytes at {offset} of {meta}"
-            )));
-        }
-        guarded(|| self.server.write(tensor, offset, data))
-    }
-
     fn answer(&mut self, query: Query, reply: &mut dyn Reply) -> Result<Answer> {
         match query {
             Query::Read { id } => {
@@ -187,8 +173,8 @@ impl<S: ComputeServer> Runner<S> {
             }
             Query::Counters => {
                 let mut counters = Counters::default();
-                counters.push(Counters::MEMORY_USED, self.budget.used());
-                counters.push(Counters::MEMORY_LIMIT, self.budget.limit());
+                counters.push(Counters::MEMORY_USED, self.backend.budget().used());
+                counters.push(Counters::MEMORY_LIMIT, self.backend.budget().limit());
                 counters.push(Counters::TENSORS, self.table.held());
                 counters.push(Counters::OPS, self.ops);
                 self.server.counters(&mut counters);
@@ -199,12 +185,12 @@ impl<S: ComputeServer> Runner<S> {
     }
 }
 
-/// Runs backend code, turning a panic into an error.
+/// Runs code of a backend or an application, turning a panic into an error.
 #[inline]
 fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Err(Error::new(ErrorKind::Internal, format!("the backend panicked: {text}")))
+        Err(Error::new(ErrorKind::Internal, format!("it panicked: {text}")))
     })
 }

@@ -1,8 +1,11 @@
 //! Where tensors live. Only this module names a backend.
 
 mod choose;
+#[cfg(feature = "remote")]
+pub mod host;
 #[cfg(feature = "backend")]
 mod local;
+pub mod name;
 #[cfg(feature = "remote")]
 pub mod remote;
 mod stats;
@@ -18,7 +21,8 @@ use crate::{DType, DeviceKind, Pending, Result};
 
 /// A session on a processor, here or on another machine. Clones share the session.
 ///
-/// A device parses from its string, and displays as it: `cpu`, or `ws://host:port?device=1`.
+/// A device parses from its string, and displays as it: `cpu`, `ws://host:port?device=1`,
+/// `wss://host:port?pin=…` or `iroh://TICKET`.
 /// Two devices are equal if their tensors can meet in one op.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Device(pub(crate) RunnerClient);

@@ -1,26 +1,53 @@
 //! [`Tensor`] and [`Device`]: the ops that programs call, on whichever device they choose.
 
+mod custom;
 mod device;
 mod dim;
 mod display;
 mod element;
 mod tensor;
-
 #[cfg(feature = "remote")]
-pub use device::remote::{DeviceIndex, RemoteHost, RemoteOptions};
+mod workers;
+
+#[cfg(feature = "remote-server")]
+pub use custom::CustomOp;
+pub use custom::{CustomOpClient, TensorSpec};
 pub use device::{Device, DeviceStats, DeviceType, Devices, Memory};
+#[cfg(feature = "remote")]
+pub use device::{
+    host::RemoteHost,
+    remote::{DeviceIndex, RemoteOptions},
+};
 pub use dim::{Dim, DimList};
 pub use element::Element;
 pub use half::{bf16, f16};
 pub use tensor::{AttentionOptions, ConvOptions, Operand, PoolOptions, Tensor};
+#[cfg(feature = "remote-iroh")]
+pub use tensor_comm::iroh::{
+    Endpoint, EndpointAddr, EndpointId, IROH_ALPN, InvalidRelays, IrohHost, IrohProtocol,
+    IrohRelays, RelayUrl,
+};
+#[cfg(feature = "remote")]
+pub use tensor_comm::{LinkPath, Peer};
 #[cfg(feature = "cpu")]
 pub use tensor_cpu::CpuOptions;
 pub use tensor_ir::{DType, DeviceKind, Error, ErrorKind, Result, Scalar};
-#[cfg(feature = "remote")]
-pub use tensor_remote::{ConnectError, Credential, DeviceStatus, ServerStatus, SessionStatus};
+#[cfg(feature = "remote-iroh")]
+pub use tensor_remote::IrohIdentity;
+#[cfg(all(feature = "remote-iroh", feature = "remote-server"))]
+pub use tensor_remote::IrohTransport;
 #[cfg(feature = "remote-server")]
-pub use tensor_remote::{RemoteServer, RunningServer};
+pub use tensor_remote::{
+    AccessRequest, Authorizer, Grant, PeerPolicy, RemoteServer, RunningServer, TlsCertificate,
+    TokenAuthorizer,
+};
+#[cfg(feature = "remote")]
+pub use tensor_remote::{
+    ConnectError, Credential, DeviceStatus, ServerStatus, SessionStatus, TokenFile, Transport,
+};
 pub use tensor_router::Pending;
+#[cfg(feature = "remote")]
+pub use workers::{Announcement, RpcOptions, TensorChannel, Workers};
 
 /// What a backend of your own is written with. `docs/architecture.md` shows how.
 #[cfg(feature = "backend")]
@@ -38,7 +65,7 @@ pub mod backend {
 pub mod transport {
     pub use bytes::Bytes;
     pub use tensor_comm::{
-        Connector, FrameSink, FrameSource, Link, LinkError, Listener, Opening, Peer, memory,
+        Connector, DialRule, FrameSink, FrameSource, Link, LinkError, Listener, Opening, memory,
     };
 }
 

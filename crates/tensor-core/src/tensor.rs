@@ -28,7 +28,7 @@ use crate::{DType, Device, Dim, Error, Result};
 /// queued and return at once; only reads wait. Shapes and dtypes are checked at the call. What
 /// fails later, such as an index out of range, is reported by reading a tensor that depends on it.
 #[derive(Clone)]
-pub struct Tensor(RouterTensor);
+pub struct Tensor(pub(crate) RouterTensor);
 
 impl Tensor {
     /// The size of each dimension.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CheckedOp, DType, DTypeSet, Error, ErrorKind, Meta, OpSpec, Result, printable};
+use crate::{CheckedOp, DType, DTypeSet, Error, ErrorKind, Meta, Op, OpSpec, Result, printable};
 
 /// What sort of hardware a device is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -122,6 +122,7 @@ impl DeviceInfo {
     pub fn check_op(&self, checked: &CheckedOp, inputs: &[&Meta]) -> Result<()> {
         let spec = checked.op().spec();
         let first = inputs.first().copied().or(checked.outputs().first());
+        let first = first.filter(|_| !matches!(checked.op(), Op::Custom { .. }));
         if let Some(meta) = first.filter(|meta| !self.capabilities.runs(spec, meta.dtype)) {
             return Err(self.lacks(&spec, meta.dtype));
         }

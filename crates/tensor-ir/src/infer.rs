@@ -6,7 +6,7 @@ mod maths;
 
 use smallvec::SmallVec;
 
-use crate::{DType, DTypeSet, Dims, Error, Meta, Op, Result, Scalar};
+use crate::{CustomCall, DType, DTypeSet, Dims, Error, Meta, Op, Result, Scalar};
 
 /// The most inputs that one instruction has.
 pub const MAX_INPUTS: usize = 256;
@@ -15,7 +15,7 @@ pub const MAX_INPUTS: usize = 256;
 #[derive(Debug)]
 pub struct CheckedOp<'a> {
     op: &'a Op,
-    outputs: [Meta; 2],
+    outputs: SmallVec<[Meta; 1]>,
 }
 
 impl<'a> CheckedOp<'a> {
@@ -28,7 +28,7 @@ impl<'a> CheckedOp<'a> {
     /// The shape and dtype of each output.
     #[inline]
     pub fn outputs(&self) -> &[Meta] {
-        &self.outputs[..self.op.output_count()]
+        &self.outputs
     }
 }
 
@@ -48,11 +48,30 @@ use require;
 /// The error names the op and the shape and dtype of each input.
 #[inline]
 pub fn infer<'a>(op: &'a Op, inputs: &[&Meta]) -> Result<CheckedOp<'a>> {
-    match first_output(op, inputs) {
-        // Only a sort has a second output: the indices of its first.
-        Ok(meta) => Ok(CheckedOp { op, outputs: [meta, Meta { dtype: DType::I64, ..meta }] }),
+    let outputs = match op {
+        Op::Custom { call } => custom(call, inputs),
+        Op::Drop => first_output(op, inputs).map(|_| SmallVec::new()),
+        Op::Sort { .. } => first_output(op, inputs)
+            .map(|meta| [meta, Meta { dtype: DType::I64, ..meta }][..].into()),
+        _ => first_output(op, inputs).map(|meta| SmallVec::from_buf([meta])),
+    };
+    match outputs {
+        Ok(outputs) => Ok(CheckedOp { op, outputs }),
         Err(why) => Err(describe(op, inputs, &why)),
     }
+}
+
+/// Only the limits are known here. The runner asks the op's own rule.
+fn custom(call: &CustomCall, inputs: &[&Meta]) -> Result<SmallVec<[Meta; 1]>> {
+    for (count, limit, what) in [
+        (call.name.len(), CustomCall::MAX_NAME, "bytes of name"),
+        (call.arguments.len(), CustomCall::MAX_ARGUMENTS, "bytes of arguments"),
+        (inputs.len(), MAX_INPUTS, "inputs"),
+        (call.outputs.len(), CustomCall::MAX_OUTPUTS, "outputs"),
+    ] {
+        require!(count <= limit, "{count} {what} are past the limit of {limit}");
+    }
+    call.outputs.iter().map(|(dims, dtype)| Meta::new(dims, *dtype)).collect()
 }
 
 #[cold]

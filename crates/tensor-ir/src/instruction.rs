@@ -70,6 +70,10 @@ impl Instruction {
     /// About the bytes that this takes while it waits in a queue.
     #[inline]
     pub fn cost(&self) -> u64 {
-        128 + 8 * (self.inputs.len() + self.outputs.len()) as u64
+        let call = match &self.op {
+            Op::Custom { call } => call.name.len() + call.arguments.len() + 96 * call.outputs.len(),
+            _ => 0,
+        };
+        (128 + 8 * (self.inputs.len() + self.outputs.len()) + call) as u64
     }
 }

@@ -12,6 +12,7 @@ mod op_table;
 mod request;
 mod scalar;
 mod shape;
+mod transfer;
 mod wire_enum;
 
 pub use device_info::{Capabilities, DeviceInfo, DeviceKind};
@@ -20,13 +21,14 @@ pub use error::{Error, ErrorKind, Result, printable};
 pub use infer::{CheckedOp, MAX_INPUTS, infer};
 pub use instruction::{Instruction, TensorId, TensorIr, TensorStatus};
 pub use op::{
-    ArgReduceOp, BinaryOp, CompareOp, NormOp, Op, PoolOp, RandomOp, ReduceOp, SoftmaxOp, UnaryOp,
-    Window,
+    ArgReduceOp, BinaryOp, CompareOp, CustomCall, NormOp, Op, PoolOp, RandomOp, ReduceOp,
+    SoftmaxOp, UnaryOp, Window,
 };
 pub use op_table::OpSpec;
 pub use request::{Answer, Counters, Query, Reply, Request};
 pub use scalar::Scalar;
 pub use shape::{Dims, MAX_RANK, Meta, Shape};
+pub use transfer::{Capability, Fetch, Route, Routes, Source, Ticket};
 
 #[doc(hidden)]
 pub use serde as __serde;

@@ -57,6 +57,8 @@ op_table! {
         Attention { scale: f64, causal: bool, masked: bool, positioned: bool } = 21, "attention", FLOAT;
         /// `[x, weight, optional bias]`, as `[batch, in, h, w]`, `[out, in / groups, h, w]`, `[out]`.
         Conv2d { stride: [usize; 2], padding: [usize; 2], dilation: [usize; 2], groups: usize } = 22, "conv2d", FLOAT;
+        /// `[...]`: an op that the server has registered by name. No backend sees it.
+        Custom { call: Box<CustomCall> } = 23, "custom", ALL;
     }
     families {
         /// `[]`: element `i` is made from the Threefry-2x32-20 block of key `seed` and counter
@@ -205,6 +207,26 @@ pub struct Window {
     pub padding: [usize; 2],
 }
 
+/// A call of a custom op.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CustomCall {
+    /// The name that it is registered under.
+    pub name: String,
+    /// Its arguments, coded with postcard.
+    pub arguments: Vec<u8>,
+    /// The outputs that the caller expects. The op's own rule has to agree.
+    pub outputs: Vec<(Dims, DType)>,
+}
+
+impl CustomCall {
+    /// The most bytes of a name.
+    pub const MAX_NAME: usize = 128;
+    /// The most bytes of arguments.
+    pub const MAX_ARGUMENTS: usize = 64 << 10;
+    /// The most outputs.
+    pub const MAX_OUTPUTS: usize = 64;
+}
+
 impl Op {
     /// How many tensors the op makes.
     #[inline]
@@ -212,6 +234,7 @@ impl Op {
         match self {
             Self::Drop => 0,
             Self::Sort { .. } => 2,
+            Self::Custom { call } => call.outputs.len(),
             _ => 1,
         }
     }

@@ -1,9 +1,11 @@
 //! What a client asks of the runner that owns its tensors.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Dims, Instruction, Result, TensorId, wire_enum};
+use crate::{DType, Dims, Error, Instruction, Result, Route, Routes, Source, TensorId, wire_enum};
 
 /// One entry of a session's ordered queue. Tensor bytes are packed, row-major and little-endian.
 #[allow(missing_docs, reason = "each variant's doc names its fields")]
@@ -16,6 +18,16 @@ pub enum Request {
     Empty { id: TensorId, dims: Dims, dtype: DType },
     /// Puts `data` at byte `offset` of a tensor that `Empty` made.
     Write { id: TensorId, offset: u64, data: Bytes },
+    /// Makes tensor `id` from the bytes of `source`, which take one of `routes`, and then tells
+    /// `reply`. Later requests wait for it.
+    Import {
+        id: TensorId,
+        dims: Dims,
+        dtype: DType,
+        source: Arc<dyn Source>,
+        routes: Routes,
+        reply: Box<dyn Reply>,
+    },
     /// Asks `query`, once all that came before is done, and answers through `reply`.
     Query { query: Query, reply: Box<dyn Reply> },
 }
@@ -27,12 +39,26 @@ impl Request {
     /// What a request costs besides its instructions and its data.
     pub const BASE_COST: u64 = 256;
 
+    /// What an import costs besides that. It covers the source's address.
+    pub const IMPORT_COST: u64 = 4096;
+
+    /// How many chunks an import asks for ahead.
+    pub const CHUNKS_AHEAD: usize = 16;
+
+    /// Tells whoever awaits this request that it will never run.
+    pub fn fail(self, cause: Error) {
+        if let Self::Query { reply, .. } | Self::Import { reply, .. } = self {
+            reply.finish(Err(cause));
+        }
+    }
+
     /// About the bytes that this takes while it waits in a queue. Queues and credits count in it.
     pub fn cost(&self) -> u64 {
         Self::BASE_COST
             + match self {
                 Self::Execute(batch) => batch.iter().map(Instruction::cost).sum(),
                 Self::Create { data, .. } | Self::Write { data, .. } => data.len() as u64,
+                Self::Import { .. } => Self::IMPORT_COST,
                 Self::Empty { .. } | Self::Query { .. } => 0,
             }
     }
@@ -61,6 +87,8 @@ wire_enum! {
         Done = 0,
         /// The answer to [`Query::Counters`].
         Counters { counters: Counters } = 1,
+        /// An import is done.
+        Moved { route: Route } = 2,
     }
 }
 

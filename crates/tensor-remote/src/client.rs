@@ -3,9 +3,10 @@
 mod channel;
 mod session;
 mod target;
+mod transfer;
 
 pub use channel::RemoteChannel;
-pub use target::{Address, Target};
+pub use target::Target;
 
 use futures_channel::oneshot;
 use tensor_router::platform;
@@ -14,7 +15,7 @@ use crate::ConnectError;
 
 /// Starts `task` on the library's runtime. The result can be awaited on any executor, and the task
 /// goes on if it is not.
-fn detached<T: Send + 'static>(
+pub(crate) fn detached<T: Send + 'static>(
     task: impl Future<Output = Result<T, ConnectError>> + Send + 'static,
 ) -> impl Future<Output = Result<T, ConnectError>> + Send + 'static {
     let (sender, receiver) = oneshot::channel();

@@ -22,9 +22,24 @@ pub enum ConnectError {
     #[non_exhaustive]
     Unreachable { host: String, cause: String },
     /// The connect took too long.
-    #[error("{host} did not answer within {after:?}; check the address and any firewall")]
+    #[error("{host} did not answer within {after:?}{hint}; check the address and any firewall")]
     #[non_exhaustive]
-    TimedOut { host: String, after: Duration },
+    TimedOut {
+        host: String,
+        after: Duration,
+        #[doc(hidden)]
+        hint: &'static str,
+    },
+    /// The server's certificate is not trusted, or TLS failed in another way.
+    #[error("TLS with {host} failed: {cause}; use the device string that the server printed")]
+    #[non_exhaustive]
+    Tls { host: String, cause: String },
+    /// The credential is missing or wrong, or not good for this device.
+    #[error(
+        "{host} did not let this client in; put a token for that device in TELETENSOR_TOKEN or a token file"
+    )]
+    #[non_exhaustive]
+    Unauthorized { host: String },
     /// The index is past the server's last device.
     #[error("{host} has no device {index}: it has {count}, counted from 0")]
     #[non_exhaustive]
@@ -58,6 +73,7 @@ impl ConnectError {
     pub(crate) fn from_link(host: &str, error: LinkError) -> Self {
         match error {
             LinkError::NoAddress(cause) => Self::NoAddress { host: host.into(), cause },
+            LinkError::Tls(cause) => Self::Tls { host: host.into(), cause: printable(&cause) },
             other => Self::unreachable(host, other),
         }
     }
@@ -73,6 +89,7 @@ impl ConnectError {
             Refusal::NoSuchDevice { count } => {
                 Self::NoSuchDevice { host, index, count: count as usize }
             }
+            Refusal::Unauthorized => Self::Unauthorized { host },
             Refusal::Full => Self::ServerFull { host },
             Refusal::Other { reason } => Self::unreachable(&host, reason),
         }

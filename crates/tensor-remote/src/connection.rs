@@ -4,7 +4,7 @@
 //! spares a hand-off; the task takes over only when the link is full.
 
 use std::future::poll_fn;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker, ready};
@@ -12,8 +12,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use event_listener::Event;
+use futures_util::future::{Either, select};
 use parking_lot::Mutex;
-use tensor_comm::{FrameSink, FrameSource};
+use tensor_comm::{FrameSink, FrameSource, LinkPath};
 use tensor_ir::{Error, ErrorKind, Result};
 use tensor_router::{Traffic, platform};
 
@@ -37,6 +38,7 @@ pub struct Connection {
     task: Mutex<Option<Waker>>,
     backlog: AtomicU64,
     changed: Event,
+    closed: Event,
     ended: OnceLock<Error>,
     bytes_sent: AtomicU64,
     bytes_received: AtomicU64,
@@ -55,6 +57,7 @@ impl Connection {
             task: Mutex::new(None),
             backlog: AtomicU64::new(0),
             changed: Event::new(),
+            closed: Event::new(),
             ended: OnceLock::new(),
             bytes_sent: AtomicU64::new(0),
             bytes_received: AtomicU64::new(0),
@@ -110,6 +113,37 @@ impl Connection {
         Traffic {
             bytes_sent: self.bytes_sent.load(Ordering::Relaxed),
             bytes_received: self.bytes_received.load(Ordering::Relaxed),
+            ..Traffic::default()
+        }
+    }
+
+    pub fn transfer_backlog(&self) -> usize {
+        self.flow.lock().transfer_backlog()
+    }
+
+    pub fn path(&self) -> Option<LinkPath> {
+        let path = self.sink.lock().path();
+        // A sender that found the sink locked has left its frames to us.
+        self.flush();
+        path
+    }
+
+    /// Resolves once the session has ended, with the cause.
+    pub async fn ended(&self) -> Error {
+        loop {
+            let closed = self.closed.listen();
+            match self.ended.get() {
+                Some(cause) => return cause.clone(),
+                None => closed.await,
+            }
+        }
+    }
+
+    /// The output of `work`, unless the session ends first.
+    pub async fn while_open<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        match select(pin!(work), pin!(self.ended())).await {
+            Either::Left((output, _)) => output,
+            Either::Right((cause, _)) => Err(cause),
         }
     }
 
@@ -120,6 +154,7 @@ impl Connection {
             flow.close(cause);
             drop(flow);
             self.changed.notify(usize::MAX);
+            self.closed.notify(usize::MAX);
             self.task.lock().iter().for_each(Waker::wake_by_ref);
         }
     }

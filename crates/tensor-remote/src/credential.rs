@@ -12,6 +12,27 @@ impl Credential {
     /// The most bytes that a credential has.
     pub const MAX_LEN: usize = 2048;
 
+    /// The token in the file `path`. If there is no such file, a new random one is written there,
+    /// readable by its owner alone.
+    #[cfg(feature = "server")]
+    pub fn load_or_create(path: impl AsRef<std::path::Path>) -> tensor_ir::Result<Self> {
+        let path = path.as_ref();
+        let fresh = || {
+            Ok(format!(
+                "# teletensor tokens, format 1\n{}\n",
+                data_encoding::HEXLOWER.encode(&crate::random::<20>()?)
+            ))
+        };
+        let text = crate::files::load_or_create(path, fresh)?;
+        match &crate::token_file::lines(path, &text)?[..] {
+            [line] if line.words.len() == 1 => line.token(line.words[0]),
+            _ => Err(crate::files::file_error(
+                path,
+                "it holds more than one token; delete it to get a new one",
+            )),
+        }
+    }
+
     /// The secret itself.
     pub fn expose(&self) -> &[u8] {
         &self.0

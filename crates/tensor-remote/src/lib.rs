@@ -1,17 +1,44 @@
 //! Sessions over links: the wire protocol, the client's [`RemoteChannel`] and the server.
 
+mod address;
 mod client;
 mod connect_error;
 mod connection;
 mod credential;
+mod exchange;
+pub mod files;
+#[cfg(feature = "iroh")]
+mod identity;
 pub mod protocol;
 #[cfg(feature = "server")]
 mod server;
 mod status;
+mod token_file;
 
-pub use client::{Address, RemoteChannel, Target};
+pub use address::{Address, Transport};
+pub use client::{RemoteChannel, Target};
 pub use connect_error::ConnectError;
 pub use credential::Credential;
+#[cfg(feature = "iroh")]
+pub use identity::IrohIdentity;
+#[cfg(all(feature = "server", feature = "iroh"))]
+pub use server::IrohTransport;
 #[cfg(feature = "server")]
-pub use server::{Hosted, RemoteServer, RunningServer};
+pub use server::{
+    AccessRequest, Authorizer, Grant, Hosted, PeerPolicy, RemoteServer, RunningServer,
+    TlsCertificate, TokenAuthorizer,
+};
 pub use status::{DeviceStatus, ServerStatus, SessionStatus};
+pub use token_file::TokenFile;
+
+/// Bytes that nobody can guess.
+fn random<const N: usize>() -> tensor_ir::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    let none = |e| {
+        tensor_ir::Error::new(
+            tensor_ir::ErrorKind::Io,
+            format!("the system gives no random numbers: {e}"),
+        )
+    };
+    getrandom::fill(&mut bytes).map(|()| bytes).map_err(none)
+}

@@ -1,53 +1,74 @@
-//! The server's side: setting one up, and starting and stopping it.
+//! The server's side: setting one up, and starting it.
 
 mod accept;
+mod authorize;
+mod certificate;
+mod exports;
+mod import;
+#[cfg(feature = "iroh")]
+mod iroh_transport;
+mod peers;
 mod registry;
+mod running;
 mod session;
 mod signal;
 
 use std::fmt;
-use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
+pub use authorize::{AccessRequest, Authorizer, Grant, TokenAuthorizer};
+pub use certificate::TlsCertificate;
 use futures_channel::oneshot;
-use futures_util::FutureExt;
-use futures_util::future::Shared;
+use futures_util::future::{BoxFuture, OptionFuture};
+#[cfg(feature = "iroh")]
+pub use iroh_transport::IrohTransport;
+pub use peers::PeerPolicy;
+pub use running::RunningServer;
 use tensor_comm::Listener;
 use tensor_comm::websocket::WebSocketListener;
-use tensor_compute::Backend;
+use tensor_compute::{Backend, CustomHandler};
 use tensor_ir::{Error, ErrorKind, Result};
 use tensor_router::platform;
 
-use self::registry::Registry;
-use crate::ServerStatus;
+use self::registry::{Registry, Settings};
 
 /// A device that a server can host.
 pub trait Hosted {
-    /// The backend on which the server opens its clients' sessions.
-    fn backend(&self) -> Result<Backend>;
-}
-
-impl Hosted for Backend {
-    fn backend(&self) -> Result<Backend> {
-        Ok(self.clone())
-    }
+    /// What this machine calls the device, and the backend on which clients' sessions are opened.
+    fn hosted(&self) -> Result<(String, Backend)>;
 }
 
 impl<H: Hosted> Hosted for &H {
-    fn backend(&self) -> Result<Backend> {
-        (*self).backend()
+    fn hosted(&self) -> Result<(String, Backend)> {
+        (*self).hosted()
     }
 }
 
 /// Hosts devices for clients on other machines.
 ///
-/// It runs on the library's own threads, so it can be started from any thread or executor.
+/// It runs on the library's own threads, so it can be started from any thread or executor. It
+/// lets in whoever reaches it, unless it is given an [`Authorizer`].
 pub struct RemoteServer {
-    devices: Result<Vec<Backend>>,
+    devices: Result<Vec<(String, Backend)>>,
+    settings: Settings,
     websocket: Option<String>,
+    certificate: Option<TlsCertificate>,
+    origins: Vec<String>,
+    #[cfg(feature = "iroh")]
+    iroh: Option<IrohTransport>,
     listeners: Vec<Box<dyn Listener>>,
-    max_sessions: usize,
     stop_on_signal: bool,
+}
+
+/// The transports that a server has opened.
+#[derive(Default)]
+struct Opened {
+    listeners: Vec<Box<dyn Listener>>,
+    local_addr: Option<std::net::SocketAddr>,
+    device_strings: Vec<String>,
+    /// What closes them, once the sessions are gone.
+    closing: Option<BoxFuture<'static, ()>>,
 }
 
 impl RemoteServer {
@@ -59,10 +80,19 @@ impl RemoteServer {
     /// A server for `devices`, which clients name by their place in this list.
     pub fn new(devices: impl IntoIterator<Item = impl Hosted>) -> Self {
         Self {
-            devices: devices.into_iter().map(|device| device.backend()).collect(),
+            devices: devices.into_iter().map(|device| device.hosted()).collect(),
+            settings: Settings {
+                max_sessions: Self::DEFAULT_MAX_SESSIONS,
+                authorizer: None,
+                peers: PeerPolicy::any(),
+                capability_lifetime: Duration::from_secs(600),
+            },
             websocket: None,
+            certificate: None,
+            origins: Vec::new(),
+            #[cfg(feature = "iroh")]
+            iroh: None,
             listeners: Vec::new(),
-            max_sessions: Self::DEFAULT_MAX_SESSIONS,
             stop_on_signal: false,
         }
     }
@@ -73,15 +103,72 @@ impl RemoteServer {
         self
     }
 
+    /// Speaks `wss://` in place of `ws://`.
+    pub fn with_tls(mut self, certificate: TlsCertificate) -> Self {
+        self.certificate = Some(certificate);
+        self
+    }
+
+    /// Lets web pages of `origin`, such as `https://example.org`, connect. By default none can.
+    pub fn with_origin(mut self, origin: impl Into<String>) -> Self {
+        self.origins.push(origin.into());
+        self
+    }
+
+    /// Takes links over Iroh, on an endpoint of the server's own.
+    #[cfg(feature = "iroh")]
+    pub fn with_iroh(mut self, transport: IrohTransport) -> Self {
+        self.iroh = Some(transport);
+        self
+    }
+
+    /// Takes links from the application's own Iroh router, with which the result is to be
+    /// registered under `IROH_ALPN`.
+    #[cfg(feature = "iroh")]
+    pub fn iroh_protocol(&mut self) -> tensor_comm::iroh::IrohProtocol {
+        let (protocol, listener) = tensor_comm::iroh::IrohProtocol::with_listener();
+        self.listeners.push(Box::new(listener));
+        protocol
+    }
+
     /// Takes links from a transport of the application's own.
     pub fn with_listener(mut self, listener: impl Listener + 'static) -> Self {
         self.listeners.push(Box::new(listener));
         self
     }
 
+    /// Lets in only those whom `authorizer` does.
+    pub fn with_authorizer(mut self, authorizer: impl Authorizer) -> Self {
+        self.settings.authorizer = Some(Box::new(authorizer));
+        self
+    }
+
+    /// Says which other servers this one may fetch its clients' tensors from. The default is any.
+    pub fn with_peers(mut self, policy: PeerPolicy) -> Self {
+        self.settings.peers = policy;
+        self
+    }
+
+    /// How long another server may fetch a tensor that is ready to move; ten minutes by default.
+    /// A move that begins later goes through its client.
+    pub fn with_capability_lifetime(mut self, lifetime: Duration) -> Self {
+        self.settings.capability_lifetime = lifetime;
+        self
+    }
+
+    /// Lets clients call a custom op on each of the devices.
+    pub fn with_custom_op(mut self, op: impl CustomHandler + 'static) -> Self {
+        let op: Arc<dyn CustomHandler> = Arc::new(op);
+        self.devices
+            .iter_mut()
+            .flatten()
+            .for_each(|(_, backend)| *backend = backend.clone().with_handler(op.clone()));
+        self
+    }
+
     /// Refuses a new session while this many are open.
     pub fn with_max_sessions(mut self, sessions: usize) -> Self {
-        self.max_sessions = sessions;
+        self.settings.max_sessions = sessions;
         self
     }
 
@@ -115,34 +202,51 @@ impl RemoteServer {
     }
 
     async fn launch(mut self) -> Result<RunningServer> {
-        let devices = self.devices?;
-        if devices.is_empty() {
+        if self.devices.as_ref().map_err(Error::clone)?.is_empty() {
             return Err(Error::invalid("a server needs at least one device"));
         }
-        let fallback = self.listeners.is_empty().then_some(Self::DEFAULT_ADDRESS);
-        let mut local_addr = None;
-        if let Some(address) = self.websocket.as_deref().or(fallback) {
-            let listener =
-                WebSocketListener::bind(address).await.map_err(|e| cannot_listen(address, &e))?;
-            local_addr = listener.local_addr().ok();
-            self.listeners.push(Box::new(listener));
-        }
+        let Opened { listeners, local_addr, device_strings, closing } = self.open().await?;
         let signal = self.stop_on_signal.then(signal::watch).transpose()?;
+        let registry = Arc::new(Registry::new(self.devices?, self.settings)?);
 
-        let registry = Arc::new(Registry::new(devices, self.max_sessions));
         let ((stop, stop_asked), (stopping, stopped)) =
             (oneshot::channel::<()>(), oneshot::channel::<()>());
-        let (shared, listeners) = (registry.clone(), self.listeners);
+        let shared = registry.clone();
         platform::spawn(async move {
             tokio::select! {
                 () = accept::links(listeners, &shared) => {}
-                Some(()) = futures_util::future::OptionFuture::from(signal) => {}
+                Some(()) = OptionFuture::from(signal) => {}
                 _ = stop_asked => {}
             }
             shared.close().await;
+            OptionFuture::from(closing).await;
             drop(stopping);
         })?;
-        Ok(RunningServer { registry, local_addr, stop: Some(stop), stopped: stopped.shared() })
+        Ok(RunningServer::new(registry, local_addr, device_strings, stop, stopped))
+    }
+
+    async fn open(&mut self) -> Result<Opened> {
+        let mut opened =
+            Opened { listeners: std::mem::take(&mut self.listeners), ..Opened::default() };
+        #[cfg(feature = "iroh")]
+        if let Some(transport) = self.iroh.take() {
+            transport.open(&mut opened).await?;
+        }
+        let fallback = (opened.listeners.is_empty() || self.certificate.is_some())
+            .then_some(Self::DEFAULT_ADDRESS);
+        if let Some(address) = self.websocket.as_deref().or(fallback) {
+            let certificate = self.certificate.as_ref().map(|it| it.certificate.clone());
+            let listener = WebSocketListener::bind(address, certificate, &self.origins).await;
+            let (local_addr, listener) = listener
+                .and_then(|it| Ok((it.local_addr()?, it)))
+                .map_err(|e| cannot_listen(address, &e))?;
+            opened
+                .device_strings
+                .insert(0, running::websocket_string(local_addr, self.certificate.as_ref()));
+            opened.local_addr = Some(local_addr);
+            opened.listeners.push(Box::new(listener));
+        }
+        Ok(opened)
     }
 }
 
@@ -159,53 +263,5 @@ fn cannot_listen(address: &str, cause: &std::io::Error) -> Error {
 impl fmt::Debug for RemoteServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RemoteServer").field("devices", &self.devices).finish_non_exhaustive()
-    }
-}
-
-/// A server that is taking clients. Dropping this stops it.
-#[must_use = "dropping it stops the server"]
-pub struct RunningServer {
-    registry: Arc<Registry>,
-    local_addr: Option<SocketAddr>,
-    stop: Option<oneshot::Sender<()>>,
-    stopped: Shared<oneshot::Receiver<()>>,
-}
-
-impl RunningServer {
-    /// The address on which it takes WebSocket links, if it does.
-    pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.local_addr
-    }
-
-    /// For each transport, the string that a client parses into the server's first device.
-    pub fn device_strings(&self) -> Vec<String> {
-        self.local_addr.iter().map(|address| format!("ws://{address}")).collect()
-    }
-
-    /// Its sessions, memory and traffic.
-    pub fn status(&self) -> ServerStatus {
-        self.registry.status()
-    }
-
-    /// Ends every session, telling its client why, and blocks until they are closed.
-    pub fn shutdown(mut self) {
-        self.stop = None;
-        self.wait();
-    }
-
-    /// Blocks until a signal has stopped the server; see [`RemoteServer::stop_on_signal`].
-    pub fn wait(self) {
-        let _ = platform::block_on(self.wait_async(), None, "use wait_async");
-    }
-
-    /// As [`wait`](Self::wait), without blocking. Dropping the future stops the server.
-    pub async fn wait_async(self) {
-        let _ = self.stopped.clone().await;
-    }
-}
-
-impl fmt::Debug for RunningServer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("RunningServer").field(&self.device_strings()).finish()
     }
 }

@@ -14,6 +14,8 @@ pub struct ServerStatus {
     pub uptime_seconds: f64,
     /// How many sessions are open.
     pub sessions: u64,
+    /// How many links other servers have open to it, for fetching tensors.
+    pub server_links: u64,
     /// The bytes that tensors hold on all of its devices.
     pub memory_used_bytes: u64,
     /// Ops received since it started.

@@ -2,9 +2,11 @@
 
 use std::any::Any;
 use std::fmt::Display;
+use std::sync::Arc;
 
-use tensor_ir::{DeviceInfo, Request, Result};
+use tensor_ir::{DeviceInfo, Query, Request, Result, Source, TensorId};
 
+use crate::Pinned;
 use crate::platform::BoxFuture;
 
 /// Carries one session's requests, in order, to its runner. It displays as the device's string.
@@ -17,6 +19,13 @@ pub trait RunnerChannel: Any + Display + Send + Sync {
 
     /// Sends what was submitted. A batch and the read behind it can so leave together.
     fn flush(&self) {}
+
+    /// Queues, like a request, the pinning of a tensor's bytes for another session to import.
+    fn export(&self, id: TensorId) -> Result<Arc<dyn Source>> {
+        let (pinned, reply) = Pinned::new();
+        self.submit(Request::Query { query: Query::Read { id }, reply });
+        Ok(Arc::new(pinned))
+    }
 
     /// Whether there is credit for more work; an error once the session is gone.
     fn has_credit(&self) -> Result<bool>;
@@ -37,4 +46,6 @@ pub struct Traffic {
     pub bytes_sent: u64,
     /// Bytes of frames received.
     pub bytes_received: u64,
+    /// Tensors that have arrived, by their [`Route`](tensor_ir::Route)'s tag.
+    pub moves: [u64; 3],
 }

@@ -6,10 +6,10 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use tensor_ir::{
-    CheckedOp, Counters, Error, Instruction, Meta, Op, Query, Request, Result, TensorId, TensorIr,
-    TensorStatus, infer,
+    CheckedOp, Counters, Error, ErrorKind, Instruction, Meta, Op, Query, Request, Result, TensorId,
+    TensorIr, TensorStatus, infer,
 };
 
 use crate::batch::Batch;
@@ -18,6 +18,9 @@ use crate::{RouterTensor, RunnerChannel, platform};
 
 /// A batch that nothing waits on leaves after one to two of these.
 const IDLE: Duration = Duration::from_millis(2);
+
+/// The most queries that a session has unanswered. They never wait for credit, so this bounds them.
+const MAX_WAITING: usize = 1 << 16;
 
 /// One session. Clones share it, and it ends with the last clone, tensor and pending read.
 #[derive(Clone)]
@@ -33,6 +36,7 @@ struct Session {
     /// The seed of random ops, and how many numbers they have drawn.
     random: Mutex<(u64, u64)>,
     waiting: pending::Waiting,
+    timeout: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -44,12 +48,22 @@ struct Queue {
 impl RunnerClient {
     /// A session over `channel`.
     pub fn new(channel: impl RunnerChannel) -> Self {
+        Self::with_timeout(channel, None)
+    }
+
+    /// A session in which no wait lasts longer than `timeout`, unless it is given another.
+    pub fn with_timeout(channel: impl RunnerChannel, timeout: Option<Duration>) -> Self {
         Self(Arc::new(Session {
             channel: Box::new(channel),
             queue: Mutex::default(),
             random: Mutex::new((platform::random_seed(), 0)),
             waiting: pending::Waiting::default(),
+            timeout,
         }))
+    }
+
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        self.0.timeout
     }
 
     /// The channel to the runner.
@@ -70,27 +84,24 @@ impl RunnerClient {
 
     /// Checks and queues an op that has one output.
     pub fn run(&self, op: Op, inputs: &[&RouterTensor]) -> Result<RouterTensor> {
-        self.run_many(op, inputs).map(|[output]| output)
+        let meta = only_output(&self.check(&op, inputs)?)?;
+        let mut queue = self.queue_with_room(1)?;
+        let id = queue.batch.new_id();
+        self.push(&mut queue, op, inputs.iter().map(|input| input.to_ir()), &[id]);
+        Ok(RouterTensor::new(id, meta, self.clone()))
     }
 
-    /// Checks and queues an op that has `N` outputs.
-    #[inline]
-    pub fn run_many<const N: usize>(
-        &self,
-        op: Op,
-        inputs: &[&RouterTensor],
-    ) -> Result<[RouterTensor; N]> {
-        let metas: [Meta; N] = outputs_of(&self.check(&op, inputs)?)?;
-        let inputs = inputs.iter().map(|input| input.to_ir()).collect();
-
-        let mut queue = self.queue_with_room(N)?;
-        let ids: [TensorId; N] = std::array::from_fn(|_| queue.batch.new_id());
-        let outputs =
-            ids.iter().map(|&id| TensorIr { id, status: TensorStatus::NotInit }).collect();
-        queue.batch.push(Instruction { op, inputs, outputs });
-        self.set_timer(&mut queue);
-        drop(queue);
-        Ok(std::array::from_fn(|i| RouterTensor::new(ids[i], metas[i], self.clone())))
+    /// Checks and queues an op that has any number of outputs.
+    pub fn run_many(&self, op: Op, inputs: &[&RouterTensor]) -> Result<Vec<RouterTensor>> {
+        let metas = self.check(&op, inputs)?.outputs().to_vec();
+        let mut queue = self.queue_with_room(metas.len())?;
+        let ids: Vec<_> = metas.iter().map(|_| queue.batch.new_id()).collect();
+        self.push(&mut queue, op, inputs.iter().map(|input| input.to_ir()), &ids);
+        Ok(ids
+            .into_iter()
+            .zip(metas)
+            .map(|(id, meta)| RouterTensor::new(id, meta, self.clone()))
+            .collect())
     }
 
     /// Replaces `target` with `op(target, rest...)`. If `target` is the last handle, the runner
@@ -98,17 +109,19 @@ impl RunnerClient {
     pub fn update(&self, op: Op, target: &mut RouterTensor, rest: &[&RouterTensor]) -> Result<()> {
         let all: SmallVec<[&RouterTensor; 4]> =
             [&*target].into_iter().chain(rest.iter().copied()).collect();
-        let [meta] = outputs_of(&self.check(&op, &all)?)?;
+        let meta = only_output(&self.check(&op, &all)?)?;
         drop(all);
 
         let mut queue = self.queue_with_room(1)?;
         let id = queue.batch.new_id();
         let (first, held) =
             std::mem::replace(target, RouterTensor::new(id, meta, self.clone())).into_ir();
-        let inputs = [first].into_iter().chain(rest.iter().map(|input| input.to_ir())).collect();
-        let outputs = smallvec![TensorIr { id, status: TensorStatus::NotInit }];
-        queue.batch.push(Instruction { op, inputs, outputs });
-        self.set_timer(&mut queue);
+        self.push(
+            &mut queue,
+            op,
+            [first].into_iter().chain(rest.iter().map(|input| input.to_ir())),
+            &[id],
+        );
         drop(queue);
         drop(held);
         Ok(())
@@ -146,18 +159,40 @@ impl RunnerClient {
     }
 
     fn query<C: Collect>(&self, query: Query, collector: C) -> Pending<C::Output> {
-        Pending::start(self, &self.0.waiting, collector, |reply| {
-            self.submit(Request::Query { query, reply })
-        })
+        if Arc::strong_count(&self.0.waiting) > MAX_WAITING {
+            let message = format!("{MAX_WAITING} reads are unanswered on {self}; await some first");
+            return Pending::failed(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        let (pending, reply) = Pending::new(self, collector, Some(self.0.waiting.clone()));
+        self.after_batch(|channel| channel.submit(Request::Query { query, reply }));
+        pending
     }
 
-    /// Sends the batch, and then `request`.
-    pub(crate) fn submit(&self, request: Request) {
+    #[inline]
+    fn push(
+        &self,
+        queue: &mut Queue,
+        op: Op,
+        inputs: impl Iterator<Item = TensorIr>,
+        outputs: &[TensorId],
+    ) {
+        let mut instruction = Instruction { op, inputs: SmallVec::new(), outputs: SmallVec::new() };
+        inputs.for_each(|input| instruction.inputs.push(input));
+        outputs.iter().for_each(|&id| {
+            instruction.outputs.push(TensorIr { id, status: TensorStatus::NotInit })
+        });
+        queue.batch.push(instruction);
+        self.set_timer(queue);
+    }
+
+    /// Sends the batch, and with it what `submit` gives the channel.
+    pub(crate) fn after_batch<T>(&self, submit: impl FnOnce(&dyn RunnerChannel) -> T) -> T {
         let mut queue = self.0.queue.lock();
         self.submit_batch(&mut queue);
-        self.0.channel.submit(request);
+        let submitted = submit(self.channel());
         drop(queue);
         self.0.channel.flush();
+        submitted
     }
 
     /// Sends the batch, and then a request that makes a new tensor.
@@ -222,7 +257,11 @@ impl RunnerClient {
         if self.0.channel.has_credit()? {
             return Ok(());
         }
-        platform::block_on(self.0.channel.ready(), None, "await device.ready() before this op")?
+        platform::block_on(
+            self.0.channel.ready(),
+            self.0.timeout,
+            "await device.ready() before this op",
+        )?
     }
 
     /// Locks the queue for an instruction that makes `ids` tensors.
@@ -277,11 +316,11 @@ impl RunnerClient {
 }
 
 #[inline]
-fn outputs_of<const N: usize>(checked: &CheckedOp) -> Result<[Meta; N]> {
-    checked
-        .outputs()
-        .try_into()
-        .map_err(|_| Error::invalid(format!("{} does not have {N} outputs", checked.op().spec())))
+fn only_output(checked: &CheckedOp) -> Result<Meta> {
+    match checked.outputs() {
+        [meta] => Ok(*meta),
+        _ => Err(Error::invalid(format!("{} does not have one output", checked.op().spec()))),
+    }
 }
 
 impl WeakClient {

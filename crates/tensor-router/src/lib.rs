@@ -11,6 +11,7 @@ mod local;
 mod pending;
 pub mod platform;
 mod tensor;
+mod transfer;
 mod upload;
 
 pub use channel::{RunnerChannel, Traffic};
@@ -19,4 +20,5 @@ pub use client::{RunnerClient, WeakClient};
 pub use local::LocalChannel;
 pub use pending::{Collect, Pending};
 pub use tensor::RouterTensor;
+pub use transfer::Pinned;
 pub use upload::Upload;

@@ -35,10 +35,9 @@ impl RunnerChannel for LocalChannel {
     }
 
     fn submit(&self, request: Request) {
-        match (&self.session, request) {
-            (Ok(session), request) => session.push(request),
-            (Err(cause), Request::Query { reply, .. }) => reply.finish(Err(cause.clone())),
-            (Err(_), _) => {}
+        match &self.session {
+            Ok(session) => session.push(request),
+            Err(cause) => request.fail(cause.clone()),
         }
     }
 

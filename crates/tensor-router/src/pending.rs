@@ -11,9 +11,6 @@ use tensor_ir::{Answer, Counters, Error, ErrorKind, Reply, Result};
 
 use crate::{RunnerClient, platform};
 
-/// The most queries that a session has unanswered. They never wait for credit, so this bounds them.
-const MAX_WAITING: usize = 1 << 16;
-
 /// Builds a query's result as its bytes arrive.
 pub trait Collect: Send + 'static {
     /// What the query gives.
@@ -53,7 +50,7 @@ pub(crate) type Waiting = Arc<()>;
 struct Collector<C: Collect> {
     collect: Result<C>,
     sender: oneshot::Sender<Result<C::Output>>,
-    _counted: Waiting,
+    _counted: Option<Waiting>,
 }
 
 impl<C: Collect> Reply for Collector<C> {
@@ -87,20 +84,20 @@ pub struct Pending<T> {
 }
 
 impl<T: Send + 'static> Pending<T> {
-    pub(crate) fn start<C: Collect<Output = T>>(
+    /// The result, and the reply that gives it. While that lives it holds `counted`.
+    pub(crate) fn new<C: Collect<Output = T>>(
         client: &RunnerClient,
-        waiting: &Waiting,
         collect: C,
-        submit: impl FnOnce(Box<dyn Reply>),
-    ) -> Self {
-        if Arc::strong_count(waiting) > MAX_WAITING {
-            let message =
-                format!("{MAX_WAITING} reads are unanswered on {client}; await some first");
-            return Self::failed(Error::new(ErrorKind::OutOfMemory, message));
-        }
+        counted: Option<Waiting>,
+    ) -> (Self, Box<dyn Reply>) {
         let (sender, receiver) = oneshot::channel();
-        submit(Box::new(Collector { collect: Ok(collect), sender, _counted: waiting.clone() }));
-        Self { receiver, timeout: None, alarm: None, _session: Some(client.clone()) }
+        let pending = Self {
+            receiver,
+            timeout: client.timeout(),
+            alarm: None,
+            _session: Some(client.clone()),
+        };
+        (pending, Box::new(Collector { collect: Ok(collect), sender, _counted: counted }))
     }
 
     /// A result that has failed already.
@@ -114,6 +111,13 @@ impl<T: Send + 'static> Pending<T> {
     /// Fails with [`ErrorKind::TimedOut`] if the wait lasts longer than `timeout`.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
+        self
+    }
+
+    /// The same result, for a caller that bounds its wait itself and may wait again.
+    #[doc(hidden)]
+    pub fn without_timeout(&mut self) -> &mut Self {
+        self.timeout = None;
         self
     }
 

@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures_channel::oneshot;
 pub use host::{Timer, after, block_on};
 #[cfg(feature = "runtime")]
-pub use host::{spawn, unconstrained};
+pub use host::{delay_exit, spawn, unconstrained};
 use tensor_ir::{Error, ErrorKind};
 pub use web_time::Instant;
 

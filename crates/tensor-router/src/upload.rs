@@ -51,7 +51,9 @@ impl Upload {
             let chunk = data.split_to(data.len().min(Request::CHUNK));
             let offset = self.offset;
             self.offset += chunk.len() as u64;
-            client.submit(Request::Write { id: self.tensor.id(), offset, data: chunk });
+            client.after_batch(|channel| {
+                channel.submit(Request::Write { id: self.tensor.id(), offset, data: chunk })
+            });
         }
         Ok(())
     }

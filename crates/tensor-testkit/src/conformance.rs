@@ -55,11 +55,11 @@ pub fn run(device: &Device) -> Result<usize> {
 
 /// Every row of the op table needs a case for each of its dtypes.
 fn check_coverage(cases: &[Case]) -> Result<()> {
-    // `drop` has no output; the tests of memory cover it.
+    // No backend runs `drop` or `custom`, which have tests of their own.
     for (name, spec) in OpSpec::all()
         .into_iter()
         .map(|spec| (spec.to_string(), spec))
-        .filter(|(name, _)| name != "drop")
+        .filter(|(name, _)| name != "drop" && name != "custom")
     {
         for dtype in spec.dtypes().iter() {
             let covered = cases.iter().any(|case| case.op == name && case.dtype() == dtype);

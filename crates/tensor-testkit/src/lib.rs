@@ -3,8 +3,12 @@
 pub mod conformance;
 mod process;
 mod proxy;
+#[cfg(feature = "relay")]
+mod relay;
 mod server;
 
 pub use process::{built, clean_command, error_line, eventually, status_field};
 pub use proxy::DelayProxy;
+#[cfg(feature = "relay")]
+pub use relay::relay_url;
 pub use server::{Server, Transport};

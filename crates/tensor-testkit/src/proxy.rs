@@ -16,10 +16,15 @@ pub struct DelayProxy {
 impl DelayProxy {
     /// Starts a proxy to `target`, a loopback `host:port`.
     pub fn start(target: &str, round_trip: Duration) -> std::io::Result<Self> {
+        Self::for_links(usize::MAX, target, round_trip)
+    }
+
+    /// Starts one that stops listening after `links`.
+    pub fn for_links(links: usize, target: &str, round_trip: Duration) -> std::io::Result<Self> {
         let (listener, target) = (TcpListener::bind("127.0.0.1:0")?, target.to_owned());
         let address = listener.local_addr()?;
         thread::spawn(move || {
-            for near in listener.incoming().map_while(Result::ok) {
+            for near in listener.incoming().take(links).map_while(Result::ok) {
                 let _ = TcpStream::connect(&target).and_then(|far| {
                     carry(near.try_clone()?, far.try_clone()?, round_trip / 2)?;
                     carry(far, near, round_trip / 2)

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use teletensor::{Device, RemoteHost, RemoteOptions, ServerStatus};
+use tempfile::TempDir;
 
 use crate::{built, clean_command};
 
@@ -12,6 +13,33 @@ use crate::{built, clean_command};
 pub enum Transport {
     /// Plain WebSocket.
     Ws,
+    /// WebSocket over TLS, with a pinned certificate.
+    Wss,
+    /// Iroh, directly.
+    Iroh,
+    /// Iroh, through a relay on loopback and by no other path.
+    #[cfg(feature = "relay")]
+    Relay,
+}
+
+impl Transport {
+    fn flags(self) -> Vec<&'static str> {
+        match self {
+            Self::Ws => Vec::new(),
+            Self::Wss => vec!["--tls"],
+            Self::Iroh => vec!["--iroh", "--iroh-listen", "127.0.0.1:0", "--relays", "disabled"],
+            #[cfg(feature = "relay")]
+            Self::Relay => vec!["--iroh", "--relay-only", "--relays", crate::relay_url()],
+        }
+    }
+
+    fn scheme(self) -> &'static str {
+        match self {
+            Self::Ws => "ws://",
+            Self::Wss => "wss://",
+            _ => "iroh://",
+        }
+    }
 }
 
 /// Makes a test of each named function for each [`Transport`], which the function takes.
@@ -19,6 +47,9 @@ pub enum Transport {
 macro_rules! on_every_transport {
     ($($scenario:ident),* $(,)?) => {
         $crate::on_every_transport!(@one ws, Ws, $($scenario)*);
+        $crate::on_every_transport!(@one wss, Wss, $($scenario)*);
+        $crate::on_every_transport!(@one iroh, Iroh, $($scenario)*);
+        $crate::on_every_transport!(@one relay, Relay, $($scenario)*);
     };
     (@one $module:ident, $transport:ident, $($scenario:ident)*) => {
         mod $module {$(
@@ -34,43 +65,69 @@ macro_rules! on_every_transport {
 #[derive(Debug)]
 pub struct Server {
     child: Child,
-    /// The device string that it printed.
+    /// The device string that it printed for the transport that was asked for.
     pub spec: String,
+    /// What it has printed, up to that string.
+    pub printed: Vec<String>,
+    /// What [`options`](Self::options) shows it.
+    pub token: Option<String>,
+    _home: Option<TempDir>,
 }
 
 impl Server {
     /// Starts a server with two kernel threads and `arguments`, and waits until it is ready.
+    /// Without a `--token-file` it is open.
     pub fn start(transport: Transport, arguments: &[&str]) -> Self {
+        let open = (!arguments.contains(&"--token-file")).then_some("--open");
+        Self::in_new_home(Self::command(transport, arguments).args(open), transport)
+    }
+
+    /// As [`start`](Self::start), for a server that asks for `token`.
+    pub fn with_token(transport: Transport, token: &str, arguments: &[&str]) -> Self {
+        let mut command = Self::command(transport, arguments);
+        let mut server = Self::in_new_home(command.env("TELETENSOR_TOKEN", token), transport);
+        server.token = Some(token.into());
+        server
+    }
+
+    /// The command for a server on loopback. It has no `TELETENSOR_HOME` yet.
+    pub fn command(transport: Transport, arguments: &[&str]) -> Command {
         let mut command = clean_command(built("teletensor"));
-        command.args(["serve", "--threads", "2"]).args(arguments);
+        command.args(["serve", "--threads", "2"]).args(transport.flags()).args(arguments);
         if !arguments.contains(&"--listen") {
             command.args(["--listen", "127.0.0.1:0"]);
         }
-        Self::from_command(command, transport)
+        command
+    }
+
+    fn in_new_home(command: &mut Command, transport: Transport) -> Self {
+        let home = tempfile::tempdir().expect("there is a temporary folder");
+        let mut server = Self::from_command(command.env("TELETENSOR_HOME", home.path()), transport);
+        server._home = Some(home);
+        server
     }
 
     /// Runs a program that prints its device strings as `teletensor serve` does.
-    pub fn from_command(mut command: Command, transport: Transport) -> Self {
+    pub fn from_command(command: &mut Command, transport: Transport) -> Self {
         let mut child = command
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
             .spawn()
             .expect("the server starts");
-        let prefix = match transport {
-            Transport::Ws => "TELETENSOR_DEVICE=ws://",
-        };
-        let mut lines = BufReader::new(child.stdout.as_mut().expect("it is piped"))
-            .lines()
-            .map_while(Result::ok);
-        let line = lines
-            .find(|line| line.starts_with(prefix))
-            .expect("the server prints its device string");
-        Self { child, spec: line["TELETENSOR_DEVICE=".len()..].to_owned() }
+        let lines = BufReader::new(child.stdout.as_mut().expect("it is piped")).lines();
+        let mut printed = Vec::new();
+        let spec = lines.map_while(Result::ok).find_map(|line| {
+            printed.push(line.strip_prefix("TELETENSOR_DEVICE=")?.to_owned());
+            printed.last().filter(|spec| spec.starts_with(transport.scheme())).cloned()
+        });
+        let spec = spec.expect("the server prints its device string");
+        Self { child, spec, printed, token: None, _home: None }
     }
 
     /// How to connect to its first device.
     pub fn options(&self) -> RemoteOptions {
-        self.spec.parse().expect("the printed string parses")
+        let options: RemoteOptions = self.spec.parse().expect("the printed string parses");
+        self.token.iter().fold(options, |options, token| options.credential(&**token))
     }
 
     /// The server, as a client names it.
@@ -90,7 +147,7 @@ impl Server {
 
     /// The `host:port` of its WebSocket listener.
     pub fn address(&self) -> &str {
-        self.spec.split(['/', '?']).nth(2).expect("the string has an address")
+        self.printed[0].split(['/', '?']).nth(2).expect("the string has an address")
     }
 
     /// Its process id.

@@ -5,8 +5,10 @@ use tensor_testkit::{Server, Transport, clean_command};
 
 #[test]
 fn it_is_served_over_a_socket_and_what_it_lacks_is_refused_at_the_call() {
-    let server =
-        Server::from_command(clean_command(env!("CARGO_BIN_EXE_abacus-server")), Transport::Ws);
+    let server = Server::from_command(
+        &mut clean_command(env!("CARGO_BIN_EXE_abacus-server")),
+        Transport::Ws,
+    );
     let remote = server.connect();
     assert_eq!(remote.name().unwrap(), "abacus");
 

@@ -1,13 +1,16 @@
 //! Runs a language model on any Teletensor device, and streams its answer.
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
 use indicatif::HumanBytes;
-use language_model::{Checkpoint, Generation, Text};
-use teletensor::{DType, Device, RemoteServer, RunningServer};
+use language_model::{Checkpoint, Generation, Share, Text};
+use teletensor::{
+    DType, Device, DeviceStats, RemoteOptions, RemoteServer, RunningServer, TokenFile,
+};
 
 /// Runs a Llama, Qwen2 or GPT-2 model on a Teletensor device.
 #[derive(Parser)]
@@ -15,9 +18,19 @@ struct Arguments {
     /// A Hugging Face model id, or a model folder
     #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
-    /// cpu, or a server such as ws://127.0.0.1:3000 [default: a server inside this process]
-    #[arg(long, value_name = "SPEC", env = "TELETENSOR_DEVICE")]
-    device: Option<String>,
+    /// cpu, or a server's device string; repeat it to split the model's layers over several
+    /// [default: a server inside this process]
+    #[arg(long = "device", value_name = "SPEC", env = "TELETENSOR_DEVICE")]
+    devices: Vec<String>,
+    /// Each device's part of the layers, such as 10,20 or 1,2 [default: by their free memory]
+    #[arg(long, value_name = "N,N…", value_delimiter = ',', value_parser = not_negative)]
+    split: Vec<f64>,
+    /// The most tokens of prompt and answer together [default: the model's context]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+    /// A file with the token, or with lines of `SERVER TOKEN` [default: TELETENSOR_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
     /// What to ask
     #[arg(
         long,
@@ -33,7 +46,7 @@ struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
     max_tokens: u32,
     /// Draw tokens at this temperature, in place of taking the likeliest
-    #[arg(long, value_name = "T", value_parser = temperature)]
+    #[arg(long, value_name = "T", value_parser = not_negative)]
     temperature: Option<f64>,
     /// Makes the draws repeatable
     #[arg(long, value_name = "N")]
@@ -46,8 +59,9 @@ struct Arguments {
     json: bool,
 }
 
-fn temperature(text: &str) -> Result<f64, &'static str> {
-    text.parse()
+fn not_negative(text: &str) -> Result<f64, &'static str> {
+    text.trim()
+        .parse()
         .ok()
         .filter(|value| (0.0..=1e6).contains(value))
         .ok_or("give a number from 0 up, such as 0.7")
@@ -58,14 +72,26 @@ fn weight_dtype(text: &str) -> Result<DType, &'static str> {
     text.parse().ok().filter(usable).ok_or("give f32, f16 or bf16")
 }
 
-/// The device that was asked for, or else one on a server that this process starts.
-fn connect(spec: Option<&str>) -> Result<(Option<RunningServer>, Device)> {
-    if let Some(spec) = spec.filter(|spec| !spec.trim().is_empty()) {
-        return Ok((None, spec.parse()?));
+/// The devices that were asked for, or else one on a server that this process starts.
+fn connect(arguments: &Arguments) -> Result<(Option<RunningServer>, Vec<Device>)> {
+    let tokens =
+        arguments.token_file.as_ref().map(TokenFile::read).transpose()?.unwrap_or_default();
+    let open = |spec: &String| match spec.contains("://") {
+        true => Ok(spec.parse::<RemoteOptions>()?.token_file(&tokens).init()?),
+        false => Ok(spec.parse()?),
+    };
+    let devices = arguments
+        .devices
+        .iter()
+        .filter(|spec| !spec.trim().is_empty())
+        .map(open)
+        .collect::<Result<Vec<_>>>()?;
+    if !devices.is_empty() {
+        return Ok((None, devices));
     }
     let server = RemoteServer::new([Device::cpu()]).with_websocket("127.0.0.1:0").start()?;
-    let device = server.device_strings().first().context("the server has no address")?.parse()?;
-    Ok((Some(server), device))
+    let devices = server.device_strings().iter().map(open).collect::<Result<_>>()?;
+    Ok((Some(server), devices))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
@@ -74,23 +100,35 @@ fn run(arguments: &Arguments) -> Result<()> {
         !arguments.prompt.trim().is_empty(),
         "the prompt is empty; give some text with --prompt"
     );
-    let (_server, device) = connect(arguments.device.as_deref())?;
+    anyhow::ensure!(
+        arguments.split.is_empty() || arguments.split.iter().any(|part| *part > 0.0),
+        "--split gives no device any layer"
+    );
+    let (_server, devices) = connect(arguments)?;
     let folder = language_model::locate(&arguments.model)?;
     let (checkpoint, text) =
         (Checkpoint::open(&folder)?.with_dtype(arguments.dtype), Text::read(&folder)?);
     let prompt = text.encode(&arguments.prompt, arguments.raw)?;
+    let longest = checkpoint.config().context;
+    let context = arguments.context.unwrap_or(longest);
+    anyhow::ensure!(context <= longest, "--context {context} is past the model's own, {longest}");
     let generation = Generation {
         prompt: &prompt,
         max_tokens: arguments.max_tokens as usize,
-        context: checkpoint.config().context,
+        context,
         temperature: arguments.temperature.unwrap_or(0.0),
         stop: text.stop_tokens(),
     };
-    generation.capacity(checkpoint.config())?;
+    let shares = language_model::split(&checkpoint, &generation, &devices, &arguments.split)?;
+    if devices.len() > 1 {
+        shares
+            .iter()
+            .for_each(|Share { device, layers }| eprintln!("layers {layers:?} on {device}"));
+    }
 
-    let model = checkpoint.load(&device)?;
+    let model = checkpoint.load_split(&shares)?;
     if let Some(seed) = arguments.seed {
-        device.manual_seed(seed);
+        model.device().manual_seed(seed);
     }
     let (mut out, mut piece_of, mut shown) = (std::io::stdout(), text.stream(), String::new());
     let generated = generation.run(&model, |token| {
@@ -107,7 +145,11 @@ fn run(arguments: &Arguments) -> Result<()> {
         .decode(&tokens[..tokens.iter().take_while(|id| !generation.stop.contains(id)).count()])?;
     let prefill = prompt.len() as f64 / generated.prefill.as_secs_f64();
     let decode = (tokens.len() - 1) as f64 / generated.decode.as_secs_f64().max(f64::MIN_POSITIVE);
-    let stats = device.stats()?;
+    let stats = devices.iter().map(Device::stats).collect::<Result<Vec<_>, _>>()?;
+    let total = |count: fn(&DeviceStats) -> u64| stats.iter().map(count).sum::<u64>();
+    let (sent, received) = (total(|it| it.bytes_sent), total(|it| it.bytes_received));
+    let (between_servers, through_client) =
+        (total(|it| it.moves_direct + it.moves_in_server), total(|it| it.moves_through_client));
     if arguments.json {
         let report = serde_json::json!({
             "prompt_ids": prompt,
@@ -115,8 +157,10 @@ fn run(arguments: &Arguments) -> Result<()> {
             "text": answer,
             "prefill_tokens_per_s": prefill,
             "decode_tokens_per_s": decode,
-            "bytes_sent": stats.bytes_sent,
-            "bytes_received": stats.bytes_received,
+            "bytes_sent": sent,
+            "bytes_received": received,
+            "moves_between_servers": between_servers,
+            "moves_through_client": through_client,
         });
         return Ok(writeln!(out, "{report}")?);
     }
@@ -125,9 +169,14 @@ fn run(arguments: &Arguments) -> Result<()> {
         "{} prompt tokens at {prefill:.0} tokens/s, {} new at {decode:.1} tokens/s; {} sent, {} received",
         prompt.len(),
         tokens.len(),
-        HumanBytes(stats.bytes_sent),
-        HumanBytes(stats.bytes_received),
+        HumanBytes(sent),
+        HumanBytes(received),
     );
+    if devices.len() > 1 {
+        eprintln!(
+            "activations moved {between_servers} times between servers, and {through_client} times through this client"
+        );
+    }
     Ok(())
 }
 

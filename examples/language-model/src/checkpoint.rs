@@ -7,9 +7,11 @@ use teletensor::nn::{Embedding, LayerNorm, Linear, RmsNorm, WeightFiles};
 use teletensor::{DType, Device, Tensor};
 
 use crate::config::{Config, Family};
+use crate::decode::PROMPT_CHUNK;
 use crate::model::{Layer, Model, Norm, Stage};
 use crate::parts::{Expected, Part, Parts};
 use crate::progress;
+use crate::split::{Needs, Share};
 
 /// A model's configuration and weights, known to fit each other.
 #[derive(Debug)]
@@ -50,32 +52,89 @@ impl Checkpoint {
         &self.config
     }
 
-    /// Sends the weights to `device`, showing progress.
-    pub fn load(mut self, device: &Device) -> Result<Model> {
+    /// The memory that the model takes for a text of `capacity` tokens, `prompt` of them given.
+    pub(crate) fn needs(&self, prompt: usize, capacity: usize) -> Result<Needs> {
+        let &Config { hidden, inner, heads, key_heads, head_size, vocabulary, .. } = &self.config;
+        let floats = |count: usize, times: usize| (4 * count as u64).saturating_mul(times as u64);
+        let part = |part: &Part| {
+            let tensor = |(_, shape): &Expected| {
+                let size =
+                    if shape.len() > 1 { self.matrix_dtype(part)? } else { DType::F32 }.size();
+                Ok(shape.iter().product::<usize>() as u64 * size as u64)
+            };
+            part.tensors().map(tensor).sum::<Result<u64>>()
+        };
+        let layer = |parts: &[Part; 6]| {
+            Ok(parts.iter().map(part).sum::<Result<u64>>()?
+                + floats(2 * key_heads * head_size, capacity))
+        };
+        // What is alive at once while a piece of the prompt passes a layer, or while a slab of a
+        // tensor is converted.
+        let activations = floats(
+            4 * (hidden + inner) + 3 * (heads + 2 * key_heads) * head_size,
+            prompt.min(PROMPT_CHUNK),
+        );
+        let largest =
+            self.parts.tensors().map(|(_, shape)| shape.iter().product()).max().unwrap_or(0);
+        let converting = if self.dtype.is_some() { floats(largest.min(1 << 20), 3) } else { 0 };
+        Ok(Needs {
+            ends: self.parts.ends().into_iter().map(part).sum::<Result<u64>>()?
+                + floats(vocabulary, 4),
+            layer: self
+                .parts
+                .layers
+                .iter()
+                .map(layer)
+                .try_fold(0, |most, bytes: Result<u64>| bytes.map(|it| it.max(most)))?,
+            working: converting.max(activations + floats(capacity, 8 * prompt.min(48))),
+        })
+    }
+
+    /// Sends all of the weights to `device`, showing progress.
+    pub fn load(self, device: &Device) -> Result<Model> {
+        let whole = Share { device: device.clone(), layers: 0..self.config.layers };
+        self.load_split(&[whole])
+    }
+
+    /// Sends each device the weights of its share, showing progress. The first also gets the tables.
+    pub fn load_split(mut self, shares: &[Share]) -> Result<Model> {
+        let first = &shares.first().context("no device is given")?.device;
         let total = self
             .parts
             .tensors()
             .filter_map(|(name, _)| self.files.get(name).ok())
             .map(|it| it.bytes())
             .sum();
-        let bar = progress::bar(&format!("sending the weights to {device}"), total);
+        let whither = if shares.len() == 1 {
+            format!("{first:.48}")
+        } else {
+            format!("{} devices", shares.len())
+        };
+        let bar = progress::bar(&format!("sending the weights to {whither}"), total);
         self.files = self.files.on_progress(move |bytes| bar.inc(bytes));
 
         let Parts { tokens, positions, norm, head, layers } = &self.parts;
         let table =
-            |part: &Part| (!part.weights.is_empty()).then(|| self.matrix(part, device)).transpose();
-        let tokens = self.matrix(tokens, device)?;
-        let layers =
-            layers.iter().enumerate().map(|(index, parts)| self.layer(index, parts, device));
+            |part: &Part| (!part.weights.is_empty()).then(|| self.matrix(part, first)).transpose();
+        let stage = |Share { device, layers: range }: &Share| {
+            let layers = range
+                .clone()
+                .map(|index| self.layer(index, &layers[index], device))
+                .collect::<Result<_>>()?;
+            Ok(Stage::new(&self.config, device, layers)?)
+        };
+        let tokens = self.matrix(tokens, first)?;
         let model = Model {
             tokens: Embedding::new(&tokens)?,
             positions: table(positions)?.as_ref().map(Embedding::new).transpose()?,
-            stages: vec![Stage::new(&self.config, device, layers.collect::<Result<_>>()?)?],
-            norm: self.norm(norm, device)?,
+            stages: shares.iter().map(stage).collect::<Result<_>>()?,
+            norm: self.norm(norm, first)?,
             head: Linear::new(&table(head)?.unwrap_or(tokens), None)?,
             config: self.config,
         };
-        device.sync()?;
+        for Share { device, .. } in shares {
+            device.sync().with_context(|| device.to_string())?;
+        }
         Ok(model)
     }
 

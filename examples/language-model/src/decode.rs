@@ -10,7 +10,7 @@ use teletensor::{DType, Device, Tensor};
 use crate::{Config, Model, State};
 
 /// How many tokens of a prompt go through the model at once, which bounds the activations.
-const PROMPT_CHUNK: usize = 512;
+pub(crate) const PROMPT_CHUNK: usize = 512;
 /// The most steps that are queued ahead, however long the link.
 const MAX_AHEAD: usize = 256;
 

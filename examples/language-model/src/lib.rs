@@ -8,6 +8,7 @@ mod hub;
 mod model;
 mod parts;
 mod progress;
+mod split;
 mod text;
 
 pub use checkpoint::Checkpoint;
@@ -15,4 +16,5 @@ pub use config::Config;
 pub use decode::{Generated, Generation};
 pub use hub::{Refused, locate};
 pub use model::{Model, State};
+pub use split::{Share, split};
 pub use text::Text;

@@ -1,10 +1,16 @@
 //! The library and the command, against real server processes.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod access;
 mod command;
 mod connecting;
+mod custom_ops;
+mod iroh_links;
+mod moves;
 mod sessions;
+mod tls;
 mod unchecked_peer;
+mod workers;
 
 use teletensor::{DType, Device, Tensor};
 
@@ -17,4 +23,26 @@ fn assert_works(device: &Device) {
 /// Runs a future on an executor that is not tokio.
 fn block_on<F: Future>(future: F) -> F::Output {
     tensor_router::platform::block_on(future, None, "").unwrap()
+}
+
+/// Checks that `result` is an error whose message has `words`.
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(result: Result<T, impl ToString>, words: &str) {
+    let message = result.map_err(|error| error.to_string()).unwrap_err();
+    assert!(message.contains(words), "{words:?} is not in {message:?}");
+}
+
+/// A file with `text`, which is removed on drop.
+fn file_with(text: impl AsRef<[u8]>) -> tempfile::TempPath {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    std::fs::write(&path, text).unwrap();
+    path
+}
+
+/// `text` as it is, and as editors on Windows and careless hands save it.
+fn spellings(text: &str) -> [Vec<u8>; 4] {
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let wide = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let spaced = format!("\n \t{}", text.replace(' ', " \t ").replace('\n', "  \n\n  "));
+    [text.into(), windows.into(), wide, spaced.into()]
 }

@@ -2,14 +2,16 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
 use bytes::Bytes;
 use fastrand::Rng;
 use teletensor::{DType, ErrorKind, Result};
 use tensor_ir::{
-    Answer, ArgReduceOp, BinaryOp, CompareOp, Dims, Instruction, Meta, NormOp, Op, PoolOp, Query,
-    ReduceOp, Reply, Request, SoftmaxOp, TensorId, TensorIr, TensorStatus, Window, infer,
+    Answer, ArgReduceOp, BinaryOp, Capability, CompareOp, Dims, Fetch, Instruction, Meta, NormOp,
+    Op, PoolOp, Query, ReduceOp, Reply, Request, Routes, SoftmaxOp, Source, TensorId, TensorIr,
+    TensorStatus, Ticket, Window, infer,
 };
 use tensor_remote::protocol::{Head, Hello, Message, Purpose, Versions, WINDOW};
 use tensor_remote::{Address, RemoteChannel, Target};
@@ -18,7 +20,10 @@ use tensor_testkit::{Server, Transport, eventually};
 
 use crate::assert_works;
 
-tensor_testkit::on_every_transport!(shapes_ids_and_ranges_that_do_not_fit_fail_that_op_alone);
+tensor_testkit::on_every_transport!(
+    shapes_ids_and_ranges_that_do_not_fit_fail_that_op_alone,
+    no_session_can_name_the_tensors_of_another
+);
 
 struct Peer(RemoteChannel);
 
@@ -36,7 +41,7 @@ impl Reply for Collected {
 
 impl Peer {
     fn of(server: &Server) -> Self {
-        let target = Target { address: Address::websocket(&server.spec), credential: None };
+        let target = Target { address: server.spec.parse::<Address>().unwrap(), credential: None };
         Self(RemoteChannel::new(target, 0, Target::CONNECT_TIMEOUT))
     }
 
@@ -101,6 +106,45 @@ fn shapes_ids_and_ranges_that_do_not_fit_fail_that_op_alone(transport: Transport
         assert_eq!(peer.ask(Query::Read { id }).unwrap(), [1, 2, 3, 4]);
         peer.0.submit(execute(Op::Drop, &[1], &[]));
         let _ = peer.ask(Query::Sync);
+    }
+}
+
+fn no_session_can_name_the_tensors_of_another(transport: Transport) {
+    let server = Server::start(transport, &[]);
+    let (owner, other, id) = (Peer::of(&server), Peer::of(&server), TensorId(0));
+    owner.0.submit(create(0, &[2], DType::U8, vec![1, 2]));
+    let pinned = owner.0.export(id).unwrap();
+    owner.ask(Query::Sync).unwrap();
+
+    assert!(other.ask(Query::Read { id }).unwrap_err().to_string().contains("no tensor with id 0"));
+    other.0.submit(execute(Op::Drop, &[0], &[]));
+    assert!(other.ask(Query::Sync).is_err());
+    let import = |id, ticket| {
+        let (sender, answer) = channel();
+        let (source, reply) = (Arc::new(Claimed(ticket)), Box::new(Collected(Vec::new(), sender)));
+        let (dims, routes) = ([2][..].into(), Routes { direct: true, through_client: false });
+        other.0.submit(Request::Import { id, dims, dtype: DType::U8, source, routes, reply });
+        other.0.flush();
+        answer.recv().unwrap().and_then(|_| other.ask(Query::Read { id }))
+    };
+    // Only the capability of a transfer opens it.
+    let ticket = pinned.ticket().unwrap();
+    let guessed = import(id, Ticket { capability: Capability([0; 16]), ..ticket.clone() });
+    assert!(guessed.unwrap_err().to_string().contains("no such transfer"));
+    assert_eq!(import(TensorId(1), ticket).unwrap(), [1, 2]);
+    assert_eq!(owner.ask(Query::Read { id }).unwrap(), [1, 2]);
+}
+
+/// A source that is nothing but its ticket.
+struct Claimed(Ticket);
+
+impl Source for Claimed {
+    fn fetch(&self, _: u64, _: u32) -> Fetch {
+        unreachable!("the way through the client is not offered")
+    }
+
+    fn ticket(&self) -> Option<Ticket> {
+        Some(self.0.clone())
     }
 }
 
@@ -211,7 +255,7 @@ fn no_kernel_panics_on_a_random_stream_of_instructions() {
 }
 
 /// A binary WebSocket message, with a mask of zeros.
-fn message(body: &[u8]) -> Vec<u8> {
+pub fn message(body: &[u8]) -> Vec<u8> {
     [&[0x82, 0xfe][..], &(body.len() as u16).to_be_bytes(), &[0; 4], body].concat()
 }
 

@@ -48,7 +48,7 @@ fn device_strings_parse_or_say_what_is_wrong() {
         ("tpu", "names no device"),
         ("cpu:1", "names no device"),
         ("", "names no device"),
-        ("http://127.0.0.1:1", "names no device"),
+        ("http://127.0.0.1:1", "names no server"),
         ("ws://127.0.0.1:port", "port"),
         ("ws://127.0.0.1:1?device=x", "not an index"),
         ("ws://127.0.0.1:1?token=secret", "TELETENSOR_TOKEN"),
@@ -120,7 +120,7 @@ fn a_kernel_that_panics_poisons_its_output_and_nothing_else() {
     let error = x.neg().unwrap().to_vec::<u8>().unwrap_err();
     assert_eq!(
         (error.kind(), &*error.to_string()),
-        (ErrorKind::Internal, "neg: the backend panicked: on purpose")
+        (ErrorKind::Internal, "neg: it panicked: on purpose")
     );
     assert_eq!(x.to_vec::<u8>().unwrap(), [7]);
 }

@@ -5,6 +5,7 @@
 //! rise once a peer is known.
 
 use std::io::{self, Cursor};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -18,17 +19,18 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::{Control, Data, OpC
 
 use crate::byte_stream::{Outgoing, Reader, Writer, apply_mask};
 use crate::link::too_long;
-use crate::{FrameSink, FrameSource, Link, Peer};
+use crate::{FrameSink, FrameSource, Link, LinkPath, Peer};
 
 const CONTROL_LIMIT: usize = 125;
 
-pub fn link<R, W>(reader: R, writer: W, role: Role, peer: Peer) -> Link
+pub fn link<R, W>(reader: R, writer: W, role: Role, address: SocketAddr) -> Link
 where
     R: AsyncRead + Unpin + Send + 'static,
     W: AsyncWrite + Unpin + Send + 'static,
 {
     let ping = Arc::<Ping>::default();
-    let sink = Sink { writer: Writer::new(writer), role, ping: ping.clone(), closing: false };
+    let sink =
+        Sink { writer: Writer::new(writer), role, ping: ping.clone(), closing: false, address };
     let source = Source {
         reader: Reader::new(reader),
         role,
@@ -37,7 +39,7 @@ where
         message: None,
         control: Vec::new(),
     };
-    Link { sink: Box::new(sink), source: Box::new(source), peer }
+    Link { sink: Box::new(sink), source: Box::new(source), peer: Peer::Socket(address) }
 }
 
 /// The latest ping that has no answer yet. Only the latest needs one.
@@ -52,6 +54,7 @@ struct Sink<W> {
     role: Role,
     ping: Arc<Ping>,
     closing: bool,
+    address: SocketAddr,
 }
 
 impl<W: AsyncWrite + Unpin> Sink<W> {
@@ -89,6 +92,10 @@ impl<W: AsyncWrite + Unpin + Send> FrameSink for Sink<W> {
             self.queue(OpCode::Control(Control::Close), Bytes::new());
         }
         self.writer.poll_close(cx)
+    }
+
+    fn path(&self) -> Option<LinkPath> {
+        Some(LinkPath::Direct(self.address))
     }
 }
 

@@ -2,24 +2,48 @@
 
 use std::{fmt, str::FromStr};
 
+use data_encoding::HEXLOWER_PERMISSIVE;
 use http::Uri;
 
-/// A checked `ws://host:port/path`. It parses from that, or from `host:port`.
+/// A checked `ws://host:port/path`, or `wss://host:port/path` with an optional `?pin=`. It parses
+/// from these, or from `host:port`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct WebSocketUrl {
+    pub(super) secure: bool,
     /// In lower case; an IPv6 address keeps its brackets.
-    host: String,
-    port: u16,
+    pub(super) host: String,
+    pub(super) port: u16,
     path: String,
+    /// The SHA-256 of the one certificate to trust.
+    pub(super) pin: Option<[u8; 32]>,
 }
 
 impl WebSocketUrl {
-    pub(super) fn host(&self) -> &str {
-        self.host.trim_matches(['[', ']'])
+    /// `host:port`.
+    pub fn authority(&self) -> String {
+        format!("{}:{}", self.host, self.port)
     }
 
-    pub(super) fn port(&self) -> u16 {
-        self.port
+    pub(super) fn without_pin(&self) -> String {
+        format!("{}://{}{}", if self.secure { "wss" } else { "ws" }, self.authority(), self.path)
+    }
+}
+
+fn parse_pin(query: &str, secure: bool) -> Result<[u8; 32], String> {
+    let hex = query
+        .strip_prefix("pin=")
+        .ok_or("its only setting is pin, and a token never goes in a URL")?;
+    let bytes = HEXLOWER_PERMISSIVE
+        .decode(hex.replace(':', "").as_bytes())
+        .ok()
+        .and_then(|bytes| bytes.try_into().ok());
+    match bytes {
+        Some(pin) if secure => Ok(pin),
+        Some(_) => Err("it has a pin, which needs wss://".into()),
+        None => Err(format!(
+            "its pin has {} characters, and must be 64 hexadecimal digits",
+            hex.chars().count()
+        )),
     }
 }
 
@@ -29,32 +53,36 @@ impl FromStr for WebSocketUrl {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (scheme, rest) = text.trim().split_once("://").unwrap_or(("ws", text.trim()));
-        if !scheme.eq_ignore_ascii_case("ws") {
-            return Err(format!("its scheme is {scheme:?}, not ws"));
+        let secure = scheme.eq_ignore_ascii_case("wss");
+        if !secure && !scheme.eq_ignore_ascii_case("ws") {
+            return Err(format!("its scheme is {scheme:?}, not ws or wss"));
         }
         if rest.is_empty() || rest.starts_with([':', '/']) {
             return Err("it has no host".into());
         }
         let uri: Uri = format!("ws://{rest}").parse().map_err(|e| format!("it is no URL ({e})"))?;
         let authority = uri.authority().ok_or("it has no host")?;
-        if authority.as_str().contains('@') || uri.query().is_some() {
-            return Err("it has a user or a query, and a token never goes in a URL".into());
+        if authority.as_str().contains('@') {
+            return Err("it has a user, and a token never goes in a URL".into());
         }
         let port =
             match authority.as_str()[authority.host().len()..].strip_prefix(':') {
+                None if secure => 443,
                 None => 80,
                 Some(port) => port.parse().ok().filter(|port| *port > 0).ok_or_else(|| {
                     format!("its port, {port:?}, is not a number from 1 to 65535")
                 })?,
             };
         let path = if uri.path() == "/" { "" } else { uri.path() }.to_owned();
-        Ok(Self { host: authority.host().to_ascii_lowercase(), port, path })
+        let pin = uri.query().map(|query| parse_pin(query, secure)).transpose()?;
+        Ok(Self { secure, host: authority.host().to_ascii_lowercase(), port, path, pin })
     }
 }
 
 impl fmt::Display for WebSocketUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ws://{}:{}{}", self.host, self.port, self.path)
+        f.write_str(&self.without_pin())?;
+        self.pin.map_or(Ok(()), |pin| write!(f, "?pin={}", HEXLOWER_PERMISSIVE.encode(&pin)))
     }
 }
 
@@ -67,7 +95,15 @@ mod tests {
         for text in ["ws://box:80", "WS://Box/", " box:80\r\n", "box"] {
             assert_eq!(text.parse::<WebSocketUrl>().unwrap().to_string(), "ws://box:80");
         }
-        assert_eq!("ws://[::1]:9/a".parse::<WebSocketUrl>().unwrap().host(), "::1");
+        assert_eq!("ws://[::1]:9/a".parse::<WebSocketUrl>().unwrap().authority(), "[::1]:9");
+        let pinned = format!("wss://box:443?pin={}", "ab".repeat(32));
+        assert_eq!(
+            format!("wss://box?pin={}AB", "AB:".repeat(31))
+                .parse::<WebSocketUrl>()
+                .unwrap()
+                .to_string(),
+            pinned
+        );
     }
 
     #[test]
@@ -79,6 +115,7 @@ mod tests {
             ("ws://box:99999", "port"),
             ("ws://box:x", "port"),
             ("ws://a b", "no URL"),
+            ("wss://box?pin=abc", "its pin has 3 characters"),
             ("ws://me:secret@box:1", "never goes in a URL"),
         ];
         for (text, cause) in cases {

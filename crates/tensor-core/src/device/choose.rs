@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use super::name::DeviceName;
 use super::{Device, Devices};
 use crate::{Error, ErrorKind, Result};
 
@@ -18,7 +19,7 @@ pub enum DeviceType {
     Remote(crate::RemoteHost),
 }
 
-pub(super) fn feature_off(what: &str, feature: &str) -> Error {
+fn feature_off(what: &str, feature: &str) -> Error {
     let message = format!(
         "{what} needs teletensor's `{feature}` feature, which this program was built without"
     );
@@ -64,7 +65,8 @@ impl Device {
 impl FromStr for Device {
     type Err = Error;
 
-    /// Connects, if the string names a server, with the token in `TELETENSOR_TOKEN` if that is set.
+    /// Connects, if the string names a server, with the token that the environment has for it; see
+    /// `RemoteOptions`.
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
         if text.contains("://") {
@@ -73,28 +75,23 @@ impl FromStr for Device {
             #[cfg(not(feature = "remote"))]
             return Err(transport_off(text));
         }
-        let name = text.to_ascii_lowercase();
-        let (family, index) = name.split_once(':').unwrap_or((&name, "0"));
-        match (family, index.parse::<usize>(), name.parse::<usize>()) {
-            ("cpu", Ok(0), _) => cpu(),
-            ("wgpu" | "cuda", Ok(index), _) | (_, _, Ok(index)) => Self::wgpu(index),
-            _ => Err(unknown(text)),
+        match text.parse()? {
+            DeviceName::Cpu => cpu(),
+            DeviceName::Wgpu(index) | DeviceName::Cuda(index) | DeviceName::Index(index) => {
+                Self::wgpu(index)
+            }
         }
     }
 }
 
-/// The error for a server's string whose transport is not built in.
-pub(super) fn transport_off(text: &str) -> Error {
+/// The error for a server's string, in a build without any transport.
+#[cfg(not(feature = "remote"))]
+fn transport_off(text: &str) -> Error {
     match text.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase()).as_deref() {
         Some(scheme @ ("ws" | "wss")) => {
             feature_off(&format!("a {scheme}:// device"), "remote-websocket")
         }
         Some("iroh") => feature_off("an iroh:// device", "remote-iroh"),
-        Some(scheme) => unknown(&format!("{scheme}://…")),
-        None => unknown(text),
+        _ => Error::invalid("a server's device string starts with ws://, wss:// or iroh://"),
     }
-}
-
-fn unknown(text: &str) -> Error {
-    Error::invalid(format!("{text:?} names no device; write cpu or ws://HOST:PORT"))
 }

@@ -38,8 +38,11 @@ impl Device {
 
 #[cfg(feature = "remote-server")]
 impl tensor_remote::Hosted for Device {
-    fn backend(&self) -> crate::Result<Backend> {
-        let local = self.0.channel_as::<LocalChannel>().map(|channel| channel.backend().clone());
+    fn hosted(&self) -> crate::Result<(String, Backend)> {
+        let local = self
+            .0
+            .channel_as::<LocalChannel>()
+            .map(|channel| (self.to_string(), channel.backend().clone()));
         local.ok_or_else(|| {
             crate::Error::invalid(format!("a server hosts its own machine's devices, not {self}"))
         })

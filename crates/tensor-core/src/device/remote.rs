@@ -1,22 +1,14 @@
-//! Devices of another machine.
+//! Connects to one device of a server.
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tensor_comm::Connector;
 use tensor_remote::{Address, RemoteChannel, Target};
 use tensor_router::{RunnerClient, platform};
 
-use super::choose::transport_off;
-use super::{Device, Devices};
-use crate::{ConnectError, Credential, Error, ServerStatus};
-
-const TOKEN_VARIABLE: &str = "TELETENSOR_TOKEN";
-
-/// A server, and the credential for it. Making one opens nothing.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct RemoteHost(Target);
+use crate::{ConnectError, Credential, Device, Error, LinkPath, RemoteHost, TokenFile};
 
 /// The place of a device in its server's list.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -34,86 +26,24 @@ impl From<DeviceIndex> for usize {
     }
 }
 
-fn blocking<T>(
+pub(crate) fn blocking<T>(
     connect: impl Future<Output = Result<T, ConnectError>>,
     instead: &str,
 ) -> Result<T, ConnectError> {
     platform::block_on(connect, None, instead).map_err(ConnectError::invalid)?
 }
 
-impl RemoteHost {
-    fn at(address: Address) -> Self {
-        Self(Target { address, credential: None })
-    }
-
-    /// The server at `ws://host:port`. A malformed address is reported when it is connected to.
-    #[cfg(all(feature = "remote-websocket", not(target_family = "wasm")))]
-    pub fn websocket(url: impl AsRef<str>) -> Self {
-        Self::at(Address::websocket(url.as_ref()))
-    }
-
-    /// The server that a transport of your own reaches. Hosts of one `name` are equal.
-    pub fn custom(name: &str, connector: impl Connector + 'static) -> Self {
-        Self::at(Address::custom(name, connector))
-    }
-
-    /// Shows the server this secret.
-    pub fn with_credential(mut self, credential: impl Into<Credential>) -> Self {
-        self.0.credential = Some(credential.into());
-        self
-    }
-
-    /// The server's devices. Device 0 is connected now, and each other one on its first use.
-    pub fn devices(&self) -> Result<Devices, ConnectError> {
-        blocking(self.list(), "use devices_async")
-    }
-
-    /// As [`devices`](Self::devices), on any executor. The connect starts at once, and finishes
-    /// even if the future is dropped.
-    pub fn devices_async(
-        &self,
-    ) -> impl Future<Output = Result<Devices, ConnectError>> + Send + 'static + use<> {
-        self.list()
-    }
-
-    fn list(&self) -> impl Future<Output = Result<Devices, ConnectError>> + Send + use<> {
-        let options = Device::remote_options(self);
-        let first = options.connect();
-        async move {
-            let (first, count) = first.await?;
-            let others = (1..count).map(|index| options.clone().device_index(index).unconnected());
-            Ok(Devices([first].into_iter().chain(others).collect()))
-        }
-    }
-
-    /// The server's sessions, memory and traffic. This opens no session.
-    pub fn status(&self) -> Result<ServerStatus, ConnectError> {
-        blocking(self.status_async(), "use status_async")
-    }
-
-    /// As [`status`](Self::status), on any executor.
-    pub fn status_async(
-        &self,
-    ) -> impl Future<Output = Result<ServerStatus, ConnectError>> + Send + 'static + use<> {
-        self.0.status()
-    }
-}
-
-impl fmt::Display for RemoteHost {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.address.fmt(f)
-    }
-}
-
 /// How to connect to one device of a server; see [`Device::remote_options`].
 ///
-/// It also parses from a device string, with the token in `TELETENSOR_TOKEN` if that is set.
+/// It also parses from a device string. The token is then the server's in the [`TokenFile`] that
+/// `TELETENSOR_TOKEN_FILE` names, or else the one in `TELETENSOR_TOKEN`.
 #[derive(Clone, Debug)]
 #[must_use = "nothing is connected until `init`"]
 pub struct RemoteOptions {
     host: RemoteHost,
     index: usize,
     connect_timeout: Duration,
+    timeout: Option<Duration>,
     new_session: bool,
 }
 
@@ -124,8 +54,16 @@ impl Device {
             host: host.clone(),
             index: 0,
             connect_timeout: Target::CONNECT_TIMEOUT,
+            timeout: None,
             new_session: false,
         }
+    }
+}
+
+impl Device {
+    /// The way to the device's server just now; none for a device in this process.
+    pub fn link_path(&self) -> Result<Option<LinkPath>, Error> {
+        self.0.channel_as::<RemoteChannel>().map_or(Ok(None), RemoteChannel::path)
     }
 }
 
@@ -140,6 +78,20 @@ impl RemoteOptions {
     pub fn credential(mut self, credential: impl Into<Credential>) -> Self {
         self.host = self.host.with_credential(credential);
         self
+    }
+
+    /// Shows the server its token from `file`, if that has one for it.
+    pub fn token_file(self, file: &TokenFile) -> Self {
+        match file.token_for(&self.host.0.address).cloned() {
+            Some(token) => self.credential(token),
+            None => self,
+        }
+    }
+
+    /// Opens a session of its own, in which no read, sync or other wait lasts longer than `timeout`.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self.new_session()
     }
 
     /// How long the connect may take. The default is 10 seconds.
@@ -172,20 +124,28 @@ impl RemoteOptions {
         async move { connected.await.map(|(device, _)| device) }
     }
 
-    fn unconnected(&self) -> Device {
-        let channel = RemoteChannel::new(self.host.0.clone(), self.index, self.connect_timeout);
-        Device(if self.new_session { RunnerClient::new(channel) } else { channel.into_shared() })
+    pub(crate) fn index(&self) -> usize {
+        self.index
     }
 
-    /// The device, and how many its server has.
-    fn connect(
+    pub(crate) fn unconnected(&self) -> Device {
+        let channel = RemoteChannel::new(self.host.0.clone(), self.index, self.connect_timeout);
+        Device(if self.new_session {
+            RunnerClient::with_timeout(channel, self.timeout)
+        } else {
+            channel.into_shared()
+        })
+    }
+
+    /// The device, and what the server calls each of its devices.
+    pub(crate) fn connect(
         &self,
-    ) -> impl Future<Output = Result<(Device, usize), ConnectError>> + Send + use<> {
+    ) -> impl Future<Output = Result<(Device, Arc<[String]>), ConnectError>> + Send + use<> {
         let device = self.unconnected();
-        let count = device.0.channel_as::<RemoteChannel>().map(RemoteChannel::connect);
+        let labels = device.0.channel_as::<RemoteChannel>().map(RemoteChannel::connect);
         async move {
-            let count = count.ok_or_else(|| ConnectError::invalid("the device is not remote"))?;
-            Ok((device, count.await?))
+            let labels = labels.ok_or_else(|| ConnectError::invalid("the device is not remote"))?;
+            Ok((device, labels.await?))
         }
     }
 }
@@ -194,38 +154,18 @@ impl FromStr for RemoteOptions {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let (address, query) = text.trim().split_once('?').unwrap_or((text.trim(), ""));
-        let scheme = address.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
-        let host = match scheme.as_deref() {
-            #[cfg(all(feature = "remote-websocket", not(target_family = "wasm")))]
-            Some("ws") => Ok(RemoteHost::websocket(address)),
-            Some(_) => Err(transport_off(address)),
-            None => {
-                Err(Error::invalid(format!("{address:?} names no server; write ws://HOST:PORT")))
-            }
+        let (address, index) = Address::parse_device(text)?;
+        let variable = |name| {
+            std::env::var(name).ok().map(|it| it.trim().to_owned()).filter(|it| !it.is_empty())
         };
-        let mut options = Device::remote_options(&host?);
-        for setting in query.split('&').filter(|setting| !setting.is_empty()) {
-            // An unknown setting's value is not shown: it may be a token.
-            options = match setting.split_once('=').unwrap_or((setting, "")) {
-                ("device", index) => {
-                    options.device_index(index.parse::<usize>().map_err(|_| {
-                        Error::invalid(format!(
-                            "in a device string, device={index:?} is not an index such as 0"
-                        ))
-                    })?)
-                }
-                (key, _) => {
-                    return Err(Error::invalid(format!(
-                        "a device string has no setting {key:?}, only device=N; a token goes in {TOKEN_VARIABLE}"
-                    )));
-                }
-            };
+        let mut options = Device::remote_options(&RemoteHost::at(address)).device_index(index);
+        if let Some(token) = variable("TELETENSOR_TOKEN") {
+            options = options.credential(token);
         }
-        Ok(match std::env::var(TOKEN_VARIABLE) {
-            Ok(token) if !token.trim().is_empty() => options.credential(token.trim()),
-            _ => options,
-        })
+        if let Some(path) = variable("TELETENSOR_TOKEN_FILE") {
+            options = options.token_file(&TokenFile::read(path)?);
+        }
+        Ok(options)
     }
 }
 

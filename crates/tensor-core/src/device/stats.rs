@@ -1,6 +1,6 @@
 //! What a device says of its memory and its work.
 
-use tensor_ir::Counters;
+use tensor_ir::{Counters, Route};
 
 use crate::{Device, Result};
 
@@ -36,6 +36,13 @@ pub struct DeviceStats {
     pub bytes_sent: u64,
     /// Bytes that it has received from the server.
     pub bytes_received: u64,
+    /// Tensors that [`to_device`](crate::Tensor::to_device) has brought to this server's device
+    /// from a session on the same server.
+    pub moves_in_server: u64,
+    /// Those that the server fetched from another server.
+    pub moves_direct: u64,
+    /// Those that came from this process, or through it.
+    pub moves_through_client: u64,
 }
 
 impl Device {
@@ -56,6 +63,9 @@ impl Device {
             copies: count(Counters::COPIES),
             bytes_sent: traffic.bytes_sent,
             bytes_received: traffic.bytes_received,
+            moves_in_server: traffic.moves[Route::InServer as usize],
+            moves_direct: traffic.moves[Route::Direct as usize],
+            moves_through_client: traffic.moves[Route::ThroughClient as usize],
         })
     }
 }

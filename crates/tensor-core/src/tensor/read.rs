@@ -5,7 +5,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tensor_ir::{Answer, Request};
+use tensor_ir::{Answer, Request, Routes};
 use tensor_router::Collect;
 
 use crate::{Device, Element, Error, ErrorKind, Pending, Result, Tensor};
@@ -43,6 +43,13 @@ impl<T: Element> Collect for Values<T> {
 struct Chunks {
     chunks: Vec<Bytes>,
     missing: u64,
+}
+
+impl Tensor {
+    /// Queues a read of the tensor's bytes.
+    pub(crate) fn read_chunks(&self) -> Pending<Vec<Bytes>> {
+        self.0.client().read(&self.0, Chunks { chunks: Vec::new(), missing: self.0.meta().bytes() })
+    }
 }
 
 impl Collect for Chunks {
@@ -98,39 +105,40 @@ impl Tensor {
 
     /// Writes the bytes, row-major and little-endian, holding only a few MiB of them at once.
     pub fn to_writer(&self, mut writer: impl Write) -> Result<()> {
-        self.stream(|chunk| {
-            writer
-                .write_all(&chunk)
-                .map_err(|e| Error::new(ErrorKind::Io, format!("cannot write a tensor: {e}")))
-        })
-    }
-
-    /// The same values on `device`. On the tensor's own device this is a clone.
-    pub fn to_device(&self, device: &Device) -> Result<Self> {
-        if *self.0.client() == device.0 {
-            return Ok(self.clone());
-        }
-        let mut upload = device.0.upload(*self.0.meta())?;
-        self.stream(|chunk| upload.write(chunk))?;
-        upload.finish().map(Self)
-    }
-
-    /// Gives `take` the bytes in order, with a few reads in flight.
-    fn stream(&self, mut take: impl FnMut(Bytes) -> Result<()>) -> Result<()> {
         const IN_FLIGHT: usize = 4;
         let (flat, step) = (self.reshape(-1)?, 4 * Request::CHUNK / self.dtype().size());
         let mut starts = (0..flat.numel().max(1)).step_by(step);
         let mut reads = VecDeque::new();
         loop {
             for start in starts.by_ref().take(IN_FLIGHT - reads.len()) {
-                let part = flat.narrow(0, start, step.min(flat.numel() - start))?.0;
                 reads.push_back(
-                    part.client()
-                        .read(&part, Chunks { chunks: Vec::new(), missing: part.meta().bytes() }),
+                    flat.narrow(0, start, step.min(flat.numel() - start))?.read_chunks(),
                 );
             }
             let Some(read) = reads.pop_front() else { return Ok(()) };
-            read.wait()?.into_iter().try_for_each(&mut take)?;
+            let failed = |e| Error::new(ErrorKind::Io, format!("cannot write a tensor: {e}"));
+            read.wait()?.iter().try_for_each(|chunk| writer.write_all(chunk)).map_err(failed)?;
         }
+    }
+
+    /// The same values on `device`. On the tensor's own device this is a clone.
+    ///
+    /// The call returns at once. Between two servers the destination fetches the bytes from the
+    /// source, and they pass through this process only where it cannot or may not;
+    /// [`Device::stats`] counts which. A move that fails poisons its result.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        Ok(self.start_move(device, Routes::ANY)?.0)
+    }
+
+    /// The tensor on `device`, and what says that it has arrived if it has to move.
+    pub(crate) fn start_move(
+        &self,
+        device: &Device,
+        routes: Routes,
+    ) -> Result<(Self, Option<Pending<()>>)> {
+        if *self.0.client() == device.0 {
+            return Ok((self.clone(), None));
+        }
+        device.0.import(&self.0, routes).map(|(moved, arrived)| (Self(moved), Some(arrived)))
     }
 }

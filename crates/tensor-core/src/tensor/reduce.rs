@@ -75,8 +75,8 @@ impl Tensor {
     /// The first `k` of [`sort`](Self::sort): the `largest` values, or else the smallest.
     pub fn topk(&self, k: usize, dim: impl Dim, largest: bool) -> Result<(Self, Self)> {
         let op = Op::Sort { dim: self.dim("topk", dim)?, descending: largest, k };
-        let [values, indices] = self.0.client().run_many(op, &[&self.0])?;
-        Ok((Self(values), Self(indices)))
+        let mut made = self.0.client().run_many(op, &[&self.0])?.into_iter().map(Self);
+        made.next().zip(made.next()).ok_or_else(|| self.misuse("topk", "it has no outputs"))
     }
 
     fn dim_mask(&self, op: &str, dims: &[isize]) -> Result<u8> {

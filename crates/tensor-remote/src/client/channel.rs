@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::Shared;
 use parking_lot::Mutex;
-use tensor_ir::{DeviceInfo, Error, ErrorKind, Request, Result};
+use tensor_comm::LinkPath;
+use tensor_ir::{DeviceInfo, Error, ErrorKind, Request, Result, Source, TensorId};
 use tensor_router::platform::{self, BoxFuture};
 use tensor_router::{RunnerChannel, RunnerClient, Traffic, WeakClient};
 
@@ -16,8 +18,8 @@ use super::detached;
 use super::session::Session;
 use crate::{ConnectError, Target};
 
-/// A connect, which gives the server's device count.
-type Connecting = Shared<BoxFuture<Result<usize, ConnectError>>>;
+/// A connect, which gives the labels of the server's devices.
+type Connecting = Shared<BoxFuture<Result<Arc<[String]>, ConnectError>>>;
 
 /// A session on a device of a server. It connects when asked to, or else on first use.
 pub struct RemoteChannel(Arc<Inner>);
@@ -61,31 +63,39 @@ impl RemoteChannel {
         })
     }
 
-    /// Starts to connect, unless that is done or under way, and gives the server's device count.
+    /// Starts to connect, unless that is done or under way, and gives what the server calls
+    /// its devices.
     /// The connect goes on if the future is dropped.
-    pub fn connect(&self) -> impl Future<Output = Result<usize, ConnectError>> + Send + use<> {
+    pub fn connect(
+        &self,
+    ) -> impl Future<Output = Result<Arc<[String]>, ConnectError>> + Send + use<> {
         let start = || {
             let inner = self.0.clone();
             let open = detached(async move {
                 let opened = Session::open(&inner.target, inner.index, inner.timeout).await;
                 let session = opened.inspect_err(|_| *inner.connecting.lock() = None)?;
-                Ok(inner.session.get_or_init(|| session).devices)
+                Ok(inner.session.get_or_init(|| session).devices.clone())
             });
             open.boxed().shared()
         };
         self.0.connecting.lock().get_or_insert_with(start).clone()
     }
 
+    /// The way that frames take just now, if the transport knows it.
+    pub fn path(&self) -> Result<Option<LinkPath>> {
+        Ok(self.session()?.connection().path())
+    }
+
     #[cold]
-    fn connect_now(&self) -> Result<&Session> {
+    fn connect_now(&self) -> Result<&Arc<Session>> {
         platform::block_on(self.connect(), None, "use devices_async or init_async")??;
-        let session = self.0.session.get().map(|session| &**session);
+        let session = self.0.session.get();
         session.ok_or_else(|| Error::new(ErrorKind::Internal, "a connect left no session"))
     }
 
     #[inline]
-    fn session(&self) -> Result<&Session> {
-        self.0.session.get().map_or_else(|| self.connect_now(), |session| Ok(session))
+    fn session(&self) -> Result<&Arc<Session>> {
+        self.0.session.get().map_or_else(|| self.connect_now(), Ok)
     }
 }
 
@@ -95,22 +105,25 @@ impl RunnerChannel for RemoteChannel {
     }
 
     fn submit(&self, request: Request) {
-        match (self.session(), request) {
-            (Ok(session), request) => session.submit(request),
-            (Err(cause), Request::Query { reply, .. }) => reply.finish(Err(cause)),
-            (Err(_), _) => {}
+        match self.session() {
+            Ok(session) => session.submit(request),
+            Err(cause) => request.fail(cause),
         }
+    }
+
+    fn export(&self, id: TensorId) -> Result<Arc<dyn Source>> {
+        self.session()?.export(id)
     }
 
     fn flush(&self) {
         if let Some(session) = self.0.session.get() {
-            session.connection.flush();
+            session.connection().flush();
         }
     }
 
     fn has_credit(&self) -> Result<bool> {
         let Some(session) = self.0.session.get() else { return Ok(false) };
-        session.connection.has_room().map_err(|cause| cause.context(&self.0.target.address))
+        session.connection().has_room().map_err(|cause| session.explain(&cause))
     }
 
     fn ready(&self) -> BoxFuture<Result<()>> {
@@ -118,20 +131,25 @@ impl RunnerChannel for RemoteChannel {
         Box::pin(async move {
             connected.await?;
             let Some(session) = inner.session.get() else { return Ok(()) };
-            session.connection.room().await.map_err(|cause| cause.context(&inner.target.address))
+            session.connection().room().await.map_err(|cause| session.explain(&cause))
         })
     }
 
     fn traffic(&self) -> Traffic {
-        self.0.session.get().map(|session| session.connection.traffic()).unwrap_or_default()
+        let Some(session) = self.0.session.get() else { return Traffic::default() };
+        Traffic {
+            moves: session.moves.each_ref().map(|count| count.load(Ordering::Relaxed)),
+            ..session.connection().traffic()
+        }
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
         if let Some(session) = self.session.get() {
+            session.hold_exit();
             session
-                .connection
+                .connection()
                 .end(Error::new(ErrorKind::SessionLost, "the client closed the session"));
         }
     }

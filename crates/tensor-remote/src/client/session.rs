@@ -1,27 +1,42 @@
 //! An open session, on the client: turns requests into messages, and messages into replies.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tensor_ir::{DeviceInfo, Error, Reply, Request, Result};
+use tensor_ir::{Capability, DeviceInfo, Error, Reply, Request, Result, Source, printable};
 use tensor_router::platform;
 
 use crate::connection::Connection;
+use crate::exchange::{Exchange, no_such_transfer};
 use crate::protocol::{Message, Purpose, Verdict, WINDOW, violation};
-use crate::{ConnectError, Target};
+use crate::{Address, ConnectError, Target};
 
 /// The most devices that a client believes a server to have.
-const MAX_DEVICES: u64 = 1024;
+const MAX_DEVICES: usize = 1024;
+/// How many chunks a server may ask of this process at once, and so how many it holds for one. It
+/// leaves room for this side's own fetches, and for those of an import that has just failed.
+const MAX_FETCHES: usize = 16 * Request::CHUNKS_AHEAD;
 
 pub struct Session {
-    pub connection: Connection,
+    pub exchange: Arc<Exchange>,
+    pub address: Address,
     pub info: DeviceInfo,
-    pub devices: usize,
+    /// The number by which the server knows itself.
+    pub server: u128,
+    /// What the server's machine calls its devices.
+    pub devices: Arc<[String]>,
+    /// What the server may fetch from this process.
+    pub offered: Mutex<HashMap<Capability, Arc<dyn Source>>>,
+    /// Tensors that have arrived, by their route's tag.
+    pub moves: [AtomicU64; 3],
     /// Once the session has ended, its cause.
     queries: Mutex<Result<Queries>>,
+    /// Delays the process's exit from this side's goodbye until the link's task has ended.
+    goodbye: Mutex<Option<Box<dyn Send>>>,
 }
 
 #[derive(Default)]
@@ -37,29 +52,54 @@ impl Session {
         timeout: Duration,
     ) -> Result<Arc<Self>, ConnectError> {
         let purpose = Purpose::Session { device: index as u64, window: WINDOW };
-        let (link, Verdict::Welcome { window, devices: devices @ 1..=MAX_DEVICES, info, .. }) =
+        let (link, Verdict::Welcome { window, server, devices, info, .. }) =
             target.greet(purpose, timeout).await?
         else {
             return Err(target.stranger());
         };
-        let connection = Connection::new(link.sink, window);
-        let queries = Mutex::new(Ok(Queries::default()));
-        let session = Arc::new(Self { connection, info, devices: devices as usize, queries });
+        if index >= devices.len() || devices.len() > MAX_DEVICES {
+            return Err(target.stranger());
+        }
+        let session = Arc::new(Self {
+            exchange: Exchange::new(link.sink, window),
+            address: target.address.clone(),
+            info,
+            server,
+            devices: devices.iter().map(|label| printable(label)).collect(),
+            offered: Mutex::default(),
+            moves: Default::default(),
+            queries: Mutex::new(Ok(Queries::default())),
+            goodbye: Mutex::default(),
+        });
 
-        let (shared, mut source, host) = (session.clone(), link.source, target.address.to_string());
+        let (shared, mut source) = (session.clone(), link.source);
         platform::spawn(async move {
-            let cause = shared
-                .connection
+            let connection = shared.connection();
+            let cause = connection
                 .run(&mut *source, |message, payload| shared.receive(message, payload))
                 .await;
-            shared.fail(&cause.context(host));
-            shared.connection.linger(&mut *source).await;
+            shared.fail(&shared.explain(&cause));
+            connection.linger(&mut *source).await;
         })
         .map_err(ConnectError::invalid)?;
         Ok(session)
     }
 
-    pub fn submit(&self, request: Request) {
+    #[inline]
+    pub fn connection(&self) -> &Connection {
+        &self.exchange.connection
+    }
+
+    pub fn hold_exit(&self) {
+        *self.goodbye.lock() = Some(Box::new(platform::delay_exit()));
+    }
+
+    /// The cause of the session's end, with the server that it was on.
+    pub fn explain(&self, cause: &Error) -> Error {
+        Error::new(cause.kind(), format_args!("{}: {cause}{}", self.address, self.address.hint))
+    }
+
+    pub fn submit(self: &Arc<Self>, request: Request) {
         let length = |data: &Bytes| data.len() as u32;
         let (message, payload) = match request {
             Request::Execute(batch) => (Message::Execute { batch }, Bytes::new()),
@@ -72,16 +112,31 @@ impl Session {
             Request::Write { id, offset, data } => {
                 (Message::Write { id, offset, len: length(&data) }, data)
             }
-            Request::Query { query, reply } => match &mut *self.queries.lock() {
-                Ok(queries) => {
-                    queries.asked += 1;
-                    queries.unanswered.insert(queries.asked, reply);
-                    (Message::Query { request: queries.asked, query }, Bytes::new())
-                }
-                Err(cause) => return reply.finish(Err(cause.clone())),
-            },
+            Request::Query { query, reply } => {
+                let Some(request) = self.await_answer(reply) else { return };
+                (Message::Query { request, query }, Bytes::new())
+            }
+            Request::Import { id, dims, dtype, source, routes, reply } => {
+                let (ticket, through_client, reply) = self.offer(source, routes, reply);
+                let Some(request) = self.await_answer(reply) else { return };
+                (Message::Import { request, id, dims, dtype, ticket, through_client }, Bytes::new())
+            }
         };
-        self.connection.queue(message, payload);
+        self.connection().queue(message, payload);
+    }
+
+    /// The number under which `reply` now waits; none if the session has ended, and it was told.
+    fn await_answer(&self, reply: Box<dyn Reply>) -> Option<u64> {
+        let cause = match &mut *self.queries.lock() {
+            Ok(queries) => {
+                queries.asked += 1;
+                queries.unanswered.insert(queries.asked, reply);
+                return Some(queries.asked);
+            }
+            Err(cause) => cause.clone(),
+        };
+        reply.finish(Err(cause));
+        None
     }
 
     fn receive(&self, message: Message, payload: Bytes) -> Result<()> {
@@ -96,9 +151,20 @@ impl Session {
                 }
             }
             Message::Done { request, answer } => self.take(request)?.finish(answer),
-            _ => return Err(violation("a server sent a request")),
+            message => self.exchange.receive(
+                message,
+                payload,
+                MAX_FETCHES,
+                |capability, offset, len| {
+                    let source = self.offered.lock().get(&capability).cloned();
+                    source.map_or_else(
+                        || Box::pin(async { Err(no_such_transfer()) }) as _,
+                        |it| it.fetch(offset, len),
+                    )
+                },
+            )?,
         }
-        self.connection.consume(cost);
+        self.connection().consume(cost);
         Ok(())
     }
 

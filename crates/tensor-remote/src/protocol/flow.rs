@@ -12,13 +12,14 @@ pub const WINDOW: u64 = 32 << 20;
 /// The smallest window that a peer may offer: several of the largest message.
 const LEAST_WINDOW: u64 = 4 << 20;
 /// How many ticks a peer may stay silent.
-const SILENT_TICKS: u32 = 12;
+const SILENT_TICKS: u32 = 6;
 
 /// One side of a session. Its owner moves the frames and tells it when time passes.
 #[derive(Debug, Default)]
 pub struct Flow {
     queue: VecDeque<(Message, Bytes, u64)>,
     queued_cost: u64,
+    transfers: VecDeque<(Message, Bytes)>,
     close: Option<Message>,
     ack_due: bool,
 
@@ -45,6 +46,9 @@ impl Flow {
 
     /// Queues a message, which leaves when there is credit for it.
     pub fn send(&mut self, message: Message, payload: Bytes) {
+        if message.is_transfer() {
+            return self.transfers.push_back((message, payload));
+        }
         let cost = message.cost();
         self.queued_cost += cost;
         self.queue.push_back((message, payload, cost));
@@ -53,6 +57,7 @@ impl Flow {
     /// Drops what is queued, and makes `Close` the next frame.
     pub fn close(&mut self, cause: Error) {
         self.queue.clear();
+        self.transfers.clear();
         self.queued_cost = 0;
         self.close = Some(Message::Close { cause });
     }
@@ -62,11 +67,19 @@ impl Flow {
         self.queued_cost
     }
 
+    /// How many messages of transfers have not left yet.
+    pub fn transfer_backlog(&self) -> usize {
+        self.transfers.len()
+    }
+
     /// The next frame to put on the link.
     pub fn next_frame(&mut self) -> Option<Frame> {
         let credit = self.peer_window - (self.sent_cost - self.peer_consumed);
         let (sequence, message, payload) = if let Some(close) = self.close.take() {
             (0, close, Bytes::new())
+        } else if let Some((message, payload)) = self.transfers.pop_front() {
+            self.sent += 1;
+            (self.sent, message, payload)
         } else if self.queue.front().is_some_and(|(_, _, cost)| *cost <= credit) {
             let (message, payload, cost) = self.queue.pop_front()?;
             self.queued_cost -= cost;
@@ -168,6 +181,15 @@ mod tests {
         }
         assert!(a.backlog() > 0);
         assert!((0..=SILENT_TICKS).try_for_each(|_| a.tick()).is_err());
+    }
+
+    #[test]
+    fn a_transfer_passes_a_queue_that_has_no_credit() {
+        let (mut a, mut b) = (Flow::new(WINDOW), Flow::new(WINDOW));
+        (0..40).for_each(|_| a.send(chunk(), Bytes::new()));
+        carry(&mut a, &mut b);
+        (0..50).for_each(|fetch| a.send(Message::Chunk { fetch, len: 1 << 20 }, Bytes::new()));
+        assert_eq!(carry(&mut a, &mut b), 50);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tensor_ir::{DeviceInfo, wire_enum};
+use tensor_ir::{Capability, DeviceInfo, wire_enum};
 
 use super::encode;
 use crate::Credential;
@@ -60,6 +60,9 @@ wire_enum! {
         Session { device: u64, window: u64 } = 0,
         /// One [`Verdict::Status`].
         Status = 1,
+        /// Fetching for transfers, by another server. It shows the `capability` of one, and says
+        /// which `server` it expects here.
+        Transfers { server: u128, capability: Capability } = 2,
     }
 }
 
@@ -69,10 +72,13 @@ wire_enum! {
     pub enum Verdict {
         /// The link ends here.
         Refused { refusal: Refusal } = 0,
-        /// The session is open, on one of `devices` devices.
-        Welcome { version: u16, features: Vec<String>, window: u64, devices: u64, info: DeviceInfo } = 1,
+        /// The session is open. `server` is a random number by which this run of the server knows
+        /// itself, and `devices` are what its own machine calls its devices.
+        Welcome { version: u16, features: Vec<String>, window: u64, server: u128, devices: Vec<String>, info: DeviceInfo } = 1,
         /// A [`ServerStatus`](crate::ServerStatus) as JSON, to which fields can be added.
         Status { json: String } = 2,
+        /// The link is open for fetches.
+        Transfers { version: u16 } = 3,
     }
 }
 
@@ -88,6 +94,8 @@ wire_enum! {
         NoSuchDevice { count: u64 } = 2,
         /// The server has as many sessions as it takes.
         Full = 3,
+        /// The credential, or the capability, is not good for this.
+        Unauthorized = 4,
     }
 }
 

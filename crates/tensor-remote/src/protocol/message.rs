@@ -3,7 +3,8 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tensor_ir::{
-    Answer, DType, Dims, Error, Instruction, Query, Request, Result, TensorId, wire_enum,
+    Answer, Capability, DType, Dims, Error, Instruction, Query, Request, Result, TensorId, Ticket,
+    wire_enum,
 };
 
 use super::{encode, violation};
@@ -33,6 +34,20 @@ wire_enum! {
         Data { request: u64, len: u32 } = 7,
         /// The end of a query.
         Done { request: u64, answer: Result<Answer> } = 8,
+        /// Pins the bytes of tensor `id` under `capability`.
+        Export { id: TensorId, capability: Capability } = 9,
+        /// Lets go of what an `Export` has pinned.
+        Release { capability: Capability } = 10,
+        /// [`Request::Import`], which ends with a `Done`. The server fetches by the `ticket` if
+        /// there is one and it can; or else, from the client, under the
+        /// capability `through_client`.
+        Import { request: u64, id: TensorId, dims: Dims, dtype: DType, ticket: Option<Ticket>, through_client: Option<Capability> } = 11,
+        /// Asks for `len` pinned bytes from `offset`, under a number that the answer repeats.
+        Fetch { fetch: u64, capability: Capability, offset: u64, len: u32 } = 12,
+        /// The bytes that a `Fetch` asked for.
+        Chunk { fetch: u64, len: u32 } = 13,
+        /// Why a `Fetch` gets none.
+        NoChunk { fetch: u64, cause: Error } = 14,
     }
 }
 
@@ -40,9 +55,10 @@ impl Message {
     /// The length of the raw frame that follows, if one does.
     pub fn payload_len(&self) -> Option<usize> {
         match self {
-            Self::Create { len, .. } | Self::Write { len, .. } | Self::Data { len, .. } => {
-                Some(*len as usize)
-            }
+            Self::Create { len, .. }
+            | Self::Write { len, .. }
+            | Self::Data { len, .. }
+            | Self::Chunk { len, .. } => Some(*len as usize),
             _ => None,
         }
     }
@@ -52,10 +68,17 @@ impl Message {
         matches!(self, Self::Ack | Self::Close { .. })
     }
 
+    /// Whether this belongs to a fetch. Such a message takes no credit, and passes those that wait
+    /// for some: they may be waiting for the very bytes that it brings.
+    pub fn is_transfer(&self) -> bool {
+        matches!(self, Self::Fetch { .. } | Self::Chunk { .. } | Self::NoChunk { .. })
+    }
+
     /// The credit that this takes: the [`Request::cost`] of what it stands for.
     pub fn cost(&self) -> u64 {
         match self {
-            _ if self.is_control() => 0,
+            _ if self.is_control() || self.is_transfer() => 0,
+            Self::Import { .. } => Request::BASE_COST + Request::IMPORT_COST,
             Self::Execute { batch } => {
                 Request::BASE_COST + batch.iter().map(Instruction::cost).sum::<u64>()
             }
@@ -105,7 +128,11 @@ impl Head {
                 Err(violation("a chunk is too long"))
             }
             // Its cost would not cover the memory that such a shape takes in the queue.
-            Message::Create { dims, .. } | Message::Empty { dims, .. } if dims.len() > 32 => {
+            Message::Create { dims, .. }
+            | Message::Empty { dims, .. }
+            | Message::Import { dims, .. }
+                if dims.len() > 32 =>
+            {
                 Err(violation("a shape is too long"))
             }
             message if (bytes.len() as u64) > message.cost() + 4096 => {
@@ -127,7 +154,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
-        fn whatever_decodes_encodes_to_the_same_message(tag in 0u8..10, body in prop::collection::vec(0u8..6, 0..10)) {
+        fn whatever_decodes_encodes_to_the_same_message(tag in 0u8..16, body in prop::collection::vec(0u8..6, 0..10)) {
             if let Ok(head) = Head::decode(&[&[1, 0, 0, tag], &body[..]].concat()) {
                 prop_assert_eq!(Head::decode(&head.encode()).unwrap(), head);
             }

@@ -68,3 +68,7 @@ pub fn spawn(task: impl Future<Output = ()> + 'static) -> Result<()> {
 pub fn unconstrained(mut work: impl FnMut()) {
     work();
 }
+
+/// A page does not wait for its links when it closes.
+#[cfg(feature = "runtime")]
+pub fn delay_exit() -> impl Send {}

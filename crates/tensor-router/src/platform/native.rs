@@ -139,3 +139,29 @@ pub fn unconstrained(mut work: impl FnMut()) {
     let _ =
         pin!(tokio::task::coop::unconstrained(once)).poll(&mut Context::from_waker(Waker::noop()));
 }
+
+/// While the result lives, a process that exits waits for it, for up to a second.
+///
+/// QUIC runs in this process, so a goodbye that has not left by then never does, and the server
+/// would hold the session's memory until the link timed out.
+#[cfg(feature = "runtime")]
+#[allow(unsafe_code, reason = "the standard library has no hook for the process's exit")]
+pub fn delay_exit() -> impl Send {
+    use std::sync::LazyLock;
+
+    // SAFETY: this is the signature that C gives `atexit`, which is sound for any such function.
+    unsafe extern "C" {
+        safe fn atexit(callback: extern "C" fn()) -> std::ffi::c_int;
+    }
+    extern "C" fn wait() {
+        let start = Instant::now();
+        while Arc::strong_count(&HELD) > 1 && start.elapsed() < Duration::from_secs(1) {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+    static HELD: LazyLock<Arc<()>> = LazyLock::new(|| {
+        atexit(wait);
+        Arc::default()
+    });
+    HELD.clone()
+}

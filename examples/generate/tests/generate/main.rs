@@ -5,6 +5,7 @@ mod bad_input;
 mod hub;
 mod memory;
 mod reference;
+mod split;
 mod tiny;
 
 use std::path::{Path, PathBuf};

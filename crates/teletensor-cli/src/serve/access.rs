@@ -1,0 +1,95 @@
+//! The flags that say who gets in, and whom the server may dial.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use teletensor::{Credential, PeerPolicy, RemoteServer, TokenAuthorizer};
+
+use super::home;
+
+#[derive(clap::Args)]
+pub struct Access {
+    /// A file whose lines are `TOKEN`, `NAME TOKEN` or `NAME TOKEN devices=0,2`
+    /// [default: TELETENSOR_TOKEN; without that, a server that other machines can reach makes one]
+    #[arg(long, value_name = "FILE", env = "TELETENSOR_TOKEN_FILE")]
+    token_file: Option<PathBuf>,
+    /// Let in anyone who can reach the server, without a token
+    #[arg(long, conflicts_with = "token_file")]
+    open: bool,
+    /// A web origin whose pages may connect, such as https://example.org; repeat it for more
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<String>,
+    /// The servers that this one may dial to fetch a client's tensor: any, none, or device strings
+    #[arg(long, value_name = "any|none|SPEC,…", value_delimiter = ',', default_value = "any")]
+    peers: Vec<String>,
+}
+
+/// A token that the server has made for itself, and the file that keeps it.
+pub struct MadeToken(Credential, PathBuf);
+
+impl Access {
+    /// The server with its rules. One that is `exposed` to other machines gets a token in any case.
+    pub fn configure(
+        &self,
+        mut server: RemoteServer,
+        exposed: bool,
+    ) -> Result<(RemoteServer, Option<MadeToken>)> {
+        for origin in &self.allow_origin {
+            let host = origin.split_once("://").map(|(_, host)| host.trim_end_matches('/'));
+            let is_origin = host.is_some_and(|host| !host.is_empty() && !host.contains(['/', '*']));
+            ensure!(
+                is_origin,
+                "--allow-origin {origin:?} is no origin; write a scheme and a host, such as https://example.org"
+            );
+            server = server.with_origin(origin);
+        }
+        server = server.with_peers(match &self.peers[..] {
+            [word] if word == "any" => PeerPolicy::any(),
+            [word] if word == "none" => PeerPolicy::none(),
+            listed => PeerPolicy::only(listed).context("--peers")?,
+        });
+        let given = std::env::var("TELETENSOR_TOKEN")
+            .ok()
+            .map(|token| token.trim().to_owned())
+            .filter(|token| !token.is_empty());
+        Ok(match (&self.token_file, given) {
+            _ if self.open => (server, None),
+            (Some(path), _) => (server.with_authorizer(TokenAuthorizer::from_file(path)?), None),
+            (None, Some(token)) => (server.with_authorizer(TokenAuthorizer::new(token)), None),
+            (None, None) if exposed => {
+                let path = home::file("token")?;
+                let token = Credential::load_or_create(&path)?;
+                (
+                    server.with_authorizer(TokenAuthorizer::new(token.clone())),
+                    Some(MadeToken(token, path)),
+                )
+            }
+            (None, None) => (server, None),
+        })
+    }
+}
+
+impl MadeToken {
+    /// For each device string, a line to paste on another machine.
+    pub fn how_to_connect<'a>(&self, strings: impl Iterator<Item = &'a String>) -> String {
+        let Self(token, path) = self;
+        // Under systemd, standard output is a log.
+        if std::env::var_os("JOURNAL_STREAM").is_some()
+            && !std::io::IsTerminal::is_terminal(&std::io::stdout())
+        {
+            return format!("Clients need the token in {}.\n", path.display());
+        }
+        let token = String::from_utf8_lossy(token.expose());
+        let line = |string: &String| {
+            let features = if string.starts_with("iroh") { " --features remote-iroh" } else { "" };
+            format!(
+                "  TELETENSOR_TOKEN={token} TELETENSOR_DEVICE='{string}' cargo run --release -p generate{features}\n"
+            )
+        };
+        format!(
+            "\nClients need the token that {} keeps. On another machine, paste:\n{}",
+            path.display(),
+            String::from_iter(strings.map(line))
+        )
+    }
+}

@@ -1,0 +1,98 @@
+//! The flags that say how a server is reached.
+
+use std::fs::File;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use teletensor::{IrohIdentity, IrohRelays, IrohTransport, RemoteServer, TlsCertificate};
+
+use super::home;
+
+#[derive(clap::Args)]
+pub struct Transports {
+    /// Where to take WebSocket links; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", default_value = RemoteServer::DEFAULT_ADDRESS)]
+    listen: String,
+    /// Speak wss://, with a self-signed certificate that the printed device string pins
+    #[arg(long)]
+    tls: bool,
+    /// Speak wss://, with this PEM certificate chain
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The PEM private key of --tls-cert
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Serve over Iroh too
+    #[arg(long)]
+    iroh: bool,
+    /// The UDP address for Iroh [default: every interface]
+    #[arg(long, value_name = "ADDR", requires = "iroh")]
+    iroh_listen: Option<SocketAddr>,
+    /// The relays for Iroh [default: public]
+    #[arg(long, value_name = "public|disabled|URL", requires = "iroh")]
+    relays: Option<IrohRelays>,
+    /// Take Iroh links through a relay only
+    #[arg(long, requires = "iroh", conflicts_with = "iroh_listen")]
+    relay_only: bool,
+    /// The file of the Iroh key; it is made if it is missing [default: in TELETENSOR_HOME]
+    #[arg(long, value_name = "FILE", requires = "iroh")]
+    identity: Option<PathBuf>,
+}
+
+impl Transports {
+    /// The server with its transports, and the lock on a default identity.
+    pub fn configure(&self, server: RemoteServer) -> Result<(RemoteServer, Option<File>)> {
+        let mut server = server.with_websocket(&self.listen);
+        if let Some((chain, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) {
+            server = server.with_tls(TlsCertificate::from_pem_files(chain, key)?);
+        } else if self.tls {
+            server = server.with_tls(TlsCertificate::load_or_create(home::file("tls.pem")?)?);
+        }
+        if !self.iroh {
+            return Ok((server, None));
+        }
+        let (path, lock) = match &self.identity {
+            Some(path) => (path.clone(), None),
+            None => home::free_identity().map(|(path, lock)| (path, Some(lock)))?,
+        };
+        let mut iroh = IrohTransport::new(IrohIdentity::load_or_create(path)?)
+            .with_relays(self.relays.clone().unwrap_or_default());
+        if let Some(address) = self.iroh_listen {
+            iroh = iroh.with_address(address);
+        }
+        Ok((server.with_iroh(if self.relay_only { iroh.relay_only() } else { iroh }), lock))
+    }
+
+    /// An address that does not resolve counts as loopback, since nothing will listen on it.
+    fn websocket_is_exposed(&self) -> bool {
+        self.listen
+            .to_socket_addrs()
+            .is_ok_and(|mut all| all.any(|address| !address.ip().is_loopback()))
+    }
+
+    fn iroh_is_exposed(&self) -> bool {
+        self.iroh
+            && !(self.relays == Some(IrohRelays::Disabled)
+                && self.iroh_listen.is_some_and(|it| it.ip().is_loopback()))
+    }
+
+    /// Whether another machine may reach the server. Through any relay, one may.
+    pub fn reach_beyond_loopback(&self) -> bool {
+        self.websocket_is_exposed() || self.iroh_is_exposed()
+    }
+
+    /// Those of the server's device `strings` that another machine can use.
+    pub fn for_other_machines<'a>(
+        &self,
+        strings: &'a [String],
+    ) -> impl Iterator<Item = &'a String> {
+        strings.iter().filter(|string| {
+            if string.starts_with("iroh") {
+                self.iroh_is_exposed()
+            } else {
+                self.websocket_is_exposed()
+            }
+        })
+    }
+}

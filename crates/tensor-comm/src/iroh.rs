@@ -1,0 +1,26 @@
+//! Links over Iroh: QUIC to a public key, straight or through a relay. A link is one connection
+//! with one stream.
+
+mod endpoint;
+mod framing;
+mod host;
+mod listener;
+mod relays;
+
+pub use ::iroh::{Endpoint, EndpointAddr, EndpointId, RelayUrl, SecretKey};
+pub use endpoint::{Sockets, bind};
+pub use host::IrohHost;
+pub use listener::IrohProtocol;
+pub use relays::{InvalidRelays, IrohRelays};
+
+/// The protocol name under which a server takes links on an Iroh router.
+pub const IROH_ALPN: &[u8] = b"teletensor";
+
+/// An error with its causes, which Iroh's own messages leave out.
+fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut causes: Vec<_> = std::iter::successors(Some(error), |error| error.source())
+        .map(ToString::to_string)
+        .collect();
+    causes.dedup();
+    causes.join(": ")
+}

@@ -1,0 +1,74 @@
+//! Makes endpoints that contact only what they were told to.
+
+use std::io;
+use std::net::SocketAddr;
+
+use iroh::endpoint::{PortmapperConfig, QuicTransportConfig, presets};
+use iroh::{Endpoint, RelayMode, SecretKey};
+
+use super::{IrohRelays, explain};
+
+/// What a peer may send ahead. Iroh's default of 1.25 MB would hold a stream to 25 MB/s over a
+/// round trip of 50 ms.
+pub(super) const WINDOW: u32 = 16 << 20;
+/// What it may send ahead before it is trusted.
+const FIRST_WINDOW: u32 = 8 << 10;
+
+/// An endpoint's UDP sockets.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Sockets {
+    /// On every interface, at any port.
+    Any,
+    /// At these addresses. With none, all traffic takes a relay.
+    At(Vec<SocketAddr>),
+}
+
+/// Makes an endpoint. One for a server has its `identity`; one without takes no links.
+pub async fn bind(
+    identity: Option<SecretKey>,
+    sockets: &Sockets,
+    relays: &IrohRelays,
+) -> io::Result<Endpoint> {
+    let mut builder = match (relays, &identity) {
+        (IrohRelays::Public, Some(_)) => Endpoint::builder(presets::N0),
+        // A client looks servers up, and has no need to be found itself.
+        (IrohRelays::Public, None) => Endpoint::builder(presets::Minimal)
+            .address_lookup(iroh::address_lookup::DnsAddressLookup::n0_dns())
+            .relay_mode(RelayMode::Default),
+        (IrohRelays::Private(urls), _) => {
+            Endpoint::builder(presets::Minimal).relay_mode(RelayMode::custom(urls.clone()))
+        }
+        (IrohRelays::Disabled, _) => {
+            Endpoint::builder(presets::Minimal).relay_mode(RelayMode::Disabled)
+        }
+    };
+    // Asking the router for a port helps only where there is a NAT to cross.
+    if relays.are_loopback()
+        || matches!(sockets, Sockets::At(all) if all.iter().all(|it| it.ip().is_loopback()))
+    {
+        builder = builder.portmapper_config(PortmapperConfig::Disabled);
+    }
+    if let Sockets::At(addresses) = sockets {
+        builder = builder.clear_ip_transports();
+        for address in addresses {
+            builder = builder.bind_addr(*address).map_err(io::Error::other)?;
+        }
+    }
+    // Segmentation offload stalls some links (iroh 4555).
+    let transport = QuicTransportConfig::builder()
+        .max_concurrent_bidi_streams(u32::from(identity.is_some()).into())
+        .max_concurrent_uni_streams(0u32.into())
+        .datagram_receive_buffer_size(None)
+        .receive_window(FIRST_WINDOW.into())
+        .stream_receive_window(WINDOW.into())
+        .send_window(WINDOW.into())
+        .enable_segmentation_offload(false);
+    if let Some(key) = identity {
+        builder = builder.secret_key(key);
+    }
+    builder
+        .transport_config(transport.build())
+        .bind()
+        .await
+        .map_err(|e| io::Error::other(explain(&e)))
+}

@@ -1,0 +1,108 @@
+//! Frames on a QUIC stream: each is its length, as four little-endian bytes, and then its bytes.
+
+use std::io;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use iroh::TransportAddr;
+use iroh::endpoint::{Connection, RecvStream, SendStream};
+
+use super::endpoint::WINDOW;
+use crate::byte_stream::{Outgoing, Reader, Writer};
+use crate::link::too_long;
+use crate::{FrameSink, FrameSource, Link, LinkPath, Peer};
+
+/// A link on `streams`, which holds `endpoint` for as long as it lives.
+pub fn link(
+    connection: Connection,
+    (sender, receiver): (SendStream, RecvStream),
+    endpoint: Arc<dyn Send + Sync>,
+) -> Link {
+    Link {
+        peer: Peer::Iroh(connection.remote_id()),
+        sink: Box::new(Sink {
+            writer: Writer::new(sender),
+            connection: connection.clone(),
+            _endpoint: endpoint,
+        }),
+        source: Box::new(Source {
+            reader: Reader::new(receiver),
+            connection,
+            len: None,
+            frame: Vec::new(),
+        }),
+    }
+}
+
+struct Sink {
+    writer: Writer<SendStream>,
+    connection: Connection,
+    _endpoint: Arc<dyn Send + Sync>,
+}
+
+impl FrameSink for Sink {
+    fn push(&mut self, body: Bytes) {
+        let mut header = [0; 14];
+        header[..4].copy_from_slice(&(body.len() as u32).to_le_bytes());
+        self.writer.push(Outgoing { header, header_len: 4, body, mask: None });
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.writer.poll_flush(cx)
+    }
+
+    fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.writer.poll_close(cx)
+    }
+
+    fn path(&self) -> Option<LinkPath> {
+        match self.connection.paths().iter().find(|path| path.is_selected())?.remote_addr() {
+            TransportAddr::Ip(address) => Some(LinkPath::Direct(*address)),
+            TransportAddr::Relay(url) => Some(LinkPath::Relayed(url.to_string())),
+            _ => None,
+        }
+    }
+}
+
+struct Source {
+    reader: Reader<RecvStream>,
+    connection: Connection,
+    /// The length of the frame that is being read.
+    len: Option<usize>,
+    frame: Vec<u8>,
+}
+
+impl FrameSource for Source {
+    fn poll_frame(
+        &mut self,
+        cx: &mut Context<'_>,
+        limit: usize,
+    ) -> Poll<io::Result<Option<Bytes>>> {
+        loop {
+            if let Some(len) = self.len {
+                ready!(self.reader.poll_fill(cx, &mut self.frame, len))?;
+                self.len = None;
+                return Poll::Ready(Ok(Some(self.reader.finish(std::mem::take(&mut self.frame)))));
+            }
+            match self
+                .reader
+                .ahead()
+                .first_chunk()
+                .map(|header| u32::from_le_bytes(*header) as usize)
+            {
+                Some(len) if len > limit => return Poll::Ready(Err(too_long(len as u64, limit))),
+                Some(len) => {
+                    self.reader.consume(4);
+                    self.len = Some(len);
+                }
+                None if ready!(self.reader.poll_more(cx))? => {}
+                None => return Poll::Ready(Ok(None)),
+            }
+        }
+    }
+
+    fn trust(&mut self) {
+        self.connection.set_receive_window(WINDOW.into());
+    }
+}

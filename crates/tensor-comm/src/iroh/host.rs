@@ -1,0 +1,206 @@
+//! A server as an Iroh client knows it, and dialling it.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, LazyLock, Weak};
+use std::{fmt, str::FromStr};
+
+use iroh::endpoint::{ConnectError, ConnectWithOptsError};
+use iroh::{Endpoint, EndpointAddr, EndpointId, TransportAddr};
+use iroh_tickets::endpoint::EndpointTicket;
+use parking_lot::Mutex;
+
+use super::{IROH_ALPN, IrohRelays, Sockets, bind, explain, framing};
+use crate::link::unreachable;
+use crate::{Connector, DialRule, Link, LinkError, Opening};
+
+/// An Iroh server: its id, what is known of its addresses, and how to reach them.
+///
+/// It converts from an [`EndpointId`] or an [`EndpointAddr`]. It parses from `iroh://TICKET` or
+/// `iroh://ID`, and displays as the first.
+#[derive(Clone, Debug)]
+pub struct IrohHost {
+    server: EndpointAddr,
+    relays: Option<IrohRelays>,
+    endpoint: Option<Endpoint>,
+}
+
+impl IrohHost {
+    /// The server with this id or address.
+    pub fn new(server: impl Into<EndpointAddr>) -> Self {
+        Self { server: server.into(), relays: None, endpoint: None }
+    }
+
+    /// Uses these relays. By default they are those that the address names, and the public ones
+    /// only if nothing but the id is known.
+    pub fn with_relays(mut self, relays: IrohRelays) -> Self {
+        match &relays {
+            IrohRelays::Private(urls) => {
+                self.server.addrs.extend(urls.iter().cloned().map(TransportAddr::Relay))
+            }
+            IrohRelays::Disabled => self.server.addrs.retain(|address| !address.is_relay()),
+            IrohRelays::Public => {}
+        }
+        Self { relays: Some(relays), ..self }
+    }
+
+    /// Adds an address at which the server may be reached directly.
+    pub fn with_direct_address(self, address: SocketAddr) -> Self {
+        Self { server: self.server.with_ip_addr(address), ..self }
+    }
+
+    /// Dials from the application's own endpoint, with its relays and its settings.
+    ///
+    /// That endpoint's runtime has to keep running. If it is a current-thread runtime, use the
+    /// async calls on its thread: a blocking one stops the endpoint, and fails when it times out.
+    pub fn with_endpoint(self, endpoint: Endpoint) -> Self {
+        Self { endpoint: Some(endpoint), ..self }
+    }
+
+    /// The server's id.
+    pub fn id(&self) -> EndpointId {
+        self.server.id
+    }
+
+    /// What tells apart hosts that display alike.
+    #[doc(hidden)]
+    pub fn dialling(&self) -> String {
+        format!("{:?} {:?}", self.relays, self.endpoint.as_ref().map(Endpoint::id))
+    }
+
+    /// Whether it dials from the application's endpoint.
+    #[doc(hidden)]
+    pub fn has_endpoint(&self) -> bool {
+        self.endpoint.is_some()
+    }
+
+    async fn dial(mut self, rule: DialRule) -> Result<Link, LinkError> {
+        let none_known = || {
+            LinkError::NoAddress(
+                "it has no direct address that may be dialled, and no relay".into(),
+            )
+        };
+        let only_id = self.server.is_empty();
+        self.server
+            .addrs
+            .retain(|address| !matches!(address, TransportAddr::Ip(ip) if !rule.allows(ip.ip())));
+        if rule != DialRule::Any {
+            for url in self.server.relay_urls() {
+                rule.resolve(url.host_str().unwrap_or_default(), 0).await?;
+            }
+        }
+        let (endpoint, held): (_, Arc<dyn Send + Sync>) = match (self.endpoint, self.relays) {
+            (Some(endpoint), _) => (endpoint.clone(), Arc::new(endpoint)),
+            (None, relays) => {
+                let named = || IrohRelays::for_server(self.server.relay_urls().cloned().collect());
+                let relays =
+                    relays.unwrap_or_else(|| if only_id { IrohRelays::Public } else { named() });
+                if self.server.is_empty() && relays != IrohRelays::Public {
+                    return Err(none_known());
+                }
+                let own = Own::for_server(&self.server, relays).await?;
+                (own.0.clone(), own)
+            }
+        };
+        let connection =
+            endpoint.connect(self.server, IROH_ALPN).await.map_err(|error| match error {
+                ConnectError::Connect {
+                    source: ConnectWithOptsError::NoAddress { .. }, ..
+                } => LinkError::NoAddress(explain(&error)),
+                _ => unreachable(explain(&error)),
+            })?;
+        let streams = connection.open_bi().await.map_err(unreachable)?;
+        let mut link = framing::link(connection, streams, held);
+        link.source.trust();
+        Ok(link)
+    }
+}
+
+/// An endpoint of the library's own. The links to one server share it, and the last closes it.
+struct Own(Endpoint, tokio::runtime::Handle);
+
+impl Own {
+    async fn for_server(server: &EndpointAddr, relays: IrohRelays) -> Result<Arc<Self>, LinkError> {
+        type Shared = HashMap<(EndpointAddr, IrohRelays), Weak<Own>>;
+        static SHARED: LazyLock<Mutex<Shared>> = LazyLock::new(Mutex::default);
+
+        let key = (server.clone(), relays);
+        if let Some(own) = SHARED.lock().get(&key).and_then(Weak::upgrade) {
+            return Ok(own);
+        }
+        // For a server on this machine, no other interface is touched.
+        let sockets = match key.1.are_loopback()
+            && server.ip_addrs().all(|address| address.ip().is_loopback())
+        {
+            true if server.ip_addrs().any(SocketAddr::is_ipv6) => {
+                Sockets::At(vec![(IpAddr::from(Ipv6Addr::LOCALHOST), 0).into()])
+            }
+            true => Sockets::At(vec![(Ipv4Addr::LOCALHOST, 0).into()]),
+            false => Sockets::Any,
+        };
+        let endpoint = bind(None, &sockets, &key.1).await.map_err(unreachable)?;
+        let own = Arc::new(Self(endpoint, tokio::runtime::Handle::current()));
+        let mut shared = SHARED.lock();
+        shared.retain(|_, own| own.strong_count() > 0);
+        shared.insert(key, Arc::downgrade(&own));
+        Ok(own)
+    }
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        let endpoint = self.0.clone();
+        self.1.spawn(async move { endpoint.close().await });
+    }
+}
+
+impl Connector for IrohHost {
+    fn connect(&self, rule: DialRule) -> Opening {
+        Box::pin(self.clone().dial(rule))
+    }
+}
+
+impl From<EndpointId> for IrohHost {
+    fn from(id: EndpointId) -> Self {
+        Self::new(id)
+    }
+}
+
+impl From<EndpointAddr> for IrohHost {
+    fn from(address: EndpointAddr) -> Self {
+        Self::new(address)
+    }
+}
+
+impl FromStr for IrohHost {
+    /// What is wrong.
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let ticket = text
+            .trim()
+            .rsplit("://")
+            .next()
+            .unwrap_or_default()
+            .trim_end_matches('/')
+            .to_ascii_lowercase();
+        if let Ok(id) = ticket.parse::<EndpointId>() {
+            return Ok(id.into());
+        } else if !ticket.starts_with("endpoint") {
+            return Err("it is no endpoint id, and a ticket starts with \"endpoint\"".into());
+        } else if let Some((at, c)) =
+            (1..).zip(ticket.chars()).find(|(_, c)| !matches!(c, 'a'..='z' | '2'..='7'))
+        {
+            return Err(format!("character {at} of the ticket, {c:?}, is none that a ticket has"));
+        }
+        let damaged =
+            |e| format!("the ticket of {} characters is cut short or mistyped ({e})", ticket.len());
+        ticket.parse::<EndpointTicket>().map(Self::new).map_err(damaged)
+    }
+}
+
+impl fmt::Display for IrohHost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "iroh://{}", EndpointTicket::new(self.server.clone()))
+    }
+}

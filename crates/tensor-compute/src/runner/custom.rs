@@ -1,0 +1,54 @@
+//! Runs a custom op, between its inputs' bytes and its outputs'.
+
+use tensor_ir::{CustomCall, Error, ErrorKind, Meta, Result};
+
+use super::{Runner, guarded};
+use crate::ComputeServer;
+
+impl<S: ComputeServer> Runner<S> {
+    /// Takes the runner's inputs, which are `inputs`, and pushes outputs that are `expected`.
+    #[cold]
+    pub(super) fn call(
+        &mut self,
+        call: &CustomCall,
+        inputs: &[Meta],
+        expected: &[Meta],
+    ) -> Result<()> {
+        let differs = |who: &str, metas: &[Meta]| {
+            let list =
+                |metas: &[Meta]| metas.iter().map(Meta::to_string).collect::<Vec<_>>().join(", ");
+            Error::invalid(format!(
+                "its {who} gives ({}), and the caller expects ({})",
+                list(metas),
+                list(expected)
+            ))
+        };
+        let run = || {
+            let Some(handler) = self.backend.custom.get(&call.name).cloned() else {
+                let known: Vec<_> = self.backend.custom.keys().collect();
+                return Err(Error::new(
+                    ErrorKind::Unsupported,
+                    format!("the device has no such op, only {known:?}"),
+                ));
+            };
+            let ruled = handler.outputs(inputs, &call.arguments)?;
+            if ruled != expected {
+                return Err(differs("rule", &ruled));
+            }
+            let read = |(meta, tensor): (&Meta, S::Tensor)| Ok((*meta, self.server.read(&tensor)?));
+            let inputs =
+                inputs.iter().zip(self.inputs.drain(..)).map(read).collect::<Result<_>>()?;
+            let (made, bytes): (Vec<_>, Vec<_>) =
+                handler.run(&self.backend, inputs, &call.arguments)?.into_iter().unzip();
+            if made != expected {
+                return Err(differs("handler", &made));
+            }
+            for (meta, bytes) in made.iter().zip(bytes) {
+                let live = self.create(&meta.shape, meta.dtype, Some(&bytes))?;
+                self.outputs.push(live.tensor);
+            }
+            Ok(())
+        };
+        guarded(run).map_err(|cause| cause.context(format_args!("custom op {:?}", call.name)))
+    }
+}

@@ -1,0 +1,51 @@
+//! The short names of devices.
+
+use std::{fmt, str::FromStr};
+
+use crate::{Error, Result};
+
+/// A device of one machine, as people write it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DeviceName {
+    Cpu,
+    Wgpu(usize),
+    Cuda(usize),
+    /// On this machine a GPU's number; on a worker, a place in its list of devices.
+    Index(usize),
+}
+
+impl DeviceName {
+    #[cfg(feature = "remote")]
+    pub fn on_this_machine(self) -> Self {
+        if let Self::Index(index) = self { Self::Wgpu(index) } else { self }
+    }
+}
+
+impl FromStr for DeviceName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let name = text.trim().to_ascii_lowercase();
+        let (family, index) = name.split_once(':').unwrap_or((&name, "0"));
+        match (family, index.parse(), name.parse()) {
+            ("cpu", Ok(0), _) => Ok(Self::Cpu),
+            ("wgpu", Ok(index), _) => Ok(Self::Wgpu(index)),
+            ("cuda", Ok(index), _) => Ok(Self::Cuda(index)),
+            (_, _, Ok(index)) => Ok(Self::Index(index)),
+            _ => Err(Error::invalid(format!(
+                "{text:?} names no device; write cpu, wgpu:N, cuda:N, an index, or a server's device string"
+            ))),
+        }
+    }
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Wgpu(index) => write!(f, "wgpu:{index}"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::Index(index) => index.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Fetches over a connection, in both directions: asking for pinned bytes, and giving them out.
+//!
+//! The same three messages serve a link between two servers, and both legs of a relay.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use bytes::Bytes;
+use futures_channel::oneshot;
+use parking_lot::Mutex;
+use tensor_comm::FrameSink;
+use tensor_ir::{Capability, Error, ErrorKind, Fetch, Request, Result};
+use tensor_router::platform;
+
+use crate::connection::Connection;
+use crate::protocol::{Message, violation};
+
+/// A connection with the fetches that are under way on it.
+pub struct Exchange {
+    pub connection: Connection,
+    asked: Mutex<Asked>,
+    answering: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Asked {
+    count: u64,
+    unanswered: HashMap<u64, oneshot::Sender<Result<Bytes>>>,
+}
+
+impl Exchange {
+    pub fn new(sink: Box<dyn FrameSink>, peer_window: u64) -> Arc<Self> {
+        Arc::new(Self {
+            connection: Connection::new(sink, peer_window),
+            asked: Mutex::default(),
+            answering: AtomicUsize::new(0),
+        })
+    }
+
+    /// Asks the peer, now, for pinned bytes.
+    pub fn fetch(self: &Arc<Self>, capability: Capability, offset: u64, len: u32) -> Fetch {
+        let (sender, answer) = oneshot::channel();
+        let mut asked = self.asked.lock();
+        asked.count += 1;
+        let fetch = asked.count;
+        asked.unanswered.insert(fetch, sender);
+        drop(asked);
+        self.connection.queue(Message::Fetch { fetch, capability, offset, len }, Bytes::new());
+        self.connection.flush();
+
+        let exchange = self.clone();
+        let lost = |_| Error::new(ErrorKind::SessionLost, "session lost: a fetch was dropped");
+        Box::pin(async move {
+            exchange.connection.while_open(async { answer.await.map_err(lost)? }).await
+        })
+    }
+
+    /// How many fetches were ever asked here, if all are answered.
+    #[cfg(feature = "server")]
+    pub fn settled_count(&self) -> Option<u64> {
+        let asked = self.asked.lock();
+        asked.unanswered.is_empty().then_some(asked.count)
+    }
+
+    /// Deals with a message that [`Message::is_transfer`]. `find` gives the bytes that the peer
+    /// asks for, and it may ask for `limit` chunks at once.
+    pub fn receive(
+        self: &Arc<Self>,
+        message: Message,
+        payload: Bytes,
+        limit: usize,
+        find: impl FnOnce(Capability, u64, u32) -> Fetch,
+    ) -> Result<()> {
+        let (fetch, answer) = match message {
+            Message::Chunk { fetch, .. } => (fetch, Ok(payload)),
+            Message::NoChunk { fetch, cause } => (fetch, Err(cause)),
+            Message::Fetch { fetch, capability, offset, len } if len as usize <= Request::CHUNK => {
+                if self.answering.fetch_add(1, Ordering::Relaxed)
+                    + self.connection.transfer_backlog()
+                    >= limit
+                {
+                    return Err(violation("it asked for too many chunks at once"));
+                }
+                return platform::spawn(self.clone().answer(fetch, find(capability, offset, len)));
+            }
+            _ => return Err(violation("it sent a message that has no place here")),
+        };
+        let waiter = self
+            .asked
+            .lock()
+            .unanswered
+            .remove(&fetch)
+            .ok_or_else(|| violation("it sent a chunk unasked"))?;
+        let _ = waiter.send(answer);
+        Ok(())
+    }
+
+    async fn answer(self: Arc<Self>, fetch: u64, chunk: Fetch) {
+        let (message, payload) = match self.connection.while_open(chunk).await {
+            Ok(bytes) => (Message::Chunk { fetch, len: bytes.len() as u32 }, bytes),
+            Err(cause) => (Message::NoChunk { fetch, cause }, Bytes::new()),
+        };
+        self.answering.fetch_sub(1, Ordering::Relaxed);
+        self.connection.queue(message, payload);
+        self.connection.flush();
+    }
+}
+
+/// The answer to a fetch whose capability is unknown, or no longer good.
+pub fn no_such_transfer() -> Error {
+    Error::new(ErrorKind::Connect, "the source knows no such transfer")
+}

@@ -1,0 +1,107 @@
+//! Where a server gets the bytes of a tensor that a client moves to it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::Bytes;
+use futures_channel::oneshot;
+use tensor_ir::{
+    Answer, Capability, Error, ErrorKind, Fetch, Reply, Result, Route, Source, Ticket,
+};
+use tensor_router::platform;
+
+use super::registry::Registry;
+use crate::exchange::Exchange;
+
+/// Tries the ticket, and turns to the client for good once that fails.
+#[derive(Clone)]
+pub struct Import(Arc<Ways>);
+
+struct Ways {
+    registry: Arc<Registry>,
+    client: Arc<Exchange>,
+    ticket: Option<Ticket>,
+    through_client: Option<Capability>,
+    relaying: AtomicBool,
+}
+
+impl Import {
+    pub fn new(
+        registry: Arc<Registry>,
+        client: Arc<Exchange>,
+        ticket: Option<Ticket>,
+        through_client: Option<Capability>,
+    ) -> Self {
+        Self(Arc::new(Ways {
+            registry,
+            client,
+            relaying: AtomicBool::new(ticket.is_none()),
+            ticket,
+            through_client,
+        }))
+    }
+
+    /// `reply`, made to tell the route that was taken.
+    pub fn reporting_to(&self, reply: Box<dyn Reply>) -> Box<dyn Reply> {
+        Box::new(Reporting(self.clone(), reply))
+    }
+}
+
+impl Ways {
+    async fn by_ticket(&self, ticket: &Ticket, offset: u64, len: u32) -> Result<Bytes> {
+        let Registry { id, exports, peers, settings, .. } = &*self.registry;
+        if ticket.server == *id {
+            return exports.for_bearer(ticket.capability).await?.fetch(offset, len).await;
+        }
+        peers.link(&settings.peers, ticket)?.await?.fetch(ticket.capability, offset, len).await
+    }
+
+    async fn chunk(&self, offset: u64, len: u32) -> Result<Bytes> {
+        if let Some(ticket) =
+            self.ticket.as_ref().filter(|_| !self.relaying.load(Ordering::Relaxed))
+        {
+            match self.by_ticket(ticket, offset, len).await {
+                // If the tensor itself is poisoned, the client's way gives that cause too.
+                Err(cause) if self.through_client.is_some() => {
+                    tracing::debug!(%cause, "a move goes through its client");
+                    self.relaying.store(true, Ordering::Relaxed);
+                }
+                direct => return direct,
+            }
+        }
+        let capability =
+            self.through_client.ok_or_else(|| Error::invalid("to_device: no route is allowed"))?;
+        self.client.fetch(capability, offset, len).await
+    }
+}
+
+impl Source for Import {
+    fn fetch(&self, offset: u64, len: u32) -> Fetch {
+        // As a task it goes on while the session's thread waits for an earlier chunk.
+        let (ways, (mut sender, chunk)) = (self.0.clone(), oneshot::channel());
+        let spawned = platform::spawn(async move {
+            tokio::select! {
+                fetched = ways.client.connection.while_open(ways.chunk(offset, len)) => drop(sender.send(fetched)),
+                () = sender.cancellation() => {}
+            }
+        });
+        let dropped = |_| Error::new(ErrorKind::Internal, "a fetch was dropped");
+        Box::pin(async move { spawned.and(chunk.await.map_err(dropped)?) })
+    }
+}
+
+struct Reporting(Import, Box<dyn Reply>);
+
+impl Reply for Reporting {
+    fn data(&mut self, _: Bytes) {}
+
+    fn finish(self: Box<Self>, answer: Result<Answer>) {
+        let ways = &self.0.0;
+        let route = match &ways.ticket {
+            _ if ways.relaying.load(Ordering::Relaxed) => Route::ThroughClient,
+            Some(ticket) if ticket.server == ways.registry.id => Route::InServer,
+            _ => Route::Direct,
+        };
+        self.1.finish(answer.map(|_| Answer::Moved { route }));
+    }
+}

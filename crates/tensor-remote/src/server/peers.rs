@@ -1,0 +1,134 @@
+//! Links to other servers, over which this one fetches its clients' tensors.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::Shared;
+use parking_lot::Mutex;
+use tensor_ir::{Error, ErrorKind, Result, Ticket};
+use tensor_router::platform;
+
+use crate::client::detached;
+use crate::exchange::{Exchange, no_such_transfer};
+use crate::protocol::{Purpose, Verdict, WINDOW};
+use crate::{Address, ConnectError, Target};
+
+/// How long a dial may take. The move that waits for it then goes through its client.
+const DIAL_TIME: Duration = Duration::from_secs(5);
+/// How long a server that could not be reached is not tried again, so each move does not wait.
+const REST: Duration = Duration::from_secs(60);
+/// A link is closed after one to two of these without a fetch.
+const IDLE: Duration = Duration::from_secs(120);
+const MAX_LINKS: usize = 256;
+
+/// Which other servers a server may dial, to fetch a tensor that a client moves to it. A move
+/// from any other goes through the client. Link-local addresses are never dialled.
+#[derive(Clone, Debug)]
+pub struct PeerPolicy(Option<Vec<Address>>);
+
+impl PeerPolicy {
+    /// Whichever a client names.
+    pub fn any() -> Self {
+        Self(None)
+    }
+
+    /// None.
+    pub fn none() -> Self {
+        Self(Some(Vec::new()))
+    }
+
+    /// The servers with these device strings. A client has to know one by the same host and port,
+    /// or by the same endpoint id; it is then dialled as it is written here.
+    pub fn only(servers: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let addresses = servers
+            .into_iter()
+            .map(|text| Address::parse_device(text.as_ref()).map(|(address, _)| address));
+        addresses.collect::<Result<_>>().map(|list| Self(Some(list)))
+    }
+
+    fn address_for(&self, text: &str) -> Result<Address> {
+        let asked: Address = text.parse()?;
+        let Some(listed) = &self.0 else { return Ok(asked) };
+        let refused = || {
+            Error::new(
+                ErrorKind::Connect,
+                format!("its operator does not let this server dial {asked}"),
+            )
+        };
+        listed.iter().find(|address| address.same_server(&asked)).cloned().ok_or_else(refused)
+    }
+}
+
+type Dial = Shared<platform::BoxFuture<Result<Arc<Exchange>, ConnectError>>>;
+
+/// The links that are open or being opened, and those that lately failed to, with their start.
+#[derive(Default)]
+pub struct Peers(Mutex<HashMap<(String, u128), (Dial, Instant)>>);
+
+impl Peers {
+    /// A link to the server of `ticket`: the one that there is, or a new one.
+    pub fn link(&self, policy: &PeerPolicy, ticket: &Ticket) -> Result<Dial> {
+        let mut links = self.0.lock();
+        links.retain(|_, (dial, since)| match dial.clone().now_or_never() {
+            None => true,
+            Some(Ok(link)) => link.connection.has_room().is_ok(),
+            // That was about one capability, and says nothing of the next.
+            Some(Err(ConnectError::Unauthorized { .. })) => false,
+            Some(Err(_)) => since.elapsed() < REST,
+        });
+        let key = (ticket.address.clone(), ticket.server);
+        if let Some((dial, _)) = links.get(&key) {
+            return Ok(dial.clone());
+        } else if links.len() == MAX_LINKS {
+            return Err(Error::new(
+                ErrorKind::Connect,
+                format!("this server has {MAX_LINKS} links to others already"),
+            ));
+        }
+        let target = Target { address: policy.address_for(&ticket.address)?, credential: None };
+        let purpose = Purpose::Transfers { server: ticket.server, capability: ticket.capability };
+        let dial = detached(open(target, purpose)).boxed().shared();
+        links.insert(key, (dial.clone(), Instant::now()));
+        Ok(dial)
+    }
+
+    pub fn close(&self, cause: &Error) {
+        let open = self
+            .0
+            .lock()
+            .drain()
+            .filter_map(|(_, (dial, _))| dial.now_or_never()?.ok())
+            .collect::<Vec<_>>();
+        open.iter().for_each(|link| link.connection.end(cause.clone()));
+    }
+}
+
+async fn open(target: Target, purpose: Purpose) -> Result<Arc<Exchange>, ConnectError> {
+    let (link, Verdict::Transfers { .. }) = target.greet(purpose, DIAL_TIME).await? else {
+        return Err(target.stranger());
+    };
+    let (exchange, mut source) = (Exchange::new(link.sink, WINDOW), link.source);
+    let shared = exchange.clone();
+    platform::spawn(async move {
+        let receive = |message, payload| shared.receive(message, payload, 0, |_, _, _| Box::pin(async { Err(no_such_transfer()) }));
+        tokio::select! {
+            _ = shared.connection.run(&mut *source, receive) => {}
+            () = idle(&shared) => shared.connection.end(Error::new(ErrorKind::SessionLost, "the link was idle")),
+        }
+        shared.connection.linger(&mut *source).await;
+    })
+    .map_err(ConnectError::invalid)?;
+    Ok(exchange)
+}
+
+async fn idle(exchange: &Exchange) {
+    loop {
+        let before = exchange.settled_count();
+        platform::sleep(IDLE).await;
+        if before.is_some() && before == exchange.settled_count() {
+            return;
+        }
+    }
+}

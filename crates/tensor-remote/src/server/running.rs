@@ -1,0 +1,98 @@
+//! A server that is taking clients, and how they reach it.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+
+use futures_channel::oneshot;
+use tensor_router::platform;
+
+use super::TlsCertificate;
+use super::registry::Registry;
+use crate::ServerStatus;
+
+/// A server that is taking clients. Dropping this stops it.
+#[must_use = "dropping it stops the server"]
+pub struct RunningServer {
+    registry: Arc<Registry>,
+    local_addr: Option<SocketAddr>,
+    device_strings: Vec<String>,
+    stop: Option<oneshot::Sender<()>>,
+    stopped: oneshot::Receiver<()>,
+}
+
+impl RunningServer {
+    pub(super) fn new(
+        registry: Arc<Registry>,
+        local_addr: Option<SocketAddr>,
+        device_strings: Vec<String>,
+        stop: oneshot::Sender<()>,
+        stopped: oneshot::Receiver<()>,
+    ) -> Self {
+        Self { registry, local_addr, device_strings, stop: Some(stop), stopped }
+    }
+
+    /// The address on which it takes WebSocket links, if it does.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.local_addr
+    }
+
+    /// For each transport, the string that a client parses into the server's first device.
+    /// WebSocket comes first.
+    pub fn device_strings(&self) -> &[String] {
+        &self.device_strings
+    }
+
+    /// Its sessions, memory and traffic.
+    pub fn status(&self) -> ServerStatus {
+        self.registry.status()
+    }
+
+    /// Ends every session, telling its client why, and blocks until they are closed.
+    pub fn shutdown(mut self) {
+        self.stop = None;
+        self.wait();
+    }
+
+    /// Blocks until a signal has stopped the server; see
+    /// [`stop_on_signal`](super::RemoteServer::stop_on_signal).
+    pub fn wait(self) {
+        let _ = platform::block_on(self.wait_async(), None, "use wait_async");
+    }
+
+    /// As [`wait`](Self::wait), without blocking. Dropping the future stops the server.
+    pub async fn wait_async(mut self) {
+        let _ = (&mut self.stopped).await;
+    }
+}
+
+impl fmt::Debug for RunningServer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RunningServer").field(&self.device_strings).finish()
+    }
+}
+
+/// The device string for a listener. One on every interface is named by a real address of this machine.
+pub fn websocket_string(mut address: SocketAddr, certificate: Option<&TlsCertificate>) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(outward_address(address.is_ipv6()).unwrap_or(Ipv4Addr::LOCALHOST.into()));
+    }
+    match certificate {
+        Some(certificate) => format!("wss://{address}?pin={}", certificate.pin()),
+        None => format!("ws://{address}"),
+    }
+}
+
+/// The address that another machine most likely reaches this one by.
+fn outward_address(ipv6: bool) -> Option<IpAddr> {
+    let for_guests = |name: &str| {
+        ["docker", "br-", "virbr", "cni", "podman"].iter().any(|start| name.starts_with(start))
+    };
+    let usable = |it: &if_addrs::Interface| {
+        !it.is_loopback() && !it.is_link_local() && (ipv6 || it.ip().is_ipv4())
+    };
+    let interfaces = if_addrs::get_if_addrs().ok()?.into_iter().filter(usable);
+    interfaces
+        .min_by_key(|it| (!it.is_oper_up(), for_guests(&it.name), it.ip().is_ipv6() != ipv6))
+        .map(|it| it.ip())
+}

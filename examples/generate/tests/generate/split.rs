@@ -1,0 +1,123 @@
+//! A model's layers, split over several servers.
+
+use language_model::{Checkpoint, Generation};
+use tensor_testkit::{Server, Transport, error_line};
+
+use crate::reference::{SMOL, cases, check};
+use crate::tiny::{expected, run};
+use crate::{fixture, generate};
+
+const MIB: u64 = 1 << 20;
+
+fn device_flags(servers: &[Server]) -> Vec<&str> {
+    servers.iter().flat_map(|server| ["--device", &server.spec]).collect()
+}
+
+#[test]
+fn three_servers_of_mixed_transports_give_the_reference_tokens() {
+    for (model, limits) in [
+        (SMOL, ["120MiB", "100MiB", "100MiB"]),
+        ("distilbert/distilgpt2", ["200MiB", "100MiB", "70MiB"]),
+    ] {
+        // No two of them could hold the weights.
+        let ways =
+            [(Transport::Wss, "first"), (Transport::Iroh, "second"), (Transport::Relay, "third")];
+        let servers: [_; 3] = std::array::from_fn(|i| {
+            Server::with_token(ways[i].0, ways[i].1, &["--memory-limit", limits[i]])
+        });
+        let tokens = tempfile::NamedTempFile::new().unwrap();
+        let lines = servers
+            .iter()
+            .zip(ways)
+            .map(|(server, (_, token))| format!("{} {token}\n", server.spec));
+        std::fs::write(&tokens, String::from_iter(lines)).unwrap();
+
+        let Some(case) = cases(model).pop() else { continue };
+        let report = check(
+            &case,
+            &[&device_flags(&servers)[..], &["--token-file", tokens.path().to_str().unwrap()]]
+                .concat(),
+        );
+        let count = |field: &str| report[field].as_u64().unwrap();
+        let steps = case["token_ids"].as_array().unwrap().len() as u64;
+        assert!(
+            count("moves_between_servers") >= 3 * steps && count("moves_through_client") == 0,
+            "{report}"
+        );
+        // Less than one token's activations came back for each step.
+        assert!(count("bytes_received") < 200 * steps + 2000, "{report}");
+        let weights = language_model::locate(model)
+            .unwrap()
+            .join("model.safetensors")
+            .metadata()
+            .unwrap()
+            .len();
+        assert!(count("bytes_sent") < weights + 2 * MIB, "no weight went to two servers");
+    }
+}
+
+#[test]
+fn each_server_holds_only_its_share() {
+    let servers = [(); 3].map(|()| Server::start(Transport::Ws, &[]));
+    let devices = servers.each_ref().map(Server::connect);
+    let open = || Checkpoint::open(&fixture("llama3")).unwrap();
+    let generation =
+        Generation { prompt: &[5], max_tokens: 1, context: 128, temperature: 0.0, stop: &[] };
+    let held = |split: &[f64]| {
+        let shares = language_model::split(&open(), &generation, &devices, split).unwrap();
+        let _model = open().load_split(&shares).unwrap();
+        devices.each_ref().map(|device| device.memory().unwrap().used)
+    };
+    let ([whole, ..], [first, second, third], [ends, _, two_layers]) =
+        (held(&[1., 0., 0.]), held(&[1., 1., 1.]), held(&[0., 1., 2.]));
+    let layer = two_layers - third;
+    assert_eq!((first, second, whole), (ends + layer, third, ends + 3 * layer));
+    // Besides its layer, a server has only the rotary frequencies.
+    assert!(third - layer < 100, "{third} bytes for a layer of {layer}");
+}
+
+#[test]
+fn any_split_gives_the_same_tokens() {
+    let servers = [(); 2].map(|()| Server::start(Transport::Ws, &[]));
+    for (name, split) in [("llama3", "0,1"), ("llama3", "2,1"), ("qwen2", "1,0"), ("gpt2", "1,1")] {
+        let flags =
+            [&device_flags(&servers)[..], &["--split", split, "--max-tokens", "12"]].concat();
+        assert_eq!(run(name, &fixture(name), &flags)["token_ids"], expected(name)["token_ids"]);
+    }
+}
+
+#[test]
+fn what_cannot_fit_is_refused_before_anything_is_uploaded() {
+    let servers =
+        ["64MiB", "1KiB"].map(|limit| Server::start(Transport::Ws, &["--memory-limit", limit]));
+    let cases: [(&[Server], &[&str], &str); 6] = [
+        (&servers[1..], &[], "the model does not fit"),
+        (&servers, &["--split", "1,1"], "may allocate 1.00 KiB"),
+        (&servers, &["--split", "1,1,1"], "--split has 3 numbers, for 2 devices"),
+        (&servers, &["--context", "129"], "past the model's own, 128"),
+        (&servers, &["--context", "5"], "the context of 5"),
+        (&servers, &["--device", &servers[0].spec], "given twice"),
+    ];
+    for (servers, flags, words) in cases {
+        let line = error_line(
+            &generate(fixture("llama3"), &device_flags(servers))
+                .args(flags)
+                .args(["--prompt", "x"])
+                .output()
+                .unwrap(),
+        );
+        assert!(line.contains(words), "{line}");
+    }
+    assert!(
+        servers
+            .iter()
+            .map(Server::status)
+            .all(|status| status.ops == 0 && status.bytes_received < 1000)
+    );
+    // By itself, it leaves out the server that has no room.
+    let flags = [&device_flags(&servers)[..], &["--max-tokens", "12"]].concat();
+    assert_eq!(
+        run("llama3", &fixture("llama3"), &flags)["token_ids"],
+        expected("llama3")["token_ids"]
+    );
+}
