@@ -65,6 +65,7 @@ impl Arguments {
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let log = tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
+        .with_ansi(false)
         .with_target(false)
         .log_internal_errors(false);
     log.finish().with(Targets::new().with_target("tensor_remote", Level::INFO)).init();
@@ -74,7 +75,8 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let devices = specs.iter().map(|spec| arguments.device(spec)).collect::<Result<Vec<_>>>()?;
     let server =
         RemoteServer::new(&devices).with_max_sessions(arguments.max_sessions).stop_on_signal();
-    let (server, _identity_lock) = arguments.transports.configure(server)?;
+    let (server, _identity_lock) =
+        arguments.transports.configure(server, arguments.name.as_deref())?;
     let (server, made_token) =
         arguments.access.configure(server, arguments.transports.reach_beyond_loopback())?;
     let server = server.start()?;

@@ -43,6 +43,11 @@ impl Device {
         Ok(self.0.channel().info()?.dtypes().contains(dtype))
     }
 
+    /// Whether both are sessions on one device, and so share its memory, by whatever addresses.
+    pub fn is_same_device(&self, other: &Self) -> Result<bool> {
+        Ok(self.0.channel().device_id()? == other.0.channel().device_id()?)
+    }
+
     /// Waits for all work queued so far, and reports the first failure since the last `sync`.
     pub fn sync(&self) -> Result<()> {
         self.sync_async().wait()

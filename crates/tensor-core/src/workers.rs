@@ -4,9 +4,10 @@ mod device_map;
 mod list;
 mod options;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use futures_util::future::{FutureExt, Shared, select_all};
 pub use list::Announcement;
 pub use options::{RpcOptions, TensorChannel};
 use parking_lot::Mutex;
@@ -37,8 +38,8 @@ pub struct Workers {
     workers: BTreeMap<String, Worker>,
     /// The local device that each name last stood for, to which results come back.
     locals: Mutex<BTreeMap<DeviceName, Device>>,
-    /// The moves that may still be under way, oldest first.
-    moving: Mutex<VecDeque<Pending<()>>>,
+    /// The moves that may still be under way.
+    moving: Mutex<Vec<Shared<Pending<()>>>>,
 }
 
 #[derive(Debug)]
@@ -145,21 +146,20 @@ impl Workers {
     }
 
     fn transfer(&self, tensor: &Tensor, device: &Device) -> Result<Tensor> {
-        let mut moving = self.moving.lock();
-        if moving.len() >= self.options.num_worker_threads
-            && let Some(oldest) = moving.front_mut()
-        {
+        loop {
+            let mut moving = self.moving.lock();
             // A move that has failed is over too, and its own result says why.
-            let _ = platform::block_on(
-                oldest.without_timeout(),
-                self.options.rpc_timeout,
-                "send fewer tensors at once",
-            )?;
-            moving.pop_front();
+            moving.retain(|arrived| arrived.clone().now_or_never().is_none());
+            if moving.len() < self.options.num_worker_threads {
+                let (moved, arrived) = tensor.start_move(device, self.options.routes())?;
+                moving.extend(arrived.map(|it| it.without_timeout().shared()));
+                return Ok(moved);
+            }
+            let any = select_all(moving.clone());
+            drop(moving);
+            let _ =
+                platform::block_on(any, self.options.rpc_timeout, "send fewer tensors at once")?;
         }
-        let (moved, arrived) = tensor.start_move(device, self.options.routes())?;
-        moving.extend(arrived);
-        Ok(moved)
     }
 }
 

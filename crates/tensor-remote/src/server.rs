@@ -67,6 +67,7 @@ struct Opened {
     listeners: Vec<Box<dyn Listener>>,
     local_addr: Option<std::net::SocketAddr>,
     device_strings: Vec<String>,
+    peers: peers::Peers,
     /// What closes them, once the sessions are gone.
     closing: Option<BoxFuture<'static, ()>>,
 }
@@ -205,9 +206,9 @@ impl RemoteServer {
         if self.devices.as_ref().map_err(Error::clone)?.is_empty() {
             return Err(Error::invalid("a server needs at least one device"));
         }
-        let Opened { listeners, local_addr, device_strings, closing } = self.open().await?;
+        let Opened { listeners, local_addr, device_strings, peers, closing } = self.open().await?;
         let signal = self.stop_on_signal.then(signal::watch).transpose()?;
-        let registry = Arc::new(Registry::new(self.devices?, self.settings)?);
+        let registry = Arc::new(Registry::new(self.devices?, self.settings, peers)?);
 
         let ((stop, stop_asked), (stopping, stopped)) =
             (oneshot::channel::<()>(), oneshot::channel::<()>());

@@ -11,6 +11,8 @@ use crate::{Address, Credential};
 /// A line that says something. No error repeats its words, since any may be a token.
 pub(crate) struct Line<'a> {
     pub words: Vec<&'a str>,
+    /// Whether they are all that it has, without a comment or an equals sign.
+    pub is_bare: bool,
     number: usize,
     path: &'a Path,
 }
@@ -31,11 +33,12 @@ impl Line<'_> {
 /// The lines of a token file that are neither blank nor comments. There must be one.
 pub(crate) fn lines<'a>(path: &'a Path, text: &'a str) -> Result<Vec<Line<'a>>> {
     let line = |(number, line): (usize, &'a str)| {
-        let words = line
+        // A token may start with `#`, so after other words only one by itself starts a comment.
+        let said = line
             .split_whitespace()
-            .take_while(|word| !word.starts_with('#'))
-            .filter(|word| *word != "=");
-        Line { words: words.collect(), number, path }
+            .take_while(|word| *word != "#" && !line.trim_start().starts_with('#'));
+        let words: Vec<_> = said.filter(|word| *word != "=").collect();
+        Line { is_bare: words.len() == line.split_whitespace().count(), words, number, path }
     };
     let lines: Vec<_> =
         (1..).zip(text.lines()).map(line).filter(|line| !line.words.is_empty()).collect();

@@ -14,6 +14,11 @@ pub trait RunnerChannel: Any + Display + Send + Sync {
     /// What the device is and runs. A channel that connects on first use blocks here to do so.
     fn info(&self) -> Result<&DeviceInfo>;
 
+    /// What every session on this device has in common, and no other.
+    fn device_id(&self) -> Result<(u128, usize)> {
+        Ok((0, std::ptr::from_ref(self.info()?).addr()))
+    }
+
     /// Queues `request` without waiting. If the session is gone, a query is told why.
     fn submit(&self, request: Request);
 

@@ -116,7 +116,7 @@ impl<T: Send + 'static> Pending<T> {
 
     /// The same result, for a caller that bounds its wait itself and may wait again.
     #[doc(hidden)]
-    pub fn without_timeout(&mut self) -> &mut Self {
+    pub fn without_timeout(mut self) -> Self {
         self.timeout = None;
         self
     }

@@ -16,15 +16,20 @@ pub struct DelayProxy {
 impl DelayProxy {
     /// Starts a proxy to `target`, a loopback `host:port`.
     pub fn start(target: &str, round_trip: Duration) -> std::io::Result<Self> {
-        Self::for_links(usize::MAX, target, round_trip)
+        Self::with_delays(std::iter::repeat(round_trip), target)
     }
 
-    /// Starts one that stops listening after `links`.
-    pub fn for_links(links: usize, target: &str, round_trip: Duration) -> std::io::Result<Self> {
+    /// Starts one that gives each link the next of `round_trips`, and stops listening after the last.
+    pub fn with_delays(
+        round_trips: impl IntoIterator<Item = Duration> + Send + 'static,
+        target: &str,
+    ) -> std::io::Result<Self> {
         let (listener, target) = (TcpListener::bind("127.0.0.1:0")?, target.to_owned());
         let address = listener.local_addr()?;
         thread::spawn(move || {
-            for near in listener.incoming().take(links).map_while(Result::ok) {
+            for (round_trip, near) in
+                round_trips.into_iter().zip(listener.incoming().map_while(Result::ok))
+            {
                 let _ = TcpStream::connect(&target).and_then(|far| {
                     carry(near.try_clone()?, far.try_clone()?, round_trip / 2)?;
                     carry(far, near, round_trip / 2)

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use teletensor::{DType, Device, Tensor};
+use teletensor::{DType, Pending, Tensor};
 
 use crate::{Config, Model, State};
 
@@ -63,7 +63,7 @@ impl Generation<'_> {
     pub fn run(&self, model: &Model, mut emit: impl FnMut(u32) -> Result<()>) -> Result<Generated> {
         let capacity = self.capacity(model.config())?;
         let mut state = model.start(capacity)?;
-        let mut pace = Pace::measure(model.device())?;
+        let mut pace = Pace::measure(model)?;
 
         let start = Instant::now();
         let mut next = self.choose(self.read_prompt(model, &mut state)?)?;
@@ -120,11 +120,17 @@ struct Pace {
 impl Pace {
     const WINDOW: usize = 8;
 
-    fn measure(device: &Device) -> teletensor::Result<Self> {
-        // The first sync also waits for whatever was queued before.
-        device.sync()?;
+    /// Each step has to reach every device, so the farthest sets the pace.
+    fn measure(model: &Model) -> teletensor::Result<Self> {
+        let sync = || {
+            let syncs: Vec<_> =
+                model.stages.iter().map(|stage| stage.device.sync_async()).collect();
+            syncs.into_iter().try_for_each(Pending::wait)
+        };
+        // The first also waits for whatever was queued before.
+        sync()?;
         let start = Instant::now();
-        device.sync()?;
+        sync()?;
         Ok(Self { round_trip: start.elapsed(), arrivals: VecDeque::new() })
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use indicatif::HumanBytes;
 use teletensor::Device;
 
@@ -46,10 +46,13 @@ pub fn split(
     let (layers, capacity) =
         (checkpoint.config().layers, generation.capacity(checkpoint.config())?);
     let needs = checkpoint.needs(generation.prompt.len(), capacity)?;
-    if let Some(twice) =
-        devices.iter().enumerate().find(|(index, device)| devices[..*index].contains(device))
-    {
-        bail!("{} is given twice", twice.1);
+    for (index, device) in devices.iter().enumerate() {
+        for earlier in &devices[..index] {
+            ensure!(
+                !device.is_same_device(earlier)?,
+                "one device is given twice, as {earlier} and as {device}"
+            );
+        }
     }
     let free = devices
         .iter()

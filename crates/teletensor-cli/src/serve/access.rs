@@ -9,9 +9,9 @@ use super::home;
 
 #[derive(clap::Args)]
 pub struct Access {
-    /// A file whose lines are `TOKEN`, `NAME TOKEN` or `NAME TOKEN devices=0,2`
+    /// A file that is one token, or whose lines are `NAME TOKEN` or `NAME TOKEN devices=0,2`
     /// [default: TELETENSOR_TOKEN; without that, a server that other machines can reach makes one]
-    #[arg(long, value_name = "FILE", env = "TELETENSOR_TOKEN_FILE")]
+    #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// Let in anyone who can reach the server, without a token
     #[arg(long, conflicts_with = "token_file")]
@@ -52,6 +52,11 @@ impl Access {
             .ok()
             .map(|token| token.trim().to_owned())
             .filter(|token| !token.is_empty());
+        ensure!(
+            given.as_ref().is_none_or(|token| token.len() <= Credential::MAX_LEN),
+            "TELETENSOR_TOKEN has more than {} bytes",
+            Credential::MAX_LEN
+        );
         Ok(match (&self.token_file, given) {
             _ if self.open => (server, None),
             (Some(path), _) => (server.with_authorizer(TokenAuthorizer::from_file(path)?), None),

@@ -1,9 +1,10 @@
 //! The folder in which a server keeps its token, its certificate and its Iroh key.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use teletensor::IrohIdentity;
 
 /// The file `name` in `TELETENSOR_HOME`, or else in the user's folder for settings.
 pub fn file(name: &str) -> Result<PathBuf> {
@@ -15,19 +16,22 @@ pub fn file(name: &str) -> Result<PathBuf> {
     Ok(folder.context("there is no home folder to keep keys in; set TELETENSOR_HOME")?.join(name))
 }
 
-/// The first identity file that no running server has, with the lock that says so. Two servers
-/// under one identity would take each other's place at a relay.
-pub fn free_identity() -> Result<(PathBuf, File)> {
-    for number in 1..=1000 {
-        let path =
-            file(&if number == 1 { "iroh.key".into() } else { format!("iroh-{number}.key") })?;
-        let lock = std::fs::create_dir_all(path.with_file_name(""))
-            .and_then(|()| File::create(path.with_extension("lock")));
-        let lock = lock.with_context(|| format!("cannot write beside {}", path.display()))?;
-        // Where files cannot be locked at all, the first identity serves.
-        if !matches!(lock.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
-            return Ok((path, lock));
-        }
+/// The Iroh key for the server called `name`, with the lock that says that it runs. Two servers
+/// under one key would take each other's place at a relay, so a second gets a passing one.
+pub fn identity(name: Option<String>) -> Result<(IrohIdentity, Option<File>)> {
+    let plain =
+        |name: String| name.replace(|c: char| !c.is_alphanumeric() && !"-_.".contains(c), "_");
+    let path = file(&name.map_or("iroh.key".into(), |name| format!("iroh-{}.key", plain(name))))?;
+    let identity = IrohIdentity::load_or_create(&path)?;
+    let lock = File::create(path.with_extension("lock"));
+    let lock = lock.with_context(|| format!("cannot write beside {}", path.display()))?;
+    // Where files cannot be locked at all, the key serves.
+    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        eprintln!(
+            "another server has {}, so this one's ticket ends with it; --identity keeps one",
+            path.display()
+        );
+        return Ok((IrohIdentity::generate(), None));
     }
-    bail!("every default identity is in use; give one with --identity")
+    Ok((identity, Some(lock)))
 }

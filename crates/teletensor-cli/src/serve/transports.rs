@@ -42,7 +42,11 @@ pub struct Transports {
 
 impl Transports {
     /// The server with its transports, and the lock on a default identity.
-    pub fn configure(&self, server: RemoteServer) -> Result<(RemoteServer, Option<File>)> {
+    pub fn configure(
+        &self,
+        server: RemoteServer,
+        name: Option<&str>,
+    ) -> Result<(RemoteServer, Option<File>)> {
         let mut server = server.with_websocket(&self.listen);
         if let Some((chain, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) {
             server = server.with_tls(TlsCertificate::from_pem_files(chain, key)?);
@@ -52,12 +56,14 @@ impl Transports {
         if !self.iroh {
             return Ok((server, None));
         }
-        let (path, lock) = match &self.identity {
-            Some(path) => (path.clone(), None),
-            None => home::free_identity().map(|(path, lock)| (path, Some(lock)))?,
+        // Servers on one machine differ in their ports, whichever of them starts first.
+        let port = self.listen.rsplit(':').next().filter(|port| !["0", "3000"].contains(port));
+        let (identity, lock) = match &self.identity {
+            Some(path) => (IrohIdentity::load_or_create(path)?, None),
+            None => home::identity(name.or(port).map(String::from))?,
         };
-        let mut iroh = IrohTransport::new(IrohIdentity::load_or_create(path)?)
-            .with_relays(self.relays.clone().unwrap_or_default());
+        let mut iroh =
+            IrohTransport::new(identity).with_relays(self.relays.clone().unwrap_or_default());
         if let Some(address) = self.iroh_listen {
             iroh = iroh.with_address(address);
         }

@@ -1,25 +1,28 @@
 //! Who gets in.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
 use std::process::Stdio;
 use std::sync::mpsc::channel;
+use std::time::Duration;
 
 use teletensor::{
     AccessRequest, ConnectError, DType, Device, Grant, Peer, RemoteHost, RemoteOptions,
     RemoteServer, Tensor, TokenAuthorizer, TokenFile,
 };
-use tensor_comm::Listener;
-use tensor_comm::websocket::WebSocketListener;
+use tensor_comm::iroh::IrohHost;
+use tensor_comm::websocket::{WebSocketListener, WebSocketUrl};
+use tensor_comm::{Connector, DialRule, Listener};
 use tensor_remote::protocol::{Refusal, Verdict, Versions};
 use tensor_testkit::{Server, Transport, clean_command};
 
-use crate::unchecked_peer::{message, upgraded};
+use crate::unchecked_peer::upgraded;
 use crate::{assert_fails, assert_works, file_with, spellings};
 
 tensor_testkit::on_every_transport!(
     a_missing_or_wrong_credential_is_refused_before_anything_is_allocated,
     a_token_for_some_devices_is_refused_at_init_or_on_first_use,
+    a_peer_that_is_not_let_in_gets_a_few_kib_and_a_few_seconds,
 );
 
 #[track_caller]
@@ -47,7 +50,7 @@ fn a_missing_or_wrong_credential_is_refused_before_anything_is_allocated(transpo
 }
 
 fn a_token_for_some_devices_is_refused_at_init_or_on_first_use(transport: Transport) {
-    let tokens = file_with("ada first devices=0\nbob second\n");
+    let tokens = file_with("ada first devices=0 # a guest\nbob #second\n");
     let server = Server::start(
         transport,
         &["--device", "cpu", "--device", "cpu", "--token-file", tokens.to_str().unwrap()],
@@ -56,7 +59,8 @@ fn a_token_for_some_devices_is_refused_at_init_or_on_first_use(transport: Transp
     let listed = server.host().with_credential("first").devices().unwrap();
     assert_works(&listed[0]);
     assert_fails(Tensor::ones([1], DType::F32, &listed[1]), "did not let this client in");
-    assert_works(&server.options().credential("second").device_index(1).init().unwrap());
+    assert_unauthorized(server.options().credential("bob").init());
+    assert_works(&server.options().credential("#second").device_index(1).init().unwrap());
 }
 
 #[test]
@@ -123,20 +127,24 @@ fn a_web_page_is_refused_unless_its_origin_is_allowed() {
     }
 }
 
-#[test]
-fn a_peer_that_is_not_let_in_gets_a_few_kib_and_a_few_seconds() {
-    let server = Server::with_token(Transport::Ws, "secret", &[]);
-    let mut long_hello = upgraded(&server, "").0;
-    long_hello.write_all(&message(&[0; 5000])).unwrap();
-    let (long_request, answer) = upgraded(&server, &format!("Padding: {}\r\n", "x".repeat(9000)));
-    assert!(!answer.contains("101"));
-    let silent = [TcpStream::connect(server.address()).unwrap(), upgraded(&server, "").0];
-    // Each read ends only because the server closes the link.
-    for mut link in silent.into_iter().chain([long_hello, long_request]) {
-        link.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
-        let end = link.read(&mut [0; 64]).map_err(|error| error.kind());
-        assert!(matches!(end, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{end:?}");
-    }
+fn a_peer_that_is_not_let_in_gets_a_few_kib_and_a_few_seconds(transport: Transport) {
+    let (server, runtime) =
+        (Server::with_token(transport, "secret", &[]), tokio::runtime::Runtime::new().unwrap());
+    let open = || match server.spec.parse::<WebSocketUrl>() {
+        Ok(url) => url.connect(DialRule::Any),
+        Err(_) => server.spec.parse::<IrohHost>().unwrap().connect(DialRule::Any),
+    };
+    runtime.block_on(async {
+        let (silent, mut talkative) = (open().await.unwrap(), open().await.unwrap());
+        // A handshake that fitted would be answered, if only with a refusal.
+        talkative.send(vec![0; 5000].into()).await.unwrap();
+        for mut link in [talkative, silent] {
+            let answer = tokio::time::timeout(Duration::from_secs(20), link.receive(4096)).await;
+            assert!(answer.expect("the server ends the link").is_err());
+        }
+    });
+    let long_request = upgraded(&server, &format!("Padding: {}\r\n", "x".repeat(9000))).1;
+    assert!(!long_request.contains("101"));
     assert_works(&server.connect());
 }
 
@@ -203,9 +211,13 @@ fn a_mistake_in_a_token_file_is_named_by_its_line_and_shows_no_token() {
         check(TokenFile::read(file_with(text)).unwrap_err(), words);
     }
     for (text, words) in [
-        ("ada hush devices=x\n", "line 1: write TOKEN"),
-        ("ada devices=0\n", "line 1: write TOKEN"),
-        ("ada hush more\n", "line 1: write TOKEN"),
+        ("ada hush devices=x\n", "line 1: write NAME TOKEN"),
+        ("ada devices=0\n", "line 1: write NAME TOKEN"),
+        ("ada hush more\n", "line 1: write NAME TOKEN"),
+        ("bob hush\nada\n", "line 2: write NAME TOKEN"),
+        ("ada =\n", "line 1: write NAME TOKEN"),
+        ("ada # hush\n", "line 1: write NAME TOKEN"),
+        ("ws://box:1 hush\n", "line 1: it names a server"),
         ("ada hush\nbob hush\n", "line 2: an earlier line"),
     ] {
         check(TokenAuthorizer::from_file(file_with(text)).unwrap_err(), words);

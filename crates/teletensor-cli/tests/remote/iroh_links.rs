@@ -38,6 +38,21 @@ fn one_process_serves_both_transports_and_its_ticket_outlives_a_restart() {
 }
 
 #[test]
+fn servers_of_one_home_keep_their_own_keys_whichever_starts_first() {
+    let home = tempfile::tempdir().unwrap();
+    let start = |name| {
+        let mut command = Server::command(
+            Transport::Iroh,
+            &["--name", name, "--announce", home.path().to_str().unwrap()],
+        );
+        Server::from_command(command.env("TELETENSOR_HOME", home.path()), Transport::Iroh)
+    };
+    let tickets = ["p", "q", "q"].map(start).map(|server| server.spec.clone());
+    assert!(tickets[0] != tickets[1] && tickets[1] != tickets[2]);
+    assert_eq!(start("q").spec, tickets[1]);
+}
+
+#[test]
 fn an_id_is_reached_by_the_relays_that_are_given_and_without_any_has_no_address() {
     let server = Server::start(Transport::Relay, &[]);
     let by_id = IrohHost::new(server.spec.parse::<IrohHost>().unwrap().id());
@@ -148,5 +163,13 @@ fn a_mistyped_ticket_says_what_is_wrong_and_where() {
         format!("{}0{}", &ticket[..20], &ticket[21..]).parse::<Device>(),
         "character 14 of the ticket, '0'",
     );
+    let server = Server::start(Transport::Iroh, &[]);
+    let mut address = server.spec["iroh://".len()..]
+        .parse::<iroh_tickets::endpoint::EndpointTicket>()
+        .unwrap()
+        .endpoint_addr()
+        .clone();
+    address.id = IrohIdentity::generate().id();
+    assert_fails(connect(address), "has another key, so the ticket is mistyped");
     assert_fails("iroh://box".parse::<Device>(), "a ticket starts with");
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use teletensor::{DType, Device, ErrorKind, RemoteServer, Tensor};
+use teletensor::{DType, Device, ErrorKind, RemoteOptions, RemoteServer, Tensor};
 use tensor_testkit::{DelayProxy, Server, Transport, eventually};
 
 use crate::{assert_fails, assert_works};
@@ -12,6 +12,7 @@ tensor_testkit::on_every_transport!(
     three_servers_pass_tensors_round_a_ring_both_ways_at_once,
     on_one_server_a_tensor_moves_in_process,
     a_source_that_the_destination_may_not_dial_goes_through_the_client,
+    a_source_that_the_destination_cannot_reach_goes_through_the_client,
     poison_moves_with_its_first_cause,
 );
 
@@ -104,18 +105,37 @@ fn poison_moves_with_its_first_cause(transport: Transport) {
     assert!(is_counting(&counting(3, &from).to_device(&to).unwrap()));
 }
 
-#[test]
-fn a_source_that_the_destination_cannot_reach_goes_through_the_client() {
-    let servers = [(); 2].map(|()| Server::start(Transport::Ws, &[]));
+fn a_source_that_the_destination_cannot_reach_goes_through_the_client(transport: Transport) {
+    // A server with no relay has no way to one that has nothing else, nor the other way round.
+    let apart = if transport == Transport::Iroh { Transport::Relay } else { Transport::Iroh };
+    let [source, destination] = [transport, apart].map(|transport| Server::start(transport, &[]));
     // Like a tunnel on a laptop, this address works for the client alone.
-    let tunnel = DelayProxy::for_links(1, servers[0].address(), Duration::ZERO).unwrap();
-    let (from, to) = (format!("ws://{}", tunnel.address).parse().unwrap(), servers[1].connect());
+    let tunnel =
+        DelayProxy::with_delays([Duration::ZERO], source.address()).unwrap().address.to_string();
+    let (from, to) =
+        (source.spec.replace(source.address(), &tunnel).parse().unwrap(), destination.connect());
     // More than a window of ops waits behind the move, and its bytes pass them.
     let moved = counting(10 << 20, &from).to_device(&to).unwrap();
     (0..40).for_each(|_| drop(Tensor::from_vec(vec![0u8; 1 << 20], [1 << 20], &to).unwrap()));
     assert!(is_counting(&moved));
     assert_eq!(moves(&to), [0, 0, 1]);
     assert!(from.stats().unwrap().bytes_received > 40 << 20);
+}
+
+#[test]
+fn a_move_stays_direct_though_its_export_comes_late() {
+    let servers = [(); 2].map(|()| Server::start(Transport::Ws, &[]));
+    // The client's link is the first, and the only slow one.
+    let proxy = DelayProxy::with_delays(
+        [Duration::from_secs(8), Duration::ZERO, Duration::ZERO],
+        servers[0].address(),
+    )
+    .unwrap();
+    let options: RemoteOptions = format!("ws://{}", proxy.address).parse().unwrap();
+    let (from, to) =
+        (options.connect_timeout(Duration::from_secs(60)).init().unwrap(), servers[1].connect());
+    assert!(is_counting(&counting(9, &from).to_device(&to).unwrap()));
+    assert_eq!(moves(&to), [0, 1, 0]);
 }
 
 #[test]
@@ -135,8 +155,9 @@ fn a_move_returns_at_once_and_fails_alone_if_its_source_dies() {
     let (x, to) = (counting(9, &source.connect()), destination.connect());
     source.signal("STOP");
     let moved = x.to_device(&to).unwrap();
+    let spec = source.spec.clone();
     drop(source);
-    assert_eq!(moved.to_vec::<i32>().unwrap_err().kind(), ErrorKind::SessionLost);
+    assert_fails(moved.to_vec::<i32>(), &format!("{spec}: session lost"));
     assert_works(&to);
 }
 

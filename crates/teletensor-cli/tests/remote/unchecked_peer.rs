@@ -255,7 +255,7 @@ fn no_kernel_panics_on_a_random_stream_of_instructions() {
 }
 
 /// A binary WebSocket message, with a mask of zeros.
-pub fn message(body: &[u8]) -> Vec<u8> {
+fn message(body: &[u8]) -> Vec<u8> {
     [&[0x82, 0xfe][..], &(body.len() as u16).to_be_bytes(), &[0; 4], body].concat()
 }
 

@@ -109,7 +109,10 @@ fn rpc_timeout_bounds_connects_reads_and_syncs_and_the_threads_bound_transfers()
     let unbounded = patient.send(&ones(), "left").unwrap().to_vec_async::<i32>();
     let waiting = std::thread::spawn(|| unbounded.wait());
 
-    let sent = [(); 2].map(|()| workers.send(&ones(), "left").unwrap());
+    // A move that is stuck takes one place, and those that have arrived take none.
+    let first = workers.send(&ones(), "left").unwrap();
+    (0..5).for_each(|_| workers.send(&ones(), "right").unwrap().device().sync().unwrap());
+    let sent = [first, workers.send(&ones(), "left").unwrap()];
     let late = [
         workers.send(&ones(), "left").map(drop),
         sent[0].to_vec::<i32>().map(drop),

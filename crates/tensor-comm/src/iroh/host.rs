@@ -80,13 +80,19 @@ impl IrohHost {
                 "it has no direct address that may be dialled, and no relay".into(),
             )
         };
-        let only_id = self.server.is_empty();
+        // A client must not make a server ask a public service.
+        let only_id = self.server.is_empty() && rule == DialRule::Any;
         self.server
             .addrs
             .retain(|address| !matches!(address, TransportAddr::Ip(ip) if !rule.allows(ip.ip())));
         if rule != DialRule::Any {
             for url in self.server.relay_urls() {
-                rule.resolve(url.host_str().unwrap_or_default(), 0).await?;
+                // Iroh picks among a name's addresses by itself, so all have to be allowed.
+                let addresses =
+                    DialRule::Any.resolve(url.host_str().unwrap_or_default(), 0).await?;
+                if !addresses.iter().all(|address| rule.allows(address.ip())) {
+                    return Err(none_known());
+                }
             }
         }
         let (endpoint, held): (_, Arc<dyn Send + Sync>) = match (self.endpoint, self.relays) {
@@ -107,6 +113,10 @@ impl IrohHost {
                 ConnectError::Connect {
                     source: ConnectWithOptsError::NoAddress { .. }, ..
                 } => LinkError::NoAddress(explain(&error)),
+                _ if explain(&error).contains("UnknownIssuer") => LinkError::Tls(
+                    "the server there has another key, so the ticket is mistyped or out of date"
+                        .into(),
+                ),
                 _ => unreachable(explain(&error)),
             })?;
         let streams = connection.open_bi().await.map_err(unreachable)?;

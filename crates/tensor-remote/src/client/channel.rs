@@ -104,6 +104,10 @@ impl RunnerChannel for RemoteChannel {
         self.session().map(|session| &session.info)
     }
 
+    fn device_id(&self) -> Result<(u128, usize)> {
+        Ok((self.session()?.server, self.0.index))
+    }
+
     fn submit(&self, request: Request) {
         match self.session() {
             Ok(session) => session.submit(request),

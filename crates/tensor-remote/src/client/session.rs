@@ -117,9 +117,14 @@ impl Session {
                 (Message::Query { request, query }, Bytes::new())
             }
             Request::Import { id, dims, dtype, source, routes, reply } => {
-                let (ticket, through_client, reply) = self.offer(source, routes, reply);
+                // Bytes that no server holds can only come from here.
+                let through_client = routes.through_client || source.ticket().is_none();
+                let (ticket, offered, reply) = self.offer(source, routes, reply);
                 let Some(request) = self.await_answer(reply) else { return };
-                (Message::Import { request, id, dims, dtype, ticket, through_client }, Bytes::new())
+                (
+                    Message::Import { request, id, dims, dtype, ticket, offered, through_client },
+                    Bytes::new(),
+                )
             }
         };
         self.connection().queue(message, payload);

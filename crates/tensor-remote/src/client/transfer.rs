@@ -18,7 +18,16 @@ struct Exported {
 
 impl Source for Exported {
     fn fetch(&self, offset: u64, len: u32) -> Fetch {
-        self.session.exchange.fetch(self.capability, offset, len)
+        let (chunk, session) =
+            (self.session.exchange.fetch(self.capability, offset, len), self.session.clone());
+        Box::pin(async move {
+            chunk.await.map_err(|cause| {
+                session
+                    .connection()
+                    .has_room()
+                    .map_or_else(|ended| session.explain(&ended), |_| cause)
+            })
+        })
     }
 
     fn ticket(&self) -> Option<Ticket> {
@@ -74,9 +83,7 @@ impl Session {
         reply: Box<dyn Reply>,
     ) -> (Option<Ticket>, Option<Capability>, Box<dyn Reply>) {
         let ticket = source.ticket();
-        // Bytes that no server holds can only come from here.
-        let from_here = routes.through_client || ticket.is_none();
-        let offered_as = crate::random().ok().filter(|_| from_here).map(Capability);
+        let offered_as = crate::random().ok().map(Capability);
         if let Some(capability) = offered_as {
             self.offered.lock().insert(capability, source.clone());
         }

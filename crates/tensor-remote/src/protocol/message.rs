@@ -39,9 +39,8 @@ wire_enum! {
         /// Lets go of what an `Export` has pinned.
         Release { capability: Capability } = 10,
         /// [`Request::Import`], which ends with a `Done`. The server fetches by the `ticket` if
-        /// there is one and it can; or else, from the client, under the
-        /// capability `through_client`.
-        Import { request: u64, id: TensorId, dims: Dims, dtype: DType, ticket: Option<Ticket>, through_client: Option<Capability> } = 11,
+        /// there is one and it can; or else, if `through_client`, what the client has `offered`.
+Import { request: u64, id: TensorId, dims: Dims, dtype: DType, ticket: Option<Ticket>, offered: Option<Capability>, through_client: bool } = 11,
         /// Asks for `len` pinned bytes from `offset`, under a number that the answer repeats.
         Fetch { fetch: u64, capability: Capability, offset: u64, len: u32 } = 12,
         /// The bytes that a `Fetch` asked for.

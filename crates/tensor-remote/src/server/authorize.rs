@@ -82,16 +82,24 @@ impl TokenAuthorizer {
         self.with(name, &token.into(), Some(devices.into_iter().collect()))
     }
 
-    /// Reads a file whose lines are `TOKEN`, `NAME TOKEN` or `NAME TOKEN devices=0,2`.
+    /// Reads a file that is one token, or whose lines are `NAME TOKEN` or `NAME TOKEN devices=0,2`.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let (text, mut all) = (read_text(path.as_ref())?, Self::default());
-        for line in token_file::lines(path.as_ref(), &text)? {
-            let form = || line.error("write TOKEN, NAME TOKEN, or NAME TOKEN devices=0,2");
-            // Taking a limit for a token would let in whoever guesses it.
+        let lines = token_file::lines(path.as_ref(), &text)?;
+        for line in &lines {
+            let form = || {
+                line.error("write NAME TOKEN or NAME TOKEN devices=0,2; a token alone must be all of the file")
+            };
+            // Taking a name or a limit for a token would let in whoever guesses it.
             let (words, limit) =
                 line.words.split_at(line.words.iter().take_while(|word| !is_limit(word)).count());
             let (name, token) = match *words {
-                [token] if limit.is_empty() => ("default", line.token(token)?),
+                [token] if limit.is_empty() && line.is_bare && lines.len() == 1 => {
+                    ("default", line.token(token)?)
+                }
+                [server, _] if server.contains(':') => return Err(line.error(
+                    "it names a server, as a client's token file does; a server's has NAME TOKEN",
+                )),
                 [name, token] => (name, line.token(token)?),
                 _ => return Err(form()),
             };

@@ -11,7 +11,8 @@ use tensor_ir::{
 use tensor_router::platform;
 
 use super::registry::Registry;
-use crate::exchange::Exchange;
+use crate::ConnectError;
+use crate::exchange::{Exchange, no_such_transfer};
 
 /// Tries the ticket, and turns to the client for good once that fails.
 #[derive(Clone)]
@@ -21,7 +22,8 @@ struct Ways {
     registry: Arc<Registry>,
     client: Arc<Exchange>,
     ticket: Option<Ticket>,
-    through_client: Option<Capability>,
+    offered: Option<Capability>,
+    through_client: bool,
     relaying: AtomicBool,
 }
 
@@ -30,13 +32,15 @@ impl Import {
         registry: Arc<Registry>,
         client: Arc<Exchange>,
         ticket: Option<Ticket>,
-        through_client: Option<Capability>,
+        offered: Option<Capability>,
+        through_client: bool,
     ) -> Self {
         Self(Arc::new(Ways {
             registry,
             client,
             relaying: AtomicBool::new(ticket.is_none()),
             ticket,
+            offered,
             through_client,
         }))
     }
@@ -53,25 +57,36 @@ impl Ways {
         if ticket.server == *id {
             return exports.for_bearer(ticket.capability).await?.fetch(offset, len).await;
         }
-        peers.link(&settings.peers, ticket)?.await?.fetch(ticket.capability, offset, len).await
+        match peers.link(&settings.peers, ticket)?.await {
+            Err(ConnectError::Unauthorized { .. }) => Err(no_such_transfer()),
+            link => link?.fetch(ticket.capability, offset, len).await,
+        }
+    }
+
+    async fn by_client(&self, offset: u64, len: u32) -> Result<Bytes> {
+        self.client.fetch(self.offered.ok_or_else(no_such_transfer)?, offset, len).await
     }
 
     async fn chunk(&self, offset: u64, len: u32) -> Result<Bytes> {
         if let Some(ticket) =
             self.ticket.as_ref().filter(|_| !self.relaying.load(Ordering::Relaxed))
         {
-            match self.by_ticket(ticket, offset, len).await {
+            let mut direct = self.by_ticket(ticket, offset, len).await;
+            // The source waits only briefly for a stranger's export, which may be behind a long
+            // upload. For its own client it waits until the export has come.
+            if direct == Err(no_such_transfer()) && self.by_client(0, 0).await.is_ok() {
+                direct = self.by_ticket(ticket, offset, len).await;
+            }
+            match direct {
                 // If the tensor itself is poisoned, the client's way gives that cause too.
-                Err(cause) if self.through_client.is_some() => {
+                Err(cause) if self.through_client => {
                     tracing::debug!(%cause, "a move goes through its client");
                     self.relaying.store(true, Ordering::Relaxed);
                 }
                 direct => return direct,
             }
         }
-        let capability =
-            self.through_client.ok_or_else(|| Error::invalid("to_device: no route is allowed"))?;
-        self.client.fetch(capability, offset, len).await
+        self.by_client(offset, len).await
     }
 }
 

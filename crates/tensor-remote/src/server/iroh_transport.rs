@@ -41,7 +41,7 @@ impl IrohTransport {
         Self { address: Some(address), ..self }
     }
 
-    /// Opens no UDP socket: all traffic takes a relay, and clients never learn the server's address.
+    /// Opens no UDP socket, so all traffic over Iroh takes a relay.
     pub fn relay_only(self) -> Self {
         Self { relay_only: true, ..self }
     }
@@ -60,6 +60,7 @@ impl IrohTransport {
         opened
             .device_strings
             .push(IrohHost::new(endpoint.addr()).with_relays(self.relays).to_string());
+        opened.peers.endpoint = Some(endpoint.clone());
         let (protocol, listener) = IrohProtocol::with_listener();
         let router = Router::builder(endpoint).accept(IROH_ALPN, protocol).spawn();
         opened.listeners.push(Box::new(listener));

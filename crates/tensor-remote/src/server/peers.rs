@@ -65,12 +65,17 @@ type Dial = Shared<platform::BoxFuture<Result<Arc<Exchange>, ConnectError>>>;
 
 /// The links that are open or being opened, and those that lately failed to, with their start.
 #[derive(Default)]
-pub struct Peers(Mutex<HashMap<(String, u128), (Dial, Instant)>>);
+pub struct Peers {
+    links: Mutex<HashMap<(String, u128), (Dial, Instant)>>,
+    /// The server's own endpoint. Dialling from it keeps to the operator's sockets and relays.
+    #[cfg(feature = "iroh")]
+    pub endpoint: Option<tensor_comm::iroh::Endpoint>,
+}
 
 impl Peers {
     /// A link to the server of `ticket`: the one that there is, or a new one.
     pub fn link(&self, policy: &PeerPolicy, ticket: &Ticket) -> Result<Dial> {
-        let mut links = self.0.lock();
+        let mut links = self.links.lock();
         links.retain(|_, (dial, since)| match dial.clone().now_or_never() {
             None => true,
             Some(Ok(link)) => link.connection.has_room().is_ok(),
@@ -87,7 +92,18 @@ impl Peers {
                 format!("this server has {MAX_LINKS} links to others already"),
             ));
         }
-        let target = Target { address: policy.address_for(&ticket.address)?, credential: None };
+        let address = policy.address_for(&ticket.address)?;
+        #[cfg(feature = "iroh")]
+        let address =
+            match (&self.endpoint, address.to_string().parse::<tensor_comm::iroh::IrohHost>()) {
+                (Some(endpoint), Ok(host))
+                    if crate::Transport::of(&ticket.address) == Some(crate::Transport::Iroh) =>
+                {
+                    Address::iroh(host.with_endpoint(endpoint.clone()))
+                }
+                _ => address,
+            };
+        let target = Target { address, credential: None };
         let purpose = Purpose::Transfers { server: ticket.server, capability: ticket.capability };
         let dial = detached(open(target, purpose)).boxed().shared();
         links.insert(key, (dial.clone(), Instant::now()));
@@ -96,7 +112,7 @@ impl Peers {
 
     pub fn close(&self, cause: &Error) {
         let open = self
-            .0
+            .links
             .lock()
             .drain()
             .filter_map(|(_, (dial, _))| dial.now_or_never()?.ok())

@@ -69,12 +69,16 @@ fn shutting_down() -> Error {
 }
 
 impl Registry {
-    pub fn new(devices: Vec<(String, Backend)>, settings: Settings) -> tensor_ir::Result<Self> {
+    pub fn new(
+        devices: Vec<(String, Backend)>,
+        settings: Settings,
+        peers: Peers,
+    ) -> tensor_ir::Result<Self> {
         Ok(Self {
             id: u128::from_le_bytes(crate::random()?),
             devices,
             exports: Exports::new(settings.capability_lifetime),
-            peers: Peers::default(),
+            peers,
             settings,
             started: Instant::now(),
             state: Mutex::default(),

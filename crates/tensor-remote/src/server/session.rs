@@ -102,9 +102,14 @@ impl Session<'_> {
             Message::Export { id, capability } => {
                 Request::Query { query: Query::Read { id }, reply: self.exports.pin(capability)? }
             }
-            Message::Import { request, id, dims, dtype, ticket, through_client } => {
-                let import =
-                    Import::new(registry.clone(), exchange.clone(), ticket, through_client);
+            Message::Import { request, id, dims, dtype, ticket, offered, through_client } => {
+                let import = Import::new(
+                    registry.clone(),
+                    exchange.clone(),
+                    ticket,
+                    offered,
+                    through_client,
+                );
                 let reply = import.reporting_to(reply(request));
                 Request::Import {
                     id,

@@ -15,13 +15,13 @@ fn device_flags(servers: &[Server]) -> Vec<&str> {
 
 #[test]
 fn three_servers_of_mixed_transports_give_the_reference_tokens() {
-    for (model, limits) in [
-        (SMOL, ["120MiB", "100MiB", "100MiB"]),
-        ("distilbert/distilgpt2", ["200MiB", "100MiB", "70MiB"]),
+    use Transport::{Iroh, Relay, Ws, Wss};
+    // No two of them could hold the weights.
+    for (model, transports, limits) in [
+        (SMOL, [Wss, Iroh, Ws], ["120MiB", "100MiB", "100MiB"]),
+        ("distilbert/distilgpt2", [Ws, Relay, Wss], ["200MiB", "100MiB", "70MiB"]),
     ] {
-        // No two of them could hold the weights.
-        let ways =
-            [(Transport::Wss, "first"), (Transport::Iroh, "second"), (Transport::Relay, "third")];
+        let ways = [(transports[0], "first"), (transports[1], "second"), (transports[2], "third")];
         let servers: [_; 3] = std::array::from_fn(|i| {
             Server::with_token(ways[i].0, ways[i].1, &["--memory-limit", limits[i]])
         });
@@ -90,13 +90,14 @@ fn any_split_gives_the_same_tokens() {
 fn what_cannot_fit_is_refused_before_anything_is_uploaded() {
     let servers =
         ["64MiB", "1KiB"].map(|limit| Server::start(Transport::Ws, &["--memory-limit", limit]));
+    let other_name = servers[0].spec.replace("127.0.0.1", "localhost");
     let cases: [(&[Server], &[&str], &str); 6] = [
         (&servers[1..], &[], "the model does not fit"),
         (&servers, &["--split", "1,1"], "may allocate 1.00 KiB"),
         (&servers, &["--split", "1,1,1"], "--split has 3 numbers, for 2 devices"),
         (&servers, &["--context", "129"], "past the model's own, 128"),
         (&servers, &["--context", "5"], "the context of 5"),
-        (&servers, &["--device", &servers[0].spec], "given twice"),
+        (&servers, &["--device", &other_name], "given twice"),
     ];
     for (servers, flags, words) in cases {
         let line = error_line(

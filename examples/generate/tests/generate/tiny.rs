@@ -182,3 +182,26 @@ fn the_loop_runs_ahead_on_a_long_link_and_never_past_its_limit() {
     assert!(lead > 4.0, "it ran only {lead} steps ahead");
     assert!((far / near - 1.0).abs() < 0.02, "{far} ops against {near}");
 }
+
+#[test]
+fn the_loop_runs_ahead_by_the_farthest_of_its_servers() {
+    let (near, far) = (Server::start(Transport::Ws, &[]), Server::start(Transport::Ws, &[]));
+    let delays = [Duration::from_millis(100), Duration::ZERO];
+    let proxy = DelayProxy::with_delays(delays, far.address()).unwrap();
+    let devices = [near.connect(), format!("ws://{}", proxy.address).parse().unwrap()];
+    let generation =
+        Generation { prompt: &[5], max_tokens: 120, context: 128, temperature: 0.0, stop: &[] };
+    let checkpoint = Checkpoint::open(&fixture("llama3")).unwrap();
+    let shares = language_model::split(&checkpoint, &generation, &devices, &[1.0, 1.0]).unwrap();
+    let (model, mut received) = (checkpoint.load_split(&shares).unwrap(), Vec::new());
+    let count = |_| {
+        received.push(near.status().ops as f64);
+        Ok(())
+    };
+    generation.run(&model, count).unwrap();
+    let lead = (1..)
+        .zip(&received)
+        .map(|(seen, ops)| ops / received[119] * 120.0 - f64::from(seen))
+        .fold(0.0, f64::max);
+    assert!(lead > 6.0, "it ran only {lead} steps ahead");
+}
