@@ -10,7 +10,7 @@ const ANSWER: &str = "[[ 7.5 11. ]\n [16.5 24. ]]";
 pub fn check() -> Result {
     let beside = |name: &str| std::env::current_exe().map(|this| this.with_file_name(name));
     let mut server = Command::new(beside("teletensor")?);
-    server.args(["serve", "--open", "--listen", "127.0.0.1:0"]);
+    server.args(["serve", "--open", "--device", "cpu", "--listen", "127.0.0.1:0"]);
     server
         .args(["--iroh", "--iroh-listen", "127.0.0.1:0", "--relays", "disabled", "--identity"])
         .arg(beside("hello.key")?);
@@ -26,7 +26,8 @@ pub fn check() -> Result {
             printed.each_ref().map(|line| line.trim_start_matches("TELETENSOR_DEVICE="));
         // A feature, a device that it gives, one that it lacks, and the feature that has that one.
         for (feature, given, lacking, needed) in [
-            ("cpu", "", ws, "remote-websocket"),
+            ("cpu", "", "wgpu:0", "wgpu"),
+            ("wgpu", "", ws, "remote-websocket"),
             ("remote-websocket", ws, iroh, "remote-iroh"),
             ("remote-iroh", iroh, "", "cpu"),
         ] {
@@ -44,7 +45,9 @@ pub fn check() -> Result {
                 let output =
                     Command::new(beside("hello")?).env("TELETENSOR_DEVICE", device).output()?;
                 let said = String::from_utf8([output.stdout, output.stderr].concat())?;
-                if !said.contains(&expected) {
+                if said.contains("no GPU adapter") && std::env::var_os("REQUIRE_GPU").is_none() {
+                    println!("SKIPPED: hello on a GPU, because this machine has no GPU adapter");
+                } else if !said.contains(&expected) {
                     return Err(
                         format!("with {feature} alone, hello on {device:?} said: {said}").into()
                     );

@@ -1,9 +1,11 @@
 //! The project's chores: `cargo xtask <chore>`.
 
 mod features;
+mod gpu_check;
 mod peers;
 
-use std::path::Path;
+use std::env::consts::EXE_SUFFIX;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -12,7 +14,8 @@ const USAGE: &str = "usage: cargo xtask CHORE
   test [FILTER]         every test, and the smallest example with each backend feature alone
   test-remote [FILTER]  the conformance suite and the session scenarios, against server processes
   bench [OPTIONS]       the benchmarks beside their peers; --help lists the options
-  install-peers         builds Burn, PyTorch and llama.cpp for the benchmarks (half an hour)";
+  gpu-check             packs a folder that checks and times a GPU on a machine with no network
+  install-peers         builds Burn, PyTorch and llama.cpp for the benchmarks (an hour)";
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap_or(Path::new("."))
@@ -41,6 +44,24 @@ fn run(command: &mut Command) -> Result {
     }
 }
 
+fn target_folder() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.ancestors().nth(2).ok_or("cannot find the target folder")?.into())
+}
+
+/// Builds the benchmarks and the server that they start, and gives the former.
+fn build_bench() -> Result<PathBuf> {
+    run(&mut cargo(&[
+        "build",
+        "--release",
+        "--workspace",
+        "--bin",
+        "teletensor",
+        "--bin",
+        "bench",
+    ]))?;
+    Ok(target_folder()?.join(format!("release/bench{EXE_SUFFIX}")))
+}
+
 fn chore(name: &str, rest: &[String]) -> Result {
     // Selecting the whole workspace each time keeps the features, and so the build, the same.
     match name {
@@ -50,22 +71,9 @@ fn chore(name: &str, rest: &[String]) -> Result {
         }
         "test-remote" => run(cargo(&["test", "--workspace", "--test", "remote"]).args(rest)),
         "bench" => {
-            run(&mut cargo(&[
-                "build",
-                "--release",
-                "--workspace",
-                "--bin",
-                "teletensor",
-                "--bin",
-                "bench",
-            ]))?;
-            let this = std::env::current_exe()?;
-            let target = this.ancestors().nth(2).ok_or("cannot find the target folder")?;
-            run(Command::new(target.join("release/bench"))
-                .arg("--peers")
-                .arg(peers::folder()?)
-                .args(rest))
+            run(Command::new(build_bench()?).arg("--peers").arg(peers::folder()?).args(rest))
         }
+        "gpu-check" => gpu_check::pack(),
         "install-peers" => peers::install(),
         _ => Err(USAGE.into()),
     }

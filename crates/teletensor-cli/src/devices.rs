@@ -3,11 +3,9 @@
 use std::io::Write;
 
 use anyhow::Result;
-use teletensor::{Device, DeviceStatus, DeviceType, RemoteOptions};
+use teletensor::{Device, DeviceStatus, GpuAdapter, RemoteOptions};
 
 use crate::table::{self, bytes};
-
-const TITLES: [&str; 4] = ["DEVICE", "NAME", "MEMORY USED", "LIMIT"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -19,19 +17,38 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
-    let devices: Vec<Device> = match &arguments.server {
+    let only = match &arguments.server {
         Some(server) if server.contains("://") => {
             let options = arguments.tokens.options(server)?;
             return write_remote(out, &options, &options.host().status()?.devices);
         }
-        Some(local) => vec![local.parse()?],
-        None => Device::enumerate(DeviceType::Cpu).into(),
+        Some(local) => Some(local.parse::<Device>()?.to_string()),
+        None => None,
     };
-    let row = |device: &Device| {
-        let memory = device.memory()?;
-        Ok([device.to_string(), device.name()?.to_owned(), bytes(memory.used), bytes(memory.limit)])
-    };
-    Ok(table::write(out, TITLES, devices.iter().map(row).collect::<Result<Vec<_>>>()?)?)
+    let cpu = Device::cpu();
+    let mut rows = vec![[
+        "cpu".into(),
+        cpu.name()?.to_owned(),
+        String::new(),
+        bytes(cpu.memory()?.limit / 9 * 10),
+        String::new(),
+    ]];
+    for (index, adapter) in GpuAdapter::all().iter().enumerate() {
+        let note = match adapter.cuda_index() {
+            Some(number) => format!("also cuda:{number}"),
+            None if adapter.is_software() => "software: it runs on the processor".into(),
+            None => String::new(),
+        };
+        rows.push([
+            format!("wgpu:{index}"),
+            adapter.name().into(),
+            adapter.api().into(),
+            bytes(adapter.memory()),
+            note,
+        ]);
+    }
+    rows.retain(|row| only.as_ref().is_none_or(|name| row[0] == *name));
+    Ok(table::write(out, ["DEVICE", "NAME", "API", "MEMORY", ""], rows)?)
 }
 
 /// Lists a server's devices, each with the string that reaches it.
@@ -49,5 +66,9 @@ pub fn write_remote(
             bytes(device.memory_limit_bytes),
         ]
     };
-    Ok(table::write(out, TITLES, devices.iter().enumerate().map(row))?)
+    Ok(table::write(
+        out,
+        ["DEVICE", "NAME", "MEMORY USED", "LIMIT"],
+        devices.iter().enumerate().map(row),
+    )?)
 }

@@ -2,15 +2,14 @@
 
 mod access;
 mod home;
+mod hosted;
 mod transports;
 
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
-use bytesize::ByteSize;
-use clap::builder::RangedU64ValueParser;
-use teletensor::{Announcement, CpuOptions, Device, RemoteServer};
+use anyhow::Result;
+use teletensor::{Announcement, RemoteServer};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
@@ -18,15 +17,8 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A device to host; repeat it for more [default: cpu]
-    #[arg(long = "device", value_name = "SPEC")]
-    devices: Vec<String>,
-    /// Kernel threads of a CPU device [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(1..=CpuOptions::MAX_THREADS as u64))]
-    threads: Option<usize>,
-    /// The memory that each device hands out, such as 8GiB [default: nine tenths of it]
-    #[arg(long, value_name = "SIZE")]
-    memory_limit: Option<ByteSize>,
+    #[command(flatten)]
+    hosted: hosted::Hosted,
     /// How many sessions may be open at once
     #[arg(long, value_name = "N", default_value_t = RemoteServer::DEFAULT_MAX_SESSIONS)]
     max_sessions: usize,
@@ -42,26 +34,6 @@ pub struct Arguments {
     access: access::Access,
 }
 
-impl Arguments {
-    fn device(&self, spec: &str) -> Result<Device> {
-        if spec.contains("://") {
-            bail!("--device takes a device of this machine, such as cpu, and not a server");
-        }
-        let device: Device = spec.parse()?;
-        if device != Device::cpu() {
-            return Ok(device);
-        }
-        let mut options = CpuOptions::default();
-        if let Some(threads) = self.threads {
-            options = options.threads(threads);
-        }
-        if let Some(limit) = self.memory_limit {
-            options = options.memory_limit(limit.as_u64());
-        }
-        Ok(Device::cpu_with(&options))
-    }
-}
-
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let log = tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
@@ -70,9 +42,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         .log_internal_errors(false);
     log.finish().with(Targets::new().with_target("tensor_remote", Level::INFO)).init();
 
-    let specs =
-        if arguments.devices.is_empty() { &["cpu".to_owned()][..] } else { &arguments.devices };
-    let devices = specs.iter().map(|spec| arguments.device(spec)).collect::<Result<Vec<_>>>()?;
+    let devices = arguments.hosted.open()?;
     let server =
         RemoteServer::new(&devices).with_max_sessions(arguments.max_sessions).stop_on_signal();
     let (server, _identity_lock) =

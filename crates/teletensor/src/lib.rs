@@ -1,4 +1,4 @@
-//! A tensor library whose [`Device`] may be this machine's processor or another machine's.
+//! A tensor library whose [`Device`] may be this machine's processor, its GPU, or another machine's.
 //!
 //! A program does not change when its device does:
 //!
@@ -16,6 +16,7 @@
 //! | feature | adds |
 //! |---|---|
 //! | `cpu` (default) | `Device::cpu` |
+//! | `wgpu` | `Device::wgpu`, and `wgpu:N` and `cuda:N` device strings |
 //! | `remote-websocket` | `RemoteHost::websocket` and `ws://` and `wss://` device strings |
 //! | `remote-iroh` | `RemoteHost::iroh` and `iroh://` device strings |
 //! | `remote-server` | `RemoteServer` |

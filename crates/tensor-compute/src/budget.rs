@@ -56,6 +56,15 @@ pub struct Reservation {
     bytes: u64,
 }
 
+impl Reservation {
+    /// Takes `bytes` of these, or all that there are, into a reservation of their own.
+    pub fn split_off(&mut self, bytes: u64) -> Self {
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        Self { budget: self.budget.clone(), bytes }
+    }
+}
+
 impl Drop for Reservation {
     #[inline]
     fn drop(&mut self) {

@@ -41,6 +41,7 @@ impl<S: ComputeServer> Runner<S> {
                         self.poison(instruction, cause);
                     }
                 }
+                self.prompt(S::flush);
             }
             Request::Create { id, dims, dtype, data } => {
                 let made = self.create(&dims, dtype, Some(&data));
@@ -155,6 +156,15 @@ impl<S: ComputeServer> Runner<S> {
         }
     }
 
+    /// Calls a method of the backend that has no result, and notes a panic in it.
+    fn prompt(&mut self, method: fn(&mut S)) {
+        let called = guarded(|| {
+            method(&mut self.server);
+            Ok(())
+        });
+        called.unwrap_or_else(|cause| self.note(&cause));
+    }
+
     fn note(&mut self, cause: &Error) {
         self.first_failure.get_or_insert_with(|| cause.clone());
     }
@@ -172,6 +182,7 @@ impl<S: ComputeServer> Runner<S> {
                 self.first_failure.take().map_or(synced, Err).map(|()| Answer::Done)
             }
             Query::Counters => {
+                self.prompt(S::settle);
                 let mut counters = Counters::default();
                 counters.push(Counters::MEMORY_USED, self.backend.budget().used());
                 counters.push(Counters::MEMORY_LIMIT, self.backend.budget().limit());

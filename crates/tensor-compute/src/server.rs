@@ -32,6 +32,12 @@ pub trait ComputeServer: 'static {
         outputs: &mut Vec<Self::Tensor>,
     ) -> Result<()>;
 
+    /// Says that a batch has ended, so commands that wait for more to join them should start.
+    fn flush(&mut self) {}
+
+    /// Runs the ops that were put off, so that the memory and the counters are up to date.
+    fn settle(&mut self) {}
+
     /// Waits for the work that was started.
     fn sync(&mut self) -> Result<()> {
         Ok(())

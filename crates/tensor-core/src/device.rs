@@ -1,6 +1,7 @@
 //! Where tensors live. Only this module names a backend.
 
 mod choose;
+mod gpu;
 #[cfg(feature = "remote")]
 pub mod host;
 #[cfg(feature = "backend")]
@@ -21,7 +22,7 @@ use crate::{DType, DeviceKind, Pending, Result};
 
 /// A session on a processor, here or on another machine. Clones share the session.
 ///
-/// A device parses from its string, and displays as it: `cpu`, `ws://host:port?device=1`,
+/// A device parses from its string, and displays as it: `cpu`, `wgpu:0`, `ws://host:port?device=1`,
 /// `wss://host:port?pin=…` or `iroh://TICKET`.
 /// Two devices are equal if their tensors can meet in one op.
 #[derive(Clone, PartialEq, Eq, Hash)]

@@ -31,6 +31,8 @@ pub use tensor_comm::iroh::{
 pub use tensor_comm::{LinkPath, Peer};
 #[cfg(feature = "cpu")]
 pub use tensor_cpu::CpuOptions;
+#[cfg(feature = "wgpu")]
+pub use tensor_gpu::{GpuAdapter, GpuOptions};
 pub use tensor_ir::{DType, DeviceKind, Error, ErrorKind, Result, Scalar};
 #[cfg(feature = "remote-iroh")]
 pub use tensor_remote::IrohIdentity;

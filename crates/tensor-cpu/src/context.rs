@@ -6,11 +6,10 @@ use std::sync::{Arc, OnceLock};
 use bytemuck::Pod;
 use parking_lot::Mutex;
 use tensor_compute::MemoryBudget;
-use tensor_ir::{DType, Meta, Result};
+use tensor_ir::{DType, Meta, Result, Run};
 
 use crate::buffer::{Allocator, Buffer};
 use crate::lane::{self, Lane};
-use crate::layout::Run;
 use crate::simd::Isa;
 use crate::tensor::CpuTensor;
 use crate::threads::ThreadPool;

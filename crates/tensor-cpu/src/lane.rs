@@ -2,9 +2,7 @@
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
-use tensor_ir::{DType, Scalar};
-
-use crate::layout::Run;
+use tensor_ir::{DType, Run, Scalar};
 
 /// A type that kernels compute in: `f32` for itself and the half types, `f64` for itself, and
 /// `i64` for the integers and `bool`, which wrap when they are stored.

@@ -7,7 +7,6 @@ mod buffer;
 mod context;
 mod kernels;
 mod lane;
-mod layout;
 mod maths;
 mod options;
 mod server;

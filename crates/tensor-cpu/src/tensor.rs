@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use tensor_ir::DType;
+use tensor_ir::{DType, Layout};
 
 use crate::buffer::Buffer;
 use crate::lane::{self, Lane};
-use crate::layout::Layout;
 
 #[derive(Clone)]
 pub struct CpuTensor {

@@ -7,6 +7,7 @@ mod dtype;
 mod error;
 mod infer;
 mod instruction;
+mod layout;
 mod op;
 mod op_table;
 mod request;
@@ -20,6 +21,7 @@ pub use dtype::{DType, DTypeSet};
 pub use error::{Error, ErrorKind, Result, printable};
 pub use infer::{CheckedOp, MAX_INPUTS, infer};
 pub use instruction::{Instruction, TensorId, TensorIr, TensorStatus};
+pub use layout::{Layout, Run};
 pub use op::{
     ArgReduceOp, BinaryOp, CompareOp, CustomCall, NormOp, Op, PoolOp, RandomOp, ReduceOp,
     SoftmaxOp, UnaryOp, Window,

@@ -117,6 +117,11 @@ impl Counters {
     /// Times that an update in place had to copy its tensor first, because the buffer was shared.
     pub const COPIES: &str = "copies";
 
+    /// Kernels that this session has launched on a GPU.
+    pub const LAUNCHES: &str = "launches";
+    /// Kernels that had to be compiled for it.
+    pub const COMPILATIONS: &str = "compilations";
+
     /// Adds a count.
     pub fn push(&mut self, name: &str, value: u64) {
         self.0.push((name.to_owned(), value));

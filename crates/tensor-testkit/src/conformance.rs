@@ -3,6 +3,7 @@
 
 mod call;
 mod fixture;
+mod large;
 mod late_errors;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -49,6 +50,7 @@ pub fn run(device: &Device) -> Result<usize> {
     let shown = failures[..failures.len().min(40)].join("\n");
     ensure!(failures.is_empty(), "{} cases failed on {device}:\n{shown}", failures.len());
     device.sync()?;
+    large::check(device)?;
     late_errors::check(device)?;
     Ok(passed)
 }

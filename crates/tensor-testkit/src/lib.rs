@@ -1,12 +1,14 @@
 //! What Teletensor's tests and benchmarks share: the conformance suite, and server processes.
 
 pub mod conformance;
+mod gpu;
 mod process;
 mod proxy;
 #[cfg(feature = "relay")]
 mod relay;
 mod server;
 
+pub use gpu::has_gpu;
 pub use process::{built, clean_command, error_line, eventually, status_field};
 pub use proxy::DelayProxy;
 #[cfg(feature = "relay")]

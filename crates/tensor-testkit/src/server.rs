@@ -90,12 +90,14 @@ impl Server {
         server
     }
 
-    /// The command for a server on loopback. It has no `TELETENSOR_HOME` yet.
+    /// The command for a server on loopback, by default of the CPU. It has no `TELETENSOR_HOME` yet.
     pub fn command(transport: Transport, arguments: &[&str]) -> Command {
         let mut command = clean_command(built("teletensor"));
         command.args(["serve", "--threads", "2"]).args(transport.flags()).args(arguments);
-        if !arguments.contains(&"--listen") {
-            command.args(["--listen", "127.0.0.1:0"]);
+        for default in [["--listen", "127.0.0.1:0"], ["--device", "cpu"]] {
+            if !arguments.contains(&default[0]) {
+                command.args(default);
+            }
         }
         command
     }

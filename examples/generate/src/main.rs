@@ -18,7 +18,7 @@ struct Arguments {
     /// A Hugging Face model id, or a model folder
     #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
-    /// cpu, or a server's device string; repeat it to split the model's layers over several
+    /// cpu, wgpu:N, or a server's device string; repeat it to split the model's layers over several
     /// [default: a server inside this process]
     #[arg(long = "device", value_name = "SPEC", env = "TELETENSOR_DEVICE")]
     devices: Vec<String>,

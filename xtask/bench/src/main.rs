@@ -1,5 +1,6 @@
 //! Times Teletensor, through a server process on loopback, beside its peers in the same run.
 
+mod card_check;
 mod machine;
 mod ours;
 mod peers;
@@ -11,9 +12,11 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
+use teletensor::Device;
+use tensor_testkit::{Server, Transport};
 
 use crate::peers::Peers;
-use crate::rows::ROWS;
+use crate::rows::{CPU_ROWS, GPU_ROWS};
 
 /// Figures, each under its row's name.
 type Figures = Vec<(String, f64)>;
@@ -23,6 +26,9 @@ type Figures = Vec<(String, f64)>;
 struct Arguments {
     /// The workloads to run [default: all]
     workloads: Vec<String>,
+    /// The device that the servers host: cpu, or a GPU such as wgpu:0
+    #[arg(long, value_name = "SPEC", default_value = "cpu")]
+    device: String,
     /// How often each side takes its turn; the median counts
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
@@ -50,13 +56,20 @@ fn median_seconds(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<f
 }
 
 fn main() -> Result<()> {
+    // The folder for a machine with a card holds this one program, under that name.
+    if std::env::current_exe()?.file_stem().is_some_and(|name| name == "gpu-check") {
+        return card_check::main();
+    }
     let arguments = Arguments::parse();
-    let mut workloads: Vec<&str> = ROWS.iter().map(|row| row.workload).collect();
+    let device: Device = arguments.device.parse()?;
+    let (spec, name) = (device.to_string(), device.name()?.to_owned());
+    let rows = if spec == "cpu" { CPU_ROWS } else { GPU_ROWS };
+    let mut workloads: Vec<&str> = rows.iter().map(|row| row.workload).collect();
     workloads.dedup();
     for name in &arguments.workloads {
         ensure!(
             workloads.contains(&&**name),
-            "there is no workload {name}; there are {}",
+            "there is no workload {name} on {spec}; there are {}",
             workloads.join(", ")
         );
     }
@@ -64,35 +77,39 @@ fn main() -> Result<()> {
         arguments.workloads.is_empty() || arguments.workloads.iter().any(|it| it == name)
     });
 
-    let peers = Peers::new(arguments.peers);
-    let mut samples = BTreeMap::<(String, &str), Vec<f64>>::new();
-    for workload in &workloads {
+    let (peers, mut results) = (Peers::new(arguments.peers, &spec), Vec::new());
+    for workload in workloads {
+        let (rows, mut samples) = (
+            Vec::from_iter(rows.iter().filter(|row| row.workload == workload)),
+            BTreeMap::<_, Vec<f64>>::new(),
+        );
+        let (work, transport) = workload
+            .strip_suffix("-iroh")
+            .map_or((workload, Transport::Ws), |work| (work, Transport::Iroh));
         // The sides take turns, so that a machine whose speed drifts treats them alike.
         for round in 1..=arguments.rounds {
             eprintln!("{workload}: round {round} of {}", arguments.rounds);
-            let mut sides = vec![
-                (rows::OURS, ours::measure(workload)?),
-                (rows::LIMIT, machine::measure(workload)?),
-            ];
-            sides.extend(peers.measure(workload)?);
-            for (side, figures) in sides {
+            let ours =
+                ours::measure(work, &Server::start(transport, &["--device", &spec]).connect())?;
+            let limit = if spec == "cpu" { machine::measure(workload)? } else { Vec::new() };
+            let sides = [(rows::OURS, ours), (rows::LIMIT, limit)];
+            for (side, figures) in
+                sides.into_iter().chain(peers.measure(rows[0].peers, work, transport)?)
+            {
                 figures
                     .into_iter()
                     .for_each(|(row, figure)| samples.entry((row, side)).or_default().push(figure));
             }
         }
+        let figure = |row: &str, side: &'static str| {
+            samples.get(&(row.to_owned(), side)).cloned().map(median)
+        };
+        results.extend(rows.iter().map(|row| row.result(&name, figure)));
     }
-    let figure =
-        |row: &str, side: &'static str| samples.get(&(row.to_owned(), side)).cloned().map(median);
-    let results: Vec<_> = ROWS
-        .iter()
-        .filter(|row| workloads.contains(&row.workload))
-        .map(|row| row.result(figure))
-        .collect();
     if arguments.json {
         println!("{}", serde_json::to_string_pretty(&results)?);
     } else {
-        println!("{}\n\n{}", teletensor::Device::cpu().name()?, rows::table(&results));
+        println!("{name}\n\n{}", rows::table(&results));
     }
     Ok(())
 }

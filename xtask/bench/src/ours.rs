@@ -4,26 +4,23 @@ use anyhow::{Result, bail, ensure};
 use language_model::{Checkpoint, Generation, Model};
 use serde_json::Value;
 use teletensor::{DType, Device, Tensor};
-use tensor_testkit::{Server, Transport};
 
 use crate::{Figures, median_seconds};
 
 pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const REFERENCE: &str = include_str!("../../../examples/generate/tests/fixtures/generation.json");
 
-pub fn measure(workload: &str) -> Result<Figures> {
-    let server = Server::start(Transport::Ws, &[]);
-    let device = server.connect();
+pub fn measure(workload: &str, device: &Device) -> Result<Figures> {
     let figure = match workload {
-        "rtt" => 1e6 * round_trip(&device)?,
-        "stream" => 100.0 / stream(&device)?,
+        "rtt" => 1e6 * round_trip(device)?,
+        "stream" => 100.0 / stream(device)?,
         "bulk" => {
-            let (up, down) = bulk(&device)?;
+            let (up, down) = bulk(device)?;
             return Ok(vec![("bulk-up".into(), 64.0 / up), ("bulk-down".into(), 64.0 / down)]);
         }
-        "matmul" => 2.0 * 1024f64.powi(3) / 1e9 / matmul(&device)?,
-        "decode" => 64.0 / generate(&load(&device)?, &[100], 64)?,
-        "prefill" => 128.0 / generate(&load(&device)?, &Vec::from_iter(100..228), 1)?,
+        "matmul" => 2.0 * 1024f64.powi(3) / 1e9 / matmul(device)?,
+        "decode" => 64.0 / generate(&load(device)?, &[100], 64)?,
+        "prefill" => 128.0 / generate(&load(device)?, &Vec::from_iter(100..228), 1)?,
         _ => bail!("there is no workload {workload}"),
     };
     Ok(vec![(workload.into(), figure)])
@@ -86,7 +83,7 @@ fn load(device: &Device) -> Result<Model> {
     Ok(model)
 }
 
-fn generate(model: &Model, prompt: &[u32], count: usize) -> Result<f64> {
+pub fn generate(model: &Model, prompt: &[u32], count: usize) -> Result<f64> {
     let mut first = None;
     median_seconds(5, || {
         let tokens = greedy(prompt, count).run(model, |_| Ok(()))?.tokens;

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use teletensor::GpuAdapter;
+use tensor_testkit::Transport;
 
-use crate::rows::ROWS;
 use crate::{Figures, ours};
 
 pub const BURN: &str = "Burn";
@@ -15,21 +16,36 @@ pub const BURN_FUSION: &str = "Burn with fusion";
 pub const TORCH: &str = "PyTorch";
 pub const LLAMA: &str = "llama.cpp";
 
-pub struct Peers(PathBuf);
+pub struct Peers {
+    folder: PathBuf,
+    /// What Burn's server hosts: `cpu`, or the adapter as cubecl names it.
+    device: String,
+}
 
 impl Peers {
-    pub fn new(folder: PathBuf) -> Self {
-        Self(folder)
+    pub fn new(folder: PathBuf, spec: &str) -> Self {
+        let adapter = spec.strip_prefix("wgpu:").and_then(|index| index.parse::<usize>().ok());
+        let device = match adapter {
+            None => "cpu".into(),
+            Some(index) if GpuAdapter::all()[index].is_software() => "Cpu".into(),
+            // Both libraries put the strongest first, and number separate cards alike.
+            Some(0) => "DefaultDevice".into(),
+            Some(index) => format!("DiscreteGpu({index})"),
+        };
+        Self { folder, device }
     }
 
-    /// The figures of each of the workload's peers that is installed.
-    pub fn measure(&self, workload: &str) -> Result<Vec<(&'static str, Figures)>> {
-        let peers =
-            ROWS.iter().find(|row| row.workload == workload).map_or(&[][..], |row| row.peers);
+    /// The figures of each of `peers` that is installed.
+    pub fn measure(
+        &self,
+        peers: &[&'static str],
+        workload: &str,
+        transport: Transport,
+    ) -> Result<Vec<(&'static str, Figures)>> {
         let measure = |&peer| {
             let figures = match peer {
-                BURN => self.burn("burn", workload),
-                BURN_FUSION => self.burn("burn-fusion", workload),
+                BURN => self.burn("burn", workload, transport),
+                BURN_FUSION => self.burn("burn-fusion", workload, transport),
                 TORCH => self.python("torch", "torch_peer.py", workload),
                 LLAMA => self.python("llama_cpp", "llama_peer.py", workload),
                 _ => Ok(Vec::new()),
@@ -39,27 +55,32 @@ impl Peers {
         peers.iter().map(measure).collect()
     }
 
-    fn burn(&self, name: &str, workload: &str) -> Result<Figures> {
-        let program = self.0.join(format!("{name}{EXE_SUFFIX}"));
+    fn burn(&self, name: &str, workload: &str, transport: Transport) -> Result<Figures> {
+        let program = self.folder.join(format!("{name}{EXE_SUFFIX}"));
         if !program.exists() {
             return Ok(Vec::new());
         }
-        let mut server = Command::new(&program);
+        let (mut server, transport) =
+            (Command::new(&program), if transport == Transport::Ws { "ws" } else { "iroh" });
+        if self.device.ends_with(')') || self.device == "Cpu" {
+            server.env("CUBECL_WGPU_DEFAULT_DEVICE", &self.device);
+        }
         server
-            .arg("serve")
+            .args(["serve", transport, if self.device == "cpu" { "cpu" } else { "wgpu" }])
+            .current_dir(&self.folder)
             .env("RAYON_NUM_THREADS", "2")
             .stdout(Stdio::piped())
             .stderr(Stdio::null());
         let (mut server, mut port) = (server.spawn()?, String::new());
         BufReader::new(server.stdout.as_mut().context("it has no output")?).read_line(&mut port)?;
-        let figures = figures(Command::new(&program).args([port.trim(), workload]));
+        let figures = figures(Command::new(&program).args([port.trim(), transport, workload]));
         server.kill().and_then(|()| server.wait())?;
         figures
     }
 
     fn python(&self, module: &str, script: &str, workload: &str) -> Result<Figures> {
         let python = || {
-            Command::new(self.0.join(if cfg!(windows) {
+            Command::new(self.folder.join(if cfg!(windows) {
                 "venv/Scripts/python"
             } else {
                 "venv/bin/python"

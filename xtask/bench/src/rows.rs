@@ -13,7 +13,7 @@ pub struct Row {
     unit: &'static str,
     /// The fastest of these is what we are compared with.
     pub peers: &'static [&'static str],
-    /// The ratio that must be reached, and the one that is aimed at.
+    /// The ratio that must be reached, and the one that is aimed at; 0 for none.
     goals: [f64; 2],
 }
 
@@ -27,46 +27,67 @@ const fn row(
     Row { workload, name, unit, peers, goals }
 }
 
-pub const ROWS: &[Row] = &[
+pub const CPU_ROWS: &[Row] = &[
     row("rtt", "rtt", "µs", &[BURN, BURN_FUSION], [1.0, 2.0]),
     row("stream", "stream", "k ops/s", &[BURN, BURN_FUSION], [3.0, 8.0]),
     row("bulk", "bulk-up", "MiB/s", &[BURN, BURN_FUSION], [2.0, 4.0]),
     row("bulk", "bulk-down", "MiB/s", &[BURN, BURN_FUSION], [2.0, 4.0]),
+    row("rtt-iroh", "rtt", "µs", &[BURN, BURN_FUSION], [0.0, 1.5]),
+    row("stream-iroh", "stream", "k ops/s", &[BURN, BURN_FUSION], [0.0, 8.0]),
+    row("bulk-iroh", "bulk-up", "MiB/s", &[BURN, BURN_FUSION], [0.0, 1.5]),
+    row("bulk-iroh", "bulk-down", "MiB/s", &[BURN, BURN_FUSION], [0.0, 1.5]),
     row("matmul", "matmul", "GFLOP/s", &[TORCH, BURN, BURN_FUSION], [0.85, 1.0]),
     row("decode", "decode", "tokens/s", &[LLAMA], [0.9, 1.25]),
     row("prefill", "prefill", "tokens/s", &[TORCH, LLAMA], [0.8, 1.2]),
 ];
 
+pub const GPU_ROWS: &[Row] = &[
+    row("stream", "stream", "k ops/s", &[BURN, BURN_FUSION], [1.0, 1.0]),
+    row("matmul", "matmul", "GFLOP/s", &[BURN, BURN_FUSION], [1.0, 1.0]),
+    row("decode", "decode", "tokens/s", &[], [0.0, 0.0]),
+];
+
 #[derive(Serialize)]
 pub struct Measured {
-    row: &'static str,
+    row: String,
+    /// The hardware that the server hosted.
+    device: String,
     unit: &'static str,
     ours: Option<f64>,
     peer: Option<&'static str>,
     peer_figure: Option<f64>,
     /// Above 1, we are faster.
     ratio: Option<f64>,
-    floor: f64,
-    target: f64,
+    floor: Option<f64>,
+    target: Option<f64>,
     limit: Option<f64>,
     missing_peers: Vec<&'static str>,
 }
 
 impl Row {
-    pub fn result(&self, figure: impl Fn(&str, &'static str) -> Option<f64>) -> Measured {
+    pub fn result(
+        &self,
+        device: &str,
+        figure: impl Fn(&str, &'static str) -> Option<f64>,
+    ) -> Measured {
         let speed = |figure: f64| if self.unit == "µs" { 1.0 / figure } else { figure };
         let measured = self.peers.iter().filter_map(|&peer| Some((peer, figure(self.name, peer)?)));
         let (peer, peer_figure) = measured.max_by(|a, b| speed(a.1).total_cmp(&speed(b.1))).unzip();
         let ours = figure(self.name, OURS);
         Measured {
-            row: self.name,
+            row: format!(
+                "{}{}",
+                self.name,
+                if self.workload.ends_with("-iroh") { " iroh" } else { "" }
+            ),
+            device: device.into(),
             unit: self.unit,
             ours,
             peer,
             peer_figure,
             ratio: ours.zip(peer_figure).map(|(ours, theirs)| speed(ours) / speed(theirs)),
-            floor: self.goals[0],
-            target: self.goals[1],
+            floor: Some(self.goals[0]).filter(|goal| *goal > 0.0),
+            target: Some(self.goals[1]).filter(|goal| *goal > 0.0),
             limit: figure(self.name, LIMIT),
             missing_peers: self
                 .peers
@@ -81,24 +102,26 @@ impl Row {
 /// The results as a Markdown table.
 pub fn table(results: &[Measured]) -> String {
     let number = |figure: Option<f64>| {
-        figure.map_or(String::new(), |it| format!("{it:.*}", usize::from(it < 100.0)))
+        figure.map_or(String::new(), |it| {
+            format!("{it:.*}", usize::from(it < 100.0) + usize::from(it < 10.0))
+        })
     };
     let mut text = String::from(
         "| workload | unit | ours | fastest peer | ratio | floor | target | machine's limit |\n",
     );
     text += &format!("{}|\n", "|---".repeat(8));
     for it in results {
+        let absent = if it.missing_peers.is_empty() { "" } else { "missing" };
         let peer =
-            it.peer.map_or("missing".into(), |peer| format!("{} ({peer})", number(it.peer_figure)));
+            it.peer.map_or(absent.into(), |peer| format!("{} ({peer})", number(it.peer_figure)));
         let ratio = it.ratio.map_or(String::new(), |ratio| format!("{ratio:.2}×"));
-        let goal = |goal: f64| {
-            format!(
-                "{goal}×{}",
-                if it.ratio.is_some_and(|ratio| ratio < goal) { ", missed" } else { "" }
-            )
+        let missed =
+            |goal: f64| if it.ratio.is_some_and(|ratio| ratio < goal) { ", missed" } else { "" };
+        let goal = |goal: Option<f64>| {
+            goal.map_or(String::new(), |goal| format!("{goal}×{}", missed(goal)))
         };
         let cells = [
-            it.row.into(),
+            it.row.clone(),
             it.unit.into(),
             number(it.ours),
             peer,

@@ -5,6 +5,7 @@ mod access;
 mod command;
 mod connecting;
 mod custom_ops;
+mod gpu;
 mod iroh_links;
 mod moves;
 mod sessions;

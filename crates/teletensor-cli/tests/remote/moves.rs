@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use teletensor::{DType, Device, ErrorKind, RemoteOptions, RemoteServer, Tensor};
+use teletensor::{CustomOp, CustomOpClient, DType, Device, ErrorKind, RemoteServer, Tensor};
 use tensor_testkit::{DelayProxy, Server, Transport, eventually};
 
 use crate::{assert_fails, assert_works};
@@ -124,16 +124,22 @@ fn a_source_that_the_destination_cannot_reach_goes_through_the_client(transport:
 
 #[test]
 fn a_move_stays_direct_though_its_export_comes_late() {
-    let servers = [(); 2].map(|()| Server::start(Transport::Ws, &[]));
-    // The client's link is the first, and the only slow one.
-    let proxy = DelayProxy::with_delays(
-        [Duration::from_secs(8), Duration::ZERO, Duration::ZERO],
-        servers[0].address(),
-    )
-    .unwrap();
-    let options: RemoteOptions = format!("ws://{}", proxy.address).parse().unwrap();
-    let (from, to) =
-        (options.connect_timeout(Duration::from_secs(60)).init().unwrap(), servers[1].connect());
+    // This holds its session up for longer than a server waits for a stranger's export.
+    let pause = |_: &Device, _: &[Tensor], (): ()| {
+        std::thread::sleep(Duration::from_secs(5));
+        Ok(Vec::new())
+    };
+    let source = RemoteServer::new([Device::cpu()]).with_websocket("127.0.0.1:0");
+    let source = source
+        .with_custom_op(CustomOp::new("pause", |_, ()| Ok(Vec::new()), pause))
+        .start()
+        .unwrap();
+    let (from, destination) =
+        (source.device_strings()[0].parse().unwrap(), Server::start(Transport::Ws, &[]));
+    let to = destination.connect();
+    CustomOpClient::new(&from).call("pause", &[], &(), &[]).unwrap();
+    // These use up the session's credit, so the export waits on this side.
+    (0..33).for_each(|_| drop(Tensor::from_vec(vec![0u8; 1 << 20], [1 << 20], &from).unwrap()));
     assert!(is_counting(&counting(9, &from).to_device(&to).unwrap()));
     assert_eq!(moves(&to), [0, 1, 0]);
 }

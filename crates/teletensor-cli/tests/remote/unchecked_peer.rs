@@ -41,8 +41,12 @@ impl Reply for Collected {
 
 impl Peer {
     fn of(server: &Server) -> Self {
+        Self::on(server, 0)
+    }
+
+    fn on(server: &Server, device: usize) -> Self {
         let target = Target { address: server.spec.parse::<Address>().unwrap(), credential: None };
-        Self(RemoteChannel::new(target, 0, Target::CONNECT_TIMEOUT))
+        Self(RemoteChannel::new(target, device, Target::CONNECT_TIMEOUT))
     }
 
     fn ask(&self, query: Query) -> Result<Vec<u8>> {
@@ -109,6 +113,24 @@ fn shapes_ids_and_ranges_that_do_not_fit_fail_that_op_alone(transport: Transport
     }
 }
 
+/// What a new session finds in a tensor that it has made, and has not filled.
+pub fn unwritten_bytes(server: &Server, len: usize) -> Vec<u8> {
+    let peer = Peer::of(server);
+    peer.0.submit(Request::Empty { id: TensorId(0), dims: [len][..].into(), dtype: DType::U8 });
+    peer.ask(Query::Read { id: TensorId(0) }).unwrap()
+}
+
+#[test]
+fn a_gpu_takes_bytes_at_any_offset() {
+    let Some(server) = crate::gpu::mixed_server(&[]) else { return };
+    let (peer, id) = (Peer::of(&server), TensorId(0));
+    peer.0.submit(Request::Empty { id, dims: [10][..].into(), dtype: DType::U8 });
+    for (offset, data) in [(8, vec![5, 6]), (3, vec![3, 4]), (0, vec![1, 2])] {
+        peer.0.submit(Request::Write { id, offset, data: data.into() });
+    }
+    assert_eq!(peer.ask(Query::Read { id }).unwrap(), [1, 2, 0, 3, 4, 0, 0, 0, 5, 6]);
+}
+
 fn no_session_can_name_the_tensors_of_another(transport: Transport) {
     let server = Server::start(transport, &[]);
     let (owner, other, id) = (Peer::of(&server), Peer::of(&server), TensorId(0));
@@ -140,7 +162,7 @@ struct Claimed(Ticket);
 
 impl Source for Claimed {
     fn fetch(&self, _: u64, _: u32) -> Fetch {
-        unreachable!("the way through the client is not offered")
+        Box::pin(async { Err(teletensor::Error::invalid("the client has no bytes")) })
     }
 
     fn ticket(&self) -> Option<Ticket> {
@@ -210,17 +232,56 @@ fn random_op(random: &mut Rng) -> Op {
 /// Whatever `infer` lets through, on views and empty tensors of every kind, a kernel must take.
 #[test]
 fn no_kernel_panics_on_a_random_stream_of_instructions() {
-    let server = Server::start(Transport::Ws, &["--memory-limit", "64MiB"]);
+    random_streams(&Server::start(Transport::Ws, &["--memory-limit", "64MiB"]), 1, 150);
+}
+
+#[test]
+fn the_gpu_and_the_cpu_agree_on_a_random_stream_of_instructions() {
+    crate::gpu::mixed_server(&[]).inspect(|server| random_streams(server, 2, 12));
+}
+
+/// Whether two devices' bytes of one result differ only by rounding.
+fn are_close(dtype: DType, a: &[u8], b: &[u8]) -> bool {
+    let number = |bytes: &[u8]| match *bytes {
+        [low, high] => f64::from(f32::from_le_bytes([0, 0, low, high])),
+        [a, b, c, d] => f32::from_le_bytes([a, b, c, d]).into(),
+        _ => f64::from_le_bytes(bytes.try_into().unwrap()),
+    };
+    let bound = if dtype == DType::BF16 { 1e-2 } else { 1e-4 };
+    let close = |(a, b): (f64, f64)| {
+        a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= bound * b.abs().max(1.0)
+    };
+    a == b
+        || (dtype.is_float()
+            && a.chunks(dtype.size())
+                .map(number)
+                .zip(b.chunks(dtype.size()).map(number))
+                .all(close))
+}
+
+/// Runs the same streams on each of a server's `devices`, the last of which is the reference.
+fn random_streams(server: &Server, devices: usize, streams: usize) {
     let mut random = Rng::with_seed(1);
-    for _ in 0..150 {
-        let (peer, mut metas) = (Peer::of(&server), Vec::new());
+    let doubles = server.connect().supports(DType::F64).unwrap();
+    for _ in 0..streams {
+        let (peers, mut metas) =
+            (Vec::from_iter((0..devices).map(|index| Peer::on(server, index))), Vec::new());
+        let submit =
+            |request: &dyn Fn() -> Request| peers.iter().for_each(|peer| peer.0.submit(request()));
         for id in 0..16 {
             let rank = random.choice([0, 1, 2, 3, 4, 4, 4]).unwrap();
             let dims: Vec<_> =
                 (0..rank).map(|_| random.choice([0, 1, 1, 1, 2, 2, 2, 2, 3, 6]).unwrap()).collect();
             let meta = Meta::new(&dims, if id < 12 { DType::F32 } else { DType::I32 }).unwrap();
-            let words = (0..meta.shape.numel()).flat_map(|_| random.u32(..2).to_le_bytes());
-            peer.0.submit(create(id, &dims, meta.dtype, words.collect()));
+            let word = |_| {
+                if id < 12 {
+                    f32::from(random.i8(-3..4)).to_le_bytes()
+                } else {
+                    random.u32(..2).to_le_bytes()
+                }
+            };
+            let bytes: Vec<u8> = (0..meta.shape.numel()).flat_map(word).collect();
+            submit(&|| create(id, &dims, meta.dtype, bytes.clone()));
             metas.push(meta);
         }
         while metas.len() < 160 {
@@ -233,20 +294,37 @@ fn no_kernel_panics_on_a_random_stream_of_instructions() {
                     infer(&op, &ids.iter().map(|&id| &metas[id as usize]).collect::<Vec<_>>())
                         .ok()?;
                 let span: usize = made.outputs()[0].shape.iter().map(|size| size.max(&1)).product();
-                (span < 5000).then(|| (ids, made.outputs().to_vec()))
+                (span < 5000 && (doubles || made.outputs()[0].dtype != DType::F64))
+                    .then(|| (ids, made.outputs().to_vec()))
             };
             let Some((inputs, made)) = (0..200).find_map(attempt) else { continue };
             let outputs: Vec<u32> = (metas.len() as u32..).take(made.len()).collect();
-            peer.0.submit(execute(op.clone(), &inputs, &outputs));
-            match peer.ask(Query::Read { id: TensorId(outputs[0]) }) {
-                Ok(bytes) => assert_eq!(bytes.len() as u64, made[0].bytes()),
-                Err(error) => {
-                    let shapes: Vec<_> = inputs.iter().map(|&id| metas[id as usize]).collect();
-                    assert_eq!(
-                        error.kind(),
-                        ErrorKind::InvalidUse,
-                        "{op:?} of {shapes:?}: {error}"
-                    );
+            submit(&|| execute(op.clone(), &inputs, &outputs));
+            let what = format!(
+                "{op:?} of {:?}",
+                Vec::from_iter(inputs.iter().map(|&id| metas[id as usize]))
+            );
+            let mut results: Vec<_> = peers
+                .iter()
+                .map(|peer| peer.ask(Query::Read { id: TensorId(outputs[0]) }))
+                .collect();
+            let want = results[devices - 1].clone();
+            for got in results.drain(..) {
+                match (got, &want) {
+                    (Ok(got), Ok(want)) if got != *want => {
+                        assert!(
+                            got.len() == want.len() && are_close(made[0].dtype, &got, want),
+                            "{what}"
+                        );
+                        // A later comparison or sort would make much of the difference.
+                        submit(&|| execute(Op::Drop, &outputs[..1], &[]));
+                        submit(&|| create(outputs[0], &made[0].shape, made[0].dtype, want.clone()));
+                    }
+                    (Ok(got), Ok(_)) => assert_eq!(got.len() as u64, made[0].bytes()),
+                    (Err(error), Err(_)) => {
+                        assert_eq!(error.kind(), ErrorKind::InvalidUse, "{what}: {error}")
+                    }
+                    differing => panic!("{what}: {differing:?}"),
                 }
             }
             metas.extend(made);

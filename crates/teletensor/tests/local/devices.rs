@@ -42,9 +42,7 @@ fn device_strings_parse_or_say_what_is_wrong() {
     }
     assert_eq!(*Device::enumerate(DeviceType::Cpu), [default]);
     let refusals = [
-        ("wgpu:1", "`wgpu` feature"),
-        ("cuda:0", "`wgpu` feature"),
-        ("2", "`wgpu` feature"),
+        ("cuda:99", "there is no cuda:99"),
         ("tpu", "names no device"),
         ("cpu:1", "names no device"),
         ("", "names no device"),

@@ -2,13 +2,20 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod devices;
+mod gpu;
+mod gpu_sequences;
 mod misuse;
 mod tensors;
 mod weights;
 
-use teletensor::{CpuOptions, Device};
+use teletensor::{CpuOptions, Device, GpuOptions};
 
 /// A device that no other test shares, so that its counters and its `sync` are this test's alone.
 fn cpu() -> Device {
     Device::cpu_with(&CpuOptions::default().threads(2))
+}
+
+/// The same for the first GPU; none if the test has to be skipped.
+fn gpu(options: GpuOptions) -> Option<Device> {
+    tensor_testkit::has_gpu().then(|| Device::wgpu_with(0, &options).unwrap())
 }

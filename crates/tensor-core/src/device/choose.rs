@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use super::name::DeviceName;
-use super::{Device, Devices};
+use super::{Device, Devices, gpu};
 use crate::{Error, ErrorKind, Result};
 
 const DEVICE_VARIABLE: &str = "TELETENSOR_DEVICE";
@@ -14,12 +14,14 @@ const DEVICE_VARIABLE: &str = "TELETENSOR_DEVICE";
 pub enum DeviceType {
     /// This machine's processor.
     Cpu,
+    /// This machine's GPU adapters that open.
+    Wgpu,
     /// The devices of a server.
     #[cfg(feature = "remote")]
     Remote(crate::RemoteHost),
 }
 
-fn feature_off(what: &str, feature: &str) -> Error {
+pub(super) fn feature_off(what: &str, feature: &str) -> Error {
     let message = format!(
         "{what} needs teletensor's `{feature}` feature, which this program was built without"
     );
@@ -34,16 +36,15 @@ fn cpu() -> Result<Device> {
 }
 
 impl Device {
-    /// This machine's GPU number `index`. No build has a GPU backend yet, so this is an error.
-    pub fn wgpu(index: usize) -> Result<Self> {
-        Err(feature_off(&format!("GPU {index}"), "wgpu"))
-    }
-
-    /// The device that `TELETENSOR_DEVICE` names, or else the best backend that is built in.
+    /// The device that `TELETENSOR_DEVICE` names, or else the best that is built in: a graphics
+    /// card, the processor, or a GPU driver that runs on the processor.
     pub fn from_env() -> Result<Self> {
         match std::env::var_os(DEVICE_VARIABLE).map(|text| text.to_string_lossy().into_owned()) {
             Some(text) if !text.trim().is_empty() => {
                 text.parse().map_err(|e: Error| e.context(DEVICE_VARIABLE))
+            }
+            _ if gpu::has_card() || (cfg!(feature = "wgpu") && !cfg!(feature = "cpu")) => {
+                Self::wgpu(0)
             }
             _ => cpu().map_err(|e| e.context(format_args!("{DEVICE_VARIABLE} is not set"))),
         }
@@ -56,6 +57,7 @@ impl Device {
     pub fn enumerate(device_type: DeviceType) -> Devices {
         match device_type {
             DeviceType::Cpu => Devices(cpu().into_iter().collect()),
+            DeviceType::Wgpu => Devices((0..gpu::count()).flat_map(Self::wgpu).collect()),
             #[cfg(feature = "remote")]
             DeviceType::Remote(host) => host.devices().unwrap_or_else(|error| panic!("{error}")),
         }
@@ -77,9 +79,8 @@ impl FromStr for Device {
         }
         match text.parse()? {
             DeviceName::Cpu => cpu(),
-            DeviceName::Wgpu(index) | DeviceName::Cuda(index) | DeviceName::Index(index) => {
-                Self::wgpu(index)
-            }
+            DeviceName::Wgpu(index) | DeviceName::Index(index) => Self::wgpu(index),
+            DeviceName::Cuda(number) => Self::wgpu(gpu::index_of_cuda(number)?),
         }
     }
 }

@@ -11,21 +11,33 @@ impl Device {
         Self(RunnerClient::new(LocalChannel::new(label, backend)))
     }
 
+    /// The one device that this process has under `label`, whose backend `open` makes at first.
+    #[cfg(any(feature = "cpu", feature = "wgpu"))]
+    pub(super) fn shared<E>(
+        label: &str,
+        open: impl FnOnce() -> Result<Backend, E>,
+    ) -> Result<Self, E> {
+        use std::collections::btree_map::{BTreeMap, Entry};
+
+        static OPEN: parking_lot::Mutex<BTreeMap<String, (Backend, tensor_router::WeakClient)>> =
+            parking_lot::Mutex::new(BTreeMap::new());
+        let mut all = OPEN.lock();
+        let (backend, session) = match all.entry(label.into()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert((open()?, Default::default())),
+        };
+        let device =
+            session.upgrade().map_or_else(|| Self::from_backend(label, backend.clone()), Self);
+        *session = device.0.downgrade();
+        Ok(device)
+    }
+
     /// This machine's processor. Every call gives the same device.
     #[cfg(feature = "cpu")]
     pub fn cpu() -> Self {
-        use std::sync::LazyLock;
-
-        use parking_lot::Mutex;
-        use tensor_router::WeakClient;
-
-        static BACKEND: LazyLock<Backend> = LazyLock::new(|| crate::CpuOptions::default().build());
-        static SESSION: LazyLock<Mutex<WeakClient>> = LazyLock::new(Mutex::default);
-
-        let mut session = SESSION.lock();
-        let device =
-            session.upgrade().map_or_else(|| Self::from_backend("cpu", BACKEND.clone()), Self);
-        *session = device.0.downgrade();
+        let Ok(device) = Self::shared::<std::convert::Infallible>("cpu", || {
+            Ok(crate::CpuOptions::default().build())
+        });
         device
     }
 
@@ -42,7 +54,7 @@ impl tensor_remote::Hosted for Device {
         let local = self
             .0
             .channel_as::<LocalChannel>()
-            .map(|channel| (self.to_string(), channel.backend().clone()));
+            .map(|channel| (super::gpu::with_alias(self.to_string()), channel.backend().clone()));
         local.ok_or_else(|| {
             crate::Error::invalid(format!("a server hosts its own machine's devices, not {self}"))
         })

@@ -17,7 +17,11 @@ pub enum DeviceName {
 impl DeviceName {
     #[cfg(feature = "remote")]
     pub fn on_this_machine(self) -> Self {
-        if let Self::Index(index) = self { Self::Wgpu(index) } else { self }
+        match self {
+            Self::Index(index) => Self::Wgpu(index),
+            Self::Cuda(number) => super::gpu::index_of_cuda(number).map_or(self, Self::Wgpu),
+            _ => self,
+        }
     }
 }
 

@@ -32,6 +32,10 @@ pub struct DeviceStats {
     /// Times that a slice-assign or a scatter had to copy its tensor first, because something
     /// else still held it.
     pub copies: u64,
+    /// Kernels that a GPU has launched.
+    pub kernel_launches: u64,
+    /// Kernels that a GPU did not have yet, and has compiled.
+    pub kernel_compilations: u64,
     /// Bytes that this process has sent to the device's server.
     pub bytes_sent: u64,
     /// Bytes that it has received from the server.
@@ -61,6 +65,8 @@ impl Device {
             tensors: count(Counters::TENSORS),
             ops: count(Counters::OPS),
             copies: count(Counters::COPIES),
+            kernel_launches: count(Counters::LAUNCHES),
+            kernel_compilations: count(Counters::COMPILATIONS),
             bytes_sent: traffic.bytes_sent,
             bytes_received: traffic.bytes_received,
             moves_in_server: traffic.moves[Route::InServer as usize],

@@ -49,7 +49,10 @@ impl Placement {
     pub fn index_of(&self, device: DeviceName) -> Result<usize> {
         let found = match device {
             DeviceName::Index(index) => Some(index).filter(|index| *index < self.labels.len()),
-            named => self.labels.iter().position(|label| label.parse() == Ok(named)),
+            named => self
+                .labels
+                .iter()
+                .position(|label| label.split(' ').any(|name| name.parse() == Ok(named))),
         };
         found.ok_or_else(|| {
             Error::invalid(format!("it has no device {device}, only {:?}", self.labels))

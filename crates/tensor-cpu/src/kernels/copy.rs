@@ -3,12 +3,11 @@
 use std::sync::atomic::Ordering;
 
 use bytemuck::{Pod, cast_slice_mut};
-use tensor_ir::{Dims, Error, ErrorKind, Meta, Result};
+use tensor_ir::{Dims, Error, ErrorKind, Layout, Meta, Result};
 
 use super::index;
 use crate::context::Context;
 use crate::lane::{gather_run, with_word};
-use crate::layout::Layout;
 use crate::tensor::CpuTensor;
 
 /// Fills `out` with the elements of the view `layout` of `source`, from place `start`.

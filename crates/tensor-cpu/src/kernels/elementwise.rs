@@ -1,11 +1,10 @@
 //! Ops that make each output element from the same place of their inputs.
 
-use tensor_ir::{BinaryOp, CompareOp, DType, Meta, Result, Scalar, UnaryOp};
+use tensor_ir::{BinaryOp, CompareOp, DType, Layout, Meta, Result, Run, Scalar, UnaryOp};
 
 use super::functions::{self, Functions};
 use crate::context::{BlockFn, Context};
 use crate::lane::{self, Lane, with_lane};
-use crate::layout::{Layout, Run};
 use crate::tensor::CpuTensor;
 
 /// The right side of a comparison.

@@ -1,12 +1,11 @@
 //! Ops whose indices live in tensors. Each index is checked before it is used.
 
 use bytemuck::cast_slice_mut;
-use tensor_ir::{DType, Error, Meta, Result};
+use tensor_ir::{DType, Error, Layout, Meta, Result};
 
 use super::{copy, elementwise};
 use crate::context::{BLOCK, Context};
 use crate::lane::{Lane, with_word};
-use crate::layout::Layout;
 use crate::tensor::CpuTensor;
 
 #[inline]

@@ -8,12 +8,11 @@ mod thin;
 use bytemuck::Pod;
 use half::{bf16, f16};
 pub use matrix::{Matrix, MatrixMut, Tiles};
-use tensor_ir::{DType, Meta, Result};
+use tensor_ir::{DType, Layout, Meta, Result};
 
 use super::{copy, elementwise};
 use crate::context::Context;
 use crate::lane::Lane;
-use crate::layout::Layout;
 use crate::simd::{Isa, Simd, Weight, with_simd};
 use crate::tensor::CpuTensor;
 

@@ -79,6 +79,7 @@ impl Simd for Avx2 {
                     _mm256_shuffle_ps::<0xee>(ab_high, cd_high),
                 ];
             }
+            #[allow(clippy::needless_range_loop, reason = "constant indices keep these in registers")]
             for column in 0..4 {
                 let (top, bottom) = (quads[0][column], quads[1][column]);
                 _mm256_storeu_ps(to.add(column * to_stride), _mm256_permute2f128_ps::<0x20>(top, bottom));

@@ -15,7 +15,7 @@ pub fn cases(model: &str) -> Vec<Value> {
     match language_model::locate(model) {
         Err(error) if model == SMOL && error.is::<Refused>() => {
             // Written past the test runner, which hides what a passing test prints.
-            writeln!(std::io::stderr(), "SKIPPED: the tests of {model}, because {error}").unwrap();
+            let _ = writeln!(std::io::stderr(), "SKIPPED: the tests of {model}, because {error}");
             return Vec::new();
         }
         located => located.unwrap(),

@@ -1,13 +1,19 @@
 //! Burn's remote backend on the benchmark's workloads, over loopback.
 //!
-//! `burn-peer serve` prints its port. `burn-peer PORT WORKLOAD` prints lines of `row figure`.
+//! `burn-peer serve ws|iroh cpu|wgpu` prints its port. `burn-peer PORT ws|iroh WORKLOAD` prints
+//! lines of `row figure`.
 
 use std::net::TcpListener;
 use std::time::Instant;
 
-use burn::remote::RemoteHost;
-use burn::server::{RemoteServer, WebSocketTransport};
+use burn::remote::{IrohHost, RemoteHost};
+use burn::server::{BURN_REMOTE_ALPN, RemoteServer, WebSocketTransport};
+use burn::tensor::activation::relu;
 use burn::tensor::{Device, Distribution, Tensor, TensorData};
+use iroh::endpoint::{PortmapperConfig, presets};
+use iroh::{Endpoint, EndpointAddr, SecretKey};
+
+const SERVER_KEY: [u8; 32] = [1; 32];
 
 /// The median seconds of `runs` calls, after one to warm up.
 fn median(runs: usize, mut work: impl FnMut()) -> f64 {
@@ -54,21 +60,69 @@ fn measure(workload: &str, device: &Device) {
                 median(15, || assert!(last(a.clone().matmul(b.clone()).sum()).is_finite()));
             println!("matmul {}", 2.0 * 1024f64.powi(3) / seconds / 1e9);
         }
+        "train" => {
+            let device = device.clone().autodiff();
+            let random = |rows, deviation| {
+                Tensor::<2>::random([rows, 64], Distribution::Normal(0.0, deviation), &device)
+            };
+            let (input, wanted) = (random(32, 1.0), random(32, 1.0));
+            let mut layers = [(); 8].map(|()| random(64, 0.1).require_grad());
+            let step = || {
+                let layer = |x: Tensor<2>, weight: &Tensor<2>| relu(x.matmul(weight.clone()));
+                let miss = layers.iter().fold(input.clone(), layer) - wanted.clone();
+                let loss = miss.clone().mul(miss).mean();
+                let gradients = loss.backward();
+                layers = layers.each_ref().map(|weight| {
+                    let descent = weight.grad(&gradients).expect("it takes part") * 0.01;
+                    Tensor::from_inner(weight.clone().inner() - descent).require_grad()
+                });
+                assert!(last(loss).is_finite());
+            };
+            println!("train {}", 1e6 * median(300, step));
+        }
         _ => {}
     }
+}
+
+/// An endpoint that touches nothing but loopback.
+async fn endpoint(key: SecretKey) -> Endpoint {
+    let builder = Endpoint::builder(presets::Minimal).clear_ip_transports().secret_key(key);
+    let builder = builder.bind_addr("127.0.0.1:0").expect("it is an address");
+    builder.portmapper_config(PortmapperConfig::Disabled).bind().await.expect("a port is free")
+}
+
+async fn serve(server: RemoteServer, over_iroh: bool) {
+    if over_iroh {
+        let endpoint = endpoint(SecretKey::from_bytes(&SERVER_KEY)).await;
+        let (port, protocol) =
+            (endpoint.bound_sockets()[0].port(), server.into_protocol(&endpoint));
+        let router = iroh::protocol::Router::builder(endpoint);
+        let _router = router.accept(BURN_REMOTE_ALPN, protocol.expect("it starts")).spawn();
+        println!("{port}");
+        return std::future::pending().await;
+    }
+    let listener = TcpListener::bind("127.0.0.1:0").expect("a port is free");
+    println!("{}", listener.local_addr().expect("it is bound").port());
+    server.serve_async(WebSocketTransport::from_listener(listener)).await.expect("the server runs");
 }
 
 fn main() {
     let arguments: Vec<String> = std::env::args().collect();
     let runtime = tokio::runtime::Runtime::new().expect("a runtime starts");
+    let over_iroh = arguments[2] == "iroh";
     if arguments[1] == "serve" {
-        let listener = TcpListener::bind("127.0.0.1:0").expect("a port is free");
-        println!("{}", listener.local_addr().expect("it is bound").port());
-        let serving = RemoteServer::new([Device::flex()])
-            .serve_async(WebSocketTransport::from_listener(listener));
-        return runtime.block_on(serving).expect("the server runs");
+        let on_cpu = arguments[3] == "cpu";
+        let device = if on_cpu { Device::flex() } else { Device::wgpu(Default::default()) };
+        return runtime.block_on(serve(RemoteServer::new([device]), over_iroh));
     }
-    let host = RemoteHost::websocket(&format!("ws://127.0.0.1:{}", arguments[1]));
-    measure(&arguments[2], &Device::remote_options(&host).init().expect("the server answers"));
+    let address = format!("127.0.0.1:{}", arguments[1]);
+    let host = if over_iroh {
+        let server = EndpointAddr::new(SecretKey::from_bytes(&SERVER_KEY).public());
+        let server = IrohHost::new(server.with_ip_addr(address.parse().expect("it is a port")));
+        RemoteHost::iroh(server.with_endpoint(runtime.block_on(endpoint(SecretKey::generate()))))
+    } else {
+        RemoteHost::websocket(&format!("ws://{address}"))
+    };
+    measure(&arguments[3], &Device::remote_options(&host).init().expect("the server answers"));
     std::process::exit(0);
 }

@@ -1,6 +1,6 @@
 //! Where a view's elements lie in its buffer.
 
-use tensor_ir::MAX_RANK;
+use crate::MAX_RANK;
 
 /// Sizes, strides and an offset, all in elements.
 #[derive(Clone, Copy, Debug)]
@@ -8,14 +8,18 @@ pub struct Layout {
     rank: usize,
     dims: [usize; MAX_RANK],
     strides: [usize; MAX_RANK],
+    /// Where the first element lies.
     pub offset: usize,
 }
 
 /// Elements that follow each other in logical order, `stride` apart in the buffer.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Run {
+    /// Where the first lies.
     pub offset: usize,
+    /// How far apart they lie.
     pub stride: usize,
+    /// How many there are.
     pub len: usize,
 }
 
@@ -47,11 +51,13 @@ impl Layout {
         layout
     }
 
+    /// The size of each dimension.
     #[inline]
     pub fn dims(&self) -> &[usize] {
         &self.dims[..self.rank]
     }
 
+    /// How far apart each dimension's elements lie.
     #[inline]
     pub fn strides(&self) -> &[usize] {
         &self.strides[..self.rank]
@@ -63,6 +69,7 @@ impl Layout {
         self.dims().iter().copied().zip(self.strides().iter().copied())
     }
 
+    /// The number of elements.
     #[inline]
     pub fn numel(&self) -> usize {
         self.dims().iter().product()
@@ -75,6 +82,7 @@ impl Layout {
         self.axes().rev().try_fold(1, follows).is_some()
     }
 
+    /// The dimensions that `order` names, in that order.
     pub fn permute(&self, order: impl IntoIterator<Item = usize>) -> Self {
         Self::of(self.offset, order.into_iter().map(|dim| (self.dims[dim], self.strides[dim])))
     }
@@ -95,6 +103,8 @@ impl Layout {
         Self::of(self.offset, (0..dims.len()).map(|dim| (dims[dim], stride(dim))))
     }
 
+    /// `len` elements along `dim`, from `start`, `step` apart.
+    #[inline]
     pub fn slice(mut self, dim: usize, start: usize, len: usize, step: usize) -> Self {
         self.offset += start * self.strides[dim];
         self.dims[dim] = len;
@@ -110,6 +120,7 @@ impl Layout {
     }
 
     /// The same elements in the same order, in as few dimensions as can be, and at least one.
+    #[inline]
     pub fn merged(&self) -> Self {
         let mut merged = Self::of(self.offset, [(1, 1)]);
         for (size, stride) in self.axes().filter(|(size, _)| *size != 1) {

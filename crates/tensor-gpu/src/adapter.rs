@@ -1,0 +1,113 @@
+//! Finds this machine's adapters.
+
+use std::sync::LazyLock;
+
+use futures_executor::block_on;
+use tensor_ir::{Error, ErrorKind, Result, printable};
+use wgpu::{Backend, Backends, DeviceType};
+
+const NVIDIA: u32 = 0x10de;
+
+/// A graphics card of this machine, or a driver that stands in for one on the processor.
+#[derive(Clone, Debug)]
+pub struct GpuAdapter {
+    pub(crate) instance: wgpu::Instance,
+    pub(crate) raw: wgpu::Adapter,
+    pub(crate) info: wgpu::AdapterInfo,
+    cuda_index: Option<usize>,
+}
+
+impl GpuAdapter {
+    /// Every adapter, in the order of `wgpu:N`: separate cards, integrated ones, and then software.
+    pub fn all() -> &'static [Self] {
+        static ALL: LazyLock<Vec<GpuAdapter>> = LazyLock::new(|| {
+            // A card shows up once for each API that can drive it, so only one API is listed.
+            let found = [Backends::METAL, Backends::VULKAN, Backends::DX12]
+                .into_iter()
+                .map(GpuAdapter::of_api);
+            found.into_iter().find(|adapters| !adapters.is_empty()).unwrap_or_default()
+        });
+        &ALL
+    }
+
+    fn of_api(backends: Backends) -> Vec<Self> {
+        let flags = wgpu::InstanceFlags::empty();
+        let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+            backends,
+            flags,
+            ..wgpu::InstanceDescriptor::new_without_display_handle()
+        });
+        let mut found = block_on(instance.enumerate_adapters(backends));
+        found.sort_by_key(|adapter| match adapter.get_info().device_type {
+            DeviceType::DiscreteGpu => 0,
+            DeviceType::IntegratedGpu => 1,
+            DeviceType::Cpu => 3,
+            _ => 2,
+        });
+        let mut cuda_indices = 0..;
+        let describe = |raw: wgpu::Adapter| {
+            let mut info = raw.get_info();
+            info.name = printable(&info.name);
+            let cuda_index = if info.vendor == NVIDIA { cuda_indices.next() } else { None };
+            Self { instance: instance.clone(), raw, info, cuda_index }
+        };
+        found.into_iter().map(describe).collect()
+    }
+
+    pub(crate) fn get(index: usize) -> Result<&'static Self> {
+        Self::all().get(index).ok_or_else(|| match Self::all().len() {
+            0 => Error::new(ErrorKind::Unsupported, "this machine has no GPU adapter; install a Vulkan driver for its card, or use cpu"),
+            count => Error::invalid(format!("there is no wgpu:{index}: this machine has {count}, counted from 0; `teletensor devices` lists them")),
+        })
+    }
+
+    /// What its driver calls it.
+    pub fn name(&self) -> &str {
+        &self.info.name
+    }
+
+    /// The interface that drives it: `Vulkan`, `Metal` or `DirectX 12`.
+    pub fn api(&self) -> &'static str {
+        match self.info.backend {
+            Backend::Vulkan => "Vulkan",
+            Backend::Metal => "Metal",
+            _ => "DirectX 12",
+        }
+    }
+
+    /// Whether it runs on the processor. It then gives right answers, and slowly.
+    pub fn is_software(&self) -> bool {
+        self.info.device_type == DeviceType::Cpu
+    }
+
+    /// The `N` of `cuda:N`, if this is an NVIDIA card.
+    pub fn cuda_index(&self) -> Option<usize> {
+        self.cuda_index
+    }
+
+    /// Its memory in bytes. Only Vulkan tells that; elsewhere this is its largest buffer.
+    pub fn memory(&self) -> u64 {
+        self.largest_heap().unwrap_or_else(|| self.raw.limits().max_buffer_size)
+    }
+
+    #[cfg(not(target_vendor = "apple"))]
+    #[allow(unsafe_code, reason = "wgpu has no call for an adapter's memory")]
+    fn largest_heap(&self) -> Option<u64> {
+        const DEVICE_LOCAL: u32 = 1;
+        // SAFETY: the adapter's handles are only read, and `self` keeps them alive.
+        let memory = unsafe {
+            let vulkan = self.raw.as_hal::<wgpu::hal::api::Vulkan>()?;
+            vulkan
+                .shared_instance()
+                .raw_instance()
+                .get_physical_device_memory_properties(vulkan.raw_physical_device())
+        };
+        let heaps = memory.memory_heaps_as_slice().iter();
+        heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0).map(|heap| heap.size).max()
+    }
+
+    #[cfg(target_vendor = "apple")]
+    fn largest_heap(&self) -> Option<u64> {
+        None
+    }
+}

@@ -1,0 +1,233 @@
+//! Defers element-wise ops until their result is needed, and then runs each chain as one kernel.
+//!
+//! What joins a kernel depends on which tensors are still held at that moment, and not on where
+//! the client's batches ended. So a step that is repeated compiles nothing new.
+
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+
+use smallvec::SmallVec;
+use tensor_ir::{BinaryOp, DType, Layout, Meta, Op, Result};
+
+use crate::context::Context;
+use crate::kernels::elementwise::{self, Step};
+use crate::kernels::matmul;
+use crate::view::View;
+
+/// The most [`elementwise::weight`] in one kernel.
+const MAX_WEIGHT: usize = 64;
+/// The most tensors that one kernel reads. With its output and its flags, any adapter binds them.
+const MAX_LEAVES: usize = 6;
+
+pub type Inputs = SmallVec<[Rc<Node>; 3]>;
+
+/// A tensor's values, or how to get them.
+pub struct Node {
+    pub meta: Meta,
+    state: RefCell<State>,
+}
+
+enum State {
+    Done(Result<View>),
+    Deferred {
+        op: Op,
+        inputs: Inputs,
+        /// Of this op and the deferred ones behind it.
+        weight: usize,
+        /// The stored tensors that those hold on to. The pointers only tell them apart.
+        leaves: SmallVec<[*const Node; MAX_LEAVES]>,
+    },
+}
+
+/// The nodes that may still be deferred, oldest first.
+#[derive(Default)]
+pub struct Deferred(Vec<Weak<Node>>);
+
+impl Node {
+    pub fn stored(meta: Meta, view: View) -> Rc<Self> {
+        Rc::new(Self { meta, state: RefCell::new(State::Done(Ok(view))) })
+    }
+
+    fn weight(&self) -> usize {
+        if let State::Deferred { weight, .. } = *self.state.borrow() { weight } else { 0 }
+    }
+
+    /// Its op, while it is deferred.
+    fn recipe(&self) -> Option<std::cell::Ref<'_, Op>> {
+        std::cell::Ref::filter_map(self.state.borrow(), |state| {
+            if let State::Deferred { op, .. } = state { Some(op) } else { None }
+        })
+        .ok()
+    }
+
+    fn inputs(&self) -> std::cell::Ref<'_, [Rc<Node>]> {
+        std::cell::Ref::map(self.state.borrow(), |state| {
+            if let State::Deferred { inputs, .. } = state { &inputs[..] } else { &[] }
+        })
+    }
+}
+
+/// A node that a chain reaches.
+struct Reached {
+    node: Rc<Node>,
+    /// Where its inputs are in the list.
+    inputs: SmallVec<[usize; 3]>,
+    /// How many of its holders are outside the chain.
+    outside: usize,
+}
+
+/// Adds `node` to `list`, after what it is computed from, and gives its place.
+fn reach(node: &Rc<Node>, list: &mut Vec<Reached>) -> usize {
+    if let Some(at) = list.iter().position(|known| Rc::ptr_eq(&known.node, node)) {
+        list[at].outside -= 1;
+        return at;
+    }
+    let inputs = node.inputs().iter().map(|input| reach(input, list)).collect();
+    list.push(Reached { outside: Rc::strong_count(node) - 1, node: node.clone(), inputs });
+    list.len() - 1
+}
+
+/// If `node` is a deferred product with at most `depth` tensors added to it: its two sides, and those.
+fn as_product(node: &Rc<Node>, depth: usize) -> Option<SmallVec<[Rc<Node>; 4]>> {
+    match (&*node.recipe()?, &*node.inputs()) {
+        (Op::Matmul, sides) => Some(sides.iter().cloned().collect()),
+        (Op::Binary { op: BinaryOp::Add }, [a, b]) if depth > 0 => {
+            [(a, b), (b, a)].into_iter().find_map(|(inner, addend)| {
+                let mut all = (Rc::strong_count(inner) == 1 && inner.meta == node.meta)
+                    .then(|| as_product(inner, depth - 1))??;
+                all.push(addend.clone());
+                Some(all)
+            })
+        }
+        _ => None,
+    }
+}
+
+impl Context {
+    /// The result of an element-wise op or of a thin product, without running it yet.
+    pub fn defer(&mut self, op: Op, inputs: Inputs, meta: Meta) -> Result<Rc<Node>> {
+        let (weight, leaves) = loop {
+            let (mut weight, mut leaves) =
+                (elementwise::weight(&op), SmallVec::<[_; MAX_LEAVES]>::new());
+            for input in &inputs {
+                let mut add = |leaf| leaves.extend((!leaves.contains(&leaf)).then_some(leaf));
+                match &*input.state.borrow() {
+                    State::Done(Err(cause)) => return Err(cause.clone()),
+                    State::Done(Ok(_)) => add(Rc::as_ptr(input)),
+                    State::Deferred { weight: more, leaves: theirs, .. } => {
+                        weight += more;
+                        theirs.iter().copied().for_each(add);
+                    }
+                }
+            }
+            if weight <= MAX_WEIGHT && leaves.len() <= MAX_LEAVES {
+                break (weight, leaves);
+            }
+            self.store_heaviest(&inputs)?;
+        };
+        let node = Rc::new(Node {
+            meta,
+            state: RefCell::new(State::Deferred { op, inputs, weight, leaves }),
+        });
+        let list = &mut self.deferred.0;
+        if list.len() == list.capacity() {
+            list.retain(|node| node.upgrade().is_some_and(|node| node.weight() > 0));
+            list.reserve(list.len() + MAX_WEIGHT);
+        }
+        list.push(Rc::downgrade(&node));
+        Ok(node)
+    }
+
+    fn store_heaviest(&mut self, inputs: &[Rc<Node>]) -> Result<()> {
+        inputs
+            .iter()
+            .max_by_key(|input| input.weight())
+            .map_or(Ok(()), |input| self.store(input).map(drop))
+    }
+
+    /// Runs every deferred op whose result is still held. Failures stay with those results.
+    pub fn store_all(&mut self) {
+        // The latest first, since they take in those that only they hold.
+        while let Some(node) = self.deferred.0.pop() {
+            let _ = node.upgrade().map(|node| self.store(&node));
+        }
+    }
+
+    /// The values of `node`, which are computed now if they were deferred.
+    pub fn store(&mut self, node: &Rc<Node>) -> Result<View> {
+        if let State::Done(outcome) = &*node.state.borrow() {
+            return outcome.clone();
+        }
+        let outcome = self.compute(node);
+        if let Err(cause) = &outcome {
+            self.faults.first_failure.get_or_insert_with(|| cause.clone());
+        }
+        node.state.replace(State::Done(outcome.clone()));
+        outcome
+    }
+
+    fn compute(&mut self, root: &Rc<Node>) -> Result<View> {
+        if let Some(operands) = as_product(root, 2) {
+            let views = operands
+                .iter()
+                .map(|node| self.store(node))
+                .collect::<Result<SmallVec<[_; 4]>>>()?;
+            return matmul::matmul(self, &views[0], &views[1], &views[2..], &root.meta)
+                .map_err(|cause| cause.context("matmul"));
+        }
+        loop {
+            let mut chain = Vec::with_capacity(root.weight() + MAX_LEAVES);
+            reach(root, &mut chain);
+            // What is held elsewhere, or is broadcast, would be computed more than once.
+            let apart = |it: &&Reached| match it.node.recipe().as_deref() {
+                None => false,
+                Some(Op::Matmul) => true,
+                Some(Op::Full { .. }) => it.outside > 0,
+                Some(_) => it.outside > 0 || it.node.meta.shape.numel() != root.meta.shape.numel(),
+            };
+            let first: Inputs =
+                chain[..chain.len() - 1].iter().filter(apart).map(|it| it.node.clone()).collect();
+            if first.is_empty()
+                && chain.iter().filter(|it| it.node.weight() == 0).count() <= MAX_LEAVES
+            {
+                return self.run(&chain, &root.meta);
+            }
+            drop(chain);
+            if first.is_empty() {
+                self.store_heaviest(&root.inputs())?;
+            }
+            first.iter().try_for_each(|node| self.store(node).map(drop))?;
+        }
+    }
+
+    fn run(&mut self, chain: &[Reached], out: &Meta) -> Result<View> {
+        let (states, mut reused) =
+            (Vec::from_iter(chain.iter().map(|it| it.node.state.borrow())), None);
+        let mut steps = Vec::with_capacity(chain.len());
+        for (it, state) in chain.iter().zip(&states) {
+            steps.push(match &**state {
+                State::Done(Err(cause)) => return Err(cause.clone()),
+                State::Done(Ok(view)) => {
+                    // A thread reads its own element before it writes it, but narrow ones share words.
+                    let fits = view.dtype == out.dtype
+                        && view.dtype.size() >= DType::F32.size()
+                        && view.numel() == out.shape.numel();
+                    if reused.is_none() && fits && it.outside == 0 && view.is_exclusive() {
+                        reused = Some(view.with(Layout::packed(&out.shape)));
+                    }
+                    Step::Load(view)
+                }
+                State::Deferred { op, .. } => {
+                    Step::Apply { op, inputs: &it.inputs, dtype: it.node.meta.dtype }
+                }
+            });
+        }
+        let made = reused
+            .map_or_else(|| self.allocate(&out.shape, out.dtype), Ok)
+            .and_then(|out| elementwise::run(self, &steps, &out, None).map(|()| out));
+        made.map_err(|cause| match steps.last() {
+            Some(Step::Apply { op, .. }) => cause.context(op.spec()),
+            _ => cause,
+        })
+    }
+}

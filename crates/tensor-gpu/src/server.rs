@@ -1,0 +1,180 @@
+//! Hands each op to its kernel.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use smallvec::{SmallVec, smallvec};
+use tensor_compute::ComputeServer;
+use tensor_ir::{CheckedOp, Counters, Error, ErrorKind, Layout, Meta, Op, Result};
+
+use crate::context::Context;
+use crate::faults::Doubt;
+use crate::fusion::{Inputs, Node};
+use crate::kernels::{attention, copy, elementwise, index, matmul, order, reduce, rowwise, window};
+use crate::view::View;
+
+#[derive(Clone)]
+pub struct GpuTensor {
+    node: Rc<Node>,
+    doubt: Doubt,
+}
+
+impl ComputeServer for Context {
+    type Tensor = GpuTensor;
+
+    fn empty(&mut self, meta: &Meta) -> Result<GpuTensor> {
+        self.gpu.check_alive()?;
+        Ok(GpuTensor {
+            node: Node::stored(*meta, self.zeros(&meta.shape, meta.dtype)?),
+            doubt: Doubt::default(),
+        })
+    }
+
+    fn write(&mut self, tensor: &mut GpuTensor, offset: u64, data: &[u8]) -> Result<()> {
+        let view = self.store(&tensor.node)?;
+        self.upload(&view, offset, data)
+    }
+
+    fn read(&mut self, tensor: &GpuTensor) -> Result<Bytes> {
+        let bytes = self.store(&tensor.node).and_then(|view| self.download(&view));
+        tensor.doubt.check().and(bytes)
+    }
+
+    fn execute(
+        &mut self,
+        checked: &CheckedOp,
+        inputs: &mut Vec<GpuTensor>,
+        outputs: &mut Vec<GpuTensor>,
+    ) -> Result<()> {
+        self.gpu.check_alive()?;
+        if self.faults.is_full() {
+            self.fetch(Vec::new())?;
+        }
+        inputs.iter().for_each(|input| self.faults.inherit(&input.doubt));
+        let made = self.nodes(
+            checked.op(),
+            inputs.drain(..).map(|input| input.node).collect(),
+            checked.outputs(),
+        );
+        let doubt = self.faults.take();
+        outputs.extend(made?.into_iter().map(|node| GpuTensor { node, doubt: doubt.clone() }));
+        Ok(())
+    }
+
+    fn flush(&mut self) {
+        // A batch that fails breaks the stream, so the next read says why.
+        let _ = self.stream.flush();
+    }
+
+    fn sync(&mut self) -> Result<()> {
+        self.store_all();
+        self.fetch(Vec::new())?;
+        self.faults.first_failure.take().map_or(Ok(()), Err)
+    }
+
+    fn settle(&mut self) {
+        self.store_all();
+    }
+
+    fn counters(&self, counters: &mut Counters) {
+        counters.push(Counters::COPIES, self.counts.copies);
+        counters.push(Counters::LAUNCHES, self.counts.launches);
+        counters.push(Counters::COMPILATIONS, self.counts.compilations);
+    }
+}
+
+impl Context {
+    fn nodes(
+        &mut self,
+        op: &Op,
+        inputs: Inputs,
+        metas: &[Meta],
+    ) -> Result<SmallVec<[Rc<Node>; 2]>> {
+        let out = metas[0];
+        // No kernel has to think about an empty output.
+        if out.shape.contains(&0) {
+            return metas
+                .iter()
+                .map(|meta| Ok(Node::stored(*meta, self.allocate(&meta.shape, meta.dtype)?)))
+                .collect();
+        } else if elementwise::can_wait(op, out.dtype) {
+            return Ok(smallvec![self.defer(op.clone(), inputs, out)?]);
+        }
+        let views =
+            inputs.iter().map(|input| self.store(input)).collect::<Result<SmallVec<[_; 4]>>>()?;
+        // A bias and a residual are likely to follow, and can join its kernel.
+        if *op == Op::Matmul && matmul::is_thin(&out) {
+            return Ok(smallvec![self.defer(Op::Matmul, inputs, out)?]);
+        }
+        // An input in its last use is now held by its view alone.
+        drop(inputs);
+        let made: SmallVec<[_; 2]> = match op {
+            Op::Sort { dim, descending, k } => {
+                order::sort(self, &views[0], *dim, *descending, *k)?.into()
+            }
+            _ => smallvec![run(self, op, &views, &out)?],
+        };
+        Ok(metas.iter().zip(made).map(|(meta, view)| Node::stored(*meta, view)).collect())
+    }
+}
+
+fn run(cx: &mut Context, op: &Op, inputs: &[View], out: &Meta) -> Result<View> {
+    match (op, inputs) {
+        (Op::Binary { .. } | Op::BinaryScalar { .. }, _) => {
+            elementwise::divide(cx, op, inputs, out)
+        }
+        (Op::Reshape { dims }, [x]) => match x.layout.reshape(dims) {
+            Some(layout) => Ok(x.with(layout)),
+            None => Ok(copy::pack(cx, x)?.with(Layout::packed(dims))),
+        },
+        (Op::Permute { order }, [x]) => Ok(x.with(x.layout.permute(order.iter().copied()))),
+        (Op::Expand { dims }, [x]) => Ok(x.expand(dims)),
+        (Op::Slice { dim, start, len, step }, [x]) => {
+            Ok(x.with(x.layout.slice(*dim, *start, *len, *step)))
+        }
+        (Op::Contiguous, [x]) if x.is_packed() => Ok(x.clone()),
+        (Op::Contiguous, [x]) => copy::pack(cx, x),
+        (Op::SliceAssign { starts }, [x, source]) => copy::slice_assign(cx, x, source, starts),
+        (Op::SliceAssignAt { dim }, [x, source, at]) => copy::assign_at(cx, x, source, at, *dim),
+        (Op::Concat { dim }, parts) => copy::concat(cx, parts, *dim, out),
+        (Op::Pad { before, value, .. }, [x]) => {
+            let padded = elementwise::full(cx, *value, out)?;
+            copy::slice_assign(cx, &padded, x, before)
+        }
+        (Op::Gather { dim }, [x, at]) => index::gather(cx, x, at, *dim),
+        (Op::IndexSelect { dim }, [x, at]) => index::select(cx, x, at, *dim),
+        (Op::ScatterAdd { dim }, [x, at, source]) => index::scatter_add(cx, x, at, source, *dim),
+        (Op::Reduce { op, dims, .. }, [x]) => reduce::reduce(cx, *op, x, *dims, out),
+        (Op::ArgReduce { op, dim, .. }, [x]) => order::arg_reduce(cx, *op, x, *dim, out),
+        (Op::Cumsum { dim }, [x]) => {
+            Ok(reduce::cumsum(cx, &x.rows_along(*dim), out.dtype)?.rows_back_to(*dim))
+        }
+        (Op::Softmax { op, dim }, [x]) => rowwise::softmax(cx, *op, x, *dim),
+        (Op::Norm { op, eps }, [x, weight, bias @ ..]) => {
+            rowwise::norm(cx, *op, x, weight, bias.first(), *eps)
+        }
+        (Op::Rope { interleaved }, [x, cos, sin]) => rowwise::rope(cx, x, cos, sin, *interleaved),
+        (Op::Matmul, [a, b]) => matmul::matmul(cx, a, b, &[], out),
+        (Op::Attention { scale, causal, masked, positioned }, [q, k, v, rest @ ..]) => {
+            let visible = attention::Visible {
+                causal: *causal,
+                mask: rest.first().filter(|_| *masked),
+                position: rest.last().filter(|_| *positioned),
+            };
+            attention::attention(cx, [q, k, v], visible, *scale)
+        }
+        (Op::Conv2d { stride, padding, dilation, groups }, [x, weight, bias @ ..]) => {
+            window::conv2d(
+                cx,
+                [x, weight],
+                bias.first(),
+                [*stride, *padding, *dilation],
+                *groups,
+                out,
+            )
+        }
+        (Op::Pool2d { op, window }, [x]) => window::pool2d(cx, *op, x, Some(window), out),
+        (Op::AdaptivePool2d { op, .. }, [x]) => window::pool2d(cx, *op, x, None, out),
+        _ => Err(Error::new(ErrorKind::Unsupported, "the GPU backend has no such kernel")),
+    }
+}

@@ -1,0 +1,154 @@
+//! Puts a kernel's WGSL together from its body, its declarations and the library of functions.
+//!
+//! A body defines `fn run(id: u32)`, which each thread calls with its number. It is WGSL with
+//! three additions:
+//!
+//! - `$NAME` stands for a word that the launch gives. `$T` is the lane type that it computes in.
+//! - A line that starts with `?name` is kept only if the launch declares `name`.
+//! - A line with `$R` is repeated with 0, 1 and so on in its place, `ROWS` times.
+
+mod operand;
+
+use std::borrow::Cow;
+
+pub use operand::{Access, Operand};
+use tensor_ir::DType;
+
+pub type Name = Cow<'static, str>;
+
+/// What a launch declares for its body, under a name.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Declaration {
+    /// A tensor.
+    Operand(Operand),
+    /// The parameter `p.name`, a `u32`.
+    Number,
+    /// The parameter `name()`, of this lane type.
+    Value(&'static str),
+    /// A `const`.
+    Constant(u32),
+    /// What stands in the place of the name.
+    Word(&'static str),
+    /// The session's fault flags, behind `fault` and `checked`.
+    Faults,
+}
+
+/// All that a kernel's code depends on.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Structure {
+    pub body: Cow<'static, str>,
+    pub declarations: Vec<(Name, Declaration)>,
+    /// The threads of a workgroup.
+    pub group: u32,
+    /// Whether they meet at barriers, so that all or none of them have to run.
+    pub together: bool,
+}
+
+/// The WGSL type that `dtype` is computed in. `long` is a pair of words, and needs no extension.
+pub fn lane(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F64 => "f64",
+        DType::F32 | DType::F16 | DType::BF16 => "f32",
+        DType::I64 => "long",
+        DType::I32 => "i32",
+        _ => "u32",
+    }
+}
+
+impl Structure {
+    /// For each storage buffer, whether it is only read.
+    pub fn bindings(&self) -> impl Iterator<Item = bool> {
+        self.declarations.iter().filter_map(|(_, declaration)| match declaration {
+            Declaration::Operand(operand) => Some(operand.is_read_only()),
+            Declaration::Faults => Some(false),
+            _ => None,
+        })
+    }
+
+    fn find(&self, name: &str) -> Option<&Declaration> {
+        self.declarations
+            .iter()
+            .find(|(known, _)| known == name)
+            .map(|(_, declaration)| declaration)
+    }
+
+    pub fn source(&self) -> String {
+        let (mut text, mut fields, mut binding) = (self.expanded_body(), Vec::new(), 0);
+        for (name, declaration) in &self.declarations {
+            binding +=
+                u32::from(matches!(declaration, Declaration::Operand(_) | Declaration::Faults));
+            match declaration {
+                Declaration::Operand(operand) => {
+                    text += &operand.source(name, binding, &mut fields)
+                }
+                Declaration::Number => fields.push(name.to_string()),
+                Declaration::Value(lane) => {
+                    fields.extend([format!("{name}_low"), format!("{name}_high")]);
+                    text += &format!(
+                        "fn {name}() -> {lane} {{ return {lane}_of_bits(vec2(p.{name}_low, p.{name}_high)); }}\n"
+                    );
+                }
+                Declaration::Constant(value) => text += &format!("const {name} = {value}u;\n"),
+                Declaration::Word(word) => text = text.replace(&**name, word),
+                Declaration::Faults => {
+                    fields.push("fault".into());
+                    text += &include_str!("shader/faults.wgsl")
+                        .replace("$BINDING", &binding.to_string());
+                }
+            }
+        }
+        text += &include_str!("shader/main.wgsl")
+            .replace(
+                "$FIELDS",
+                &String::from_iter(fields.iter().map(|field| format!("{field}: u32, "))),
+            )
+            .replace("$GROUP", &self.group.to_string())
+            .replace("$THREAD", if self.together { "first" } else { "first + local" });
+        library(text.contains("f64")) + &text
+    }
+
+    fn expanded_body(&self) -> String {
+        let rows =
+            if let Some(Declaration::Constant(rows)) = self.find("ROWS") { *rows } else { 1 };
+        let mut text = String::new();
+        for line in self.body.lines() {
+            let line =
+                match line.trim_start().strip_prefix('?').and_then(|rest| rest.split_once(' ')) {
+                    Some((name, _)) if self.find(name).is_none() => continue,
+                    Some((_, rest)) => rest,
+                    None => line,
+                };
+            text.extend(
+                (0..if line.contains("$R") { rows } else { 1 })
+                    .map(|row| line.replace("$R", &row.to_string()) + "\n"),
+            );
+        }
+        text
+    }
+}
+
+/// Each op as a function `OP_LANE`, and the conversions between lanes.
+fn library(with_f64: bool) -> String {
+    let for_lanes = |text: &str, lanes: &[&str]| {
+        String::from_iter(
+            lanes
+                .iter()
+                .filter(|lane| with_f64 || **lane != "f64")
+                .map(|lane| text.replace("$T", lane)),
+        )
+    };
+    [
+        for_lanes(include_str!("shader/ordered.wgsl"), &["f32", "f64", "i32", "u32", "long"]),
+        for_lanes(include_str!("shader/native.wgsl"), &["f32", "f64", "i32", "u32"]),
+        for_lanes(include_str!("shader/real.wgsl"), &["f32", "f64"]),
+        for_lanes(include_str!("shader/f64.wgsl"), &["f64"]),
+        for_lanes(include_str!("shader/word.wgsl"), &["i32", "u32"]),
+        concat!(
+            include_str!("shader/f32.wgsl"),
+            include_str!("shader/long.wgsl"),
+            include_str!("shader/bits.wgsl")
+        )
+        .into(),
+    ]
+    .concat()
+}

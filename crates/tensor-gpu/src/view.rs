@@ -1,0 +1,122 @@
+//! A view of a tensor's storage, which is several buffers if it is too large for one.
+
+use std::rc::Rc;
+
+use smallvec::{SmallVec, smallvec};
+use tensor_ir::{DType, Error, ErrorKind, Layout, Result};
+
+use crate::memory::Buffer;
+
+/// Elements that are packed as on the wire, and cut into parts between rows.
+pub struct Storage {
+    pub parts: SmallVec<[Buffer; 1]>,
+    /// The elements of each part but the last.
+    pub part_len: usize,
+    pub len: usize,
+}
+
+#[derive(Clone)]
+pub struct View {
+    pub storage: Rc<Storage>,
+    pub layout: Layout,
+    pub dtype: DType,
+}
+
+pub fn too_large(what: impl std::fmt::Display) -> Error {
+    let message = format!(
+        "{what} is past this adapter's buffer limit; such a tensor can only be uploaded, read, looked up by rows, or be the weight of a matmul"
+    );
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+/// How far the last element lies behind the first.
+fn reach(layout: &Layout) -> usize {
+    layout.axes().map(|(size, stride)| size.saturating_sub(1) * stride).sum()
+}
+
+impl View {
+    pub fn dims(&self) -> &[usize] {
+        self.layout.dims()
+    }
+
+    pub fn numel(&self) -> usize {
+        self.layout.numel()
+    }
+
+    /// Another view of the same storage.
+    pub fn with(&self, layout: Layout) -> Self {
+        Self { layout, ..self.clone() }
+    }
+
+    pub fn expand(&self, dims: &[usize]) -> Self {
+        self.with(self.layout.expand(dims))
+    }
+
+    pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Self {
+        self.with(self.layout.slice(dim, start, len, 1))
+    }
+
+    /// The view in which `dim` is the last dimension.
+    pub fn rows_along(&self, dim: usize) -> Self {
+        self.with(self.layout.move_dim(dim, self.dims().len() - 1))
+    }
+
+    /// The inverse of [`rows_along`](Self::rows_along).
+    pub fn rows_back_to(&self, dim: usize) -> Self {
+        self.with(self.layout.move_dim(self.dims().len() - 1, dim))
+    }
+
+    /// Whether this is row-major, and all that its storage holds.
+    pub fn is_packed(&self) -> bool {
+        self.numel() == self.storage.len && self.layout.is_contiguous()
+    }
+
+    /// Whether it is packed, and no other view would see it change.
+    pub fn is_exclusive(&self) -> bool {
+        Rc::strong_count(&self.storage) == 1 && self.is_packed()
+    }
+
+    /// The one buffer that holds the view, and the first element's place in it.
+    pub fn place(&self) -> Result<(&wgpu::Buffer, usize)> {
+        let (Storage { parts, part_len, .. }, offset) = (&*self.storage, self.layout.offset);
+        match &parts[..] {
+            _ if self.numel() == 0 => Ok((&parts[0].raw, 0)),
+            [only] => Ok((&only.raw, offset)),
+            _ if offset % part_len + reach(&self.layout) < *part_len => {
+                Ok((&parts[offset / part_len].raw, offset % part_len))
+            }
+            _ => Err(too_large(format_args!(
+                "a tensor of {} bytes",
+                self.storage.len * self.dtype.size()
+            ))),
+        }
+    }
+
+    /// The view cut along `dim` into pieces that each lie in one buffer, with where each starts.
+    pub fn pieces(&self, dim: usize) -> Result<SmallVec<[(usize, Self); 1]>> {
+        let Err(whole) = self.place() else { return Ok(smallvec![(0, self.clone())]) };
+        let (size, stride, part_len) =
+            (self.dims()[dim], self.layout.strides()[dim], self.storage.part_len);
+        let (mut pieces, mut start) = (SmallVec::new(), 0);
+        while start < size {
+            let first = self.layout.slice(dim, start, 1, 1);
+            let room = (part_len - first.offset % part_len).checked_sub(reach(&first) + 1);
+            let more =
+                room.and_then(|room| room.checked_div(stride)).ok_or_else(|| whole.clone())?;
+            let len = (more + 1).min(size - start);
+            pieces.push((start, self.narrow(dim, start, len)));
+            start += len;
+        }
+        Ok(pieces)
+    }
+
+    /// Whether each four elements along `dim`, from a multiple of four, are one aligned vector.
+    pub fn has_vectors_along(&self, dim: usize) -> bool {
+        let aligned = |(at, (size, stride)): (usize, (usize, usize))| {
+            if at == dim { stride == 1 } else { size == 1 || stride % 4 == 0 }
+        };
+        matches!(self.dtype, DType::F32 | DType::F16 | DType::BF16)
+            && self.place().is_ok_and(|(_, offset)| offset % 4 == 0)
+            && self.layout.axes().enumerate().all(aligned)
+    }
+}
