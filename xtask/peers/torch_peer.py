@@ -26,10 +26,26 @@ def prefill(folder: str) -> None:
     print("prefill", 128 / min(seconds(torch.float32), seconds(torch.bfloat16)))
 
 
+def finetune(folder: str) -> None:
+    import transformers
+
+    auto: Any = transformers.AutoModelForCausalLM
+    # Evaluation mode turns dropout off.
+    model = auto.from_pretrained(folder, dtype=torch.float32).eval()
+    adamw, ids = torch.optim.AdamW(model.parameters(), lr=1e-4), torch.randint(50_000, (4, 128))
+
+    def step() -> None:
+        model(ids, labels=ids).loss.backward()
+        adamw.step()
+        adamw.zero_grad()
+
+    print("finetune", median_seconds(3, step))
+
+
 if __name__ == "__main__":
     torch.set_num_threads(THREADS)
-    with torch.inference_mode():
+    with torch.inference_mode(sys.argv[1] != "finetune"):
         if sys.argv[1] == "matmul":
             matmul()
         else:
-            prefill(sys.argv[2])
+            {"prefill": prefill, "finetune": finetune}[sys.argv[1]](sys.argv[2])

@@ -23,7 +23,7 @@
 
 pub use tensor_core::*;
 
-/// Layers, and safetensors files.
+/// Layers, losses, optimizers, training on several devices, and safetensors files.
 pub mod nn {
     pub use tensor_nn::*;
 }

@@ -10,7 +10,7 @@ pub use handler::CustomOp;
 use serde::Serialize;
 use tensor_ir::{CustomCall, Op};
 
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{DType, Device, Error, ErrorKind, Result, Tensor};
 
 /// A tensor's shape and dtype.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -63,6 +63,7 @@ impl CustomOpClient {
     /// `arguments` must have the type that the server's op takes, in at most 64 KiB. The server
     /// checks `outputs` by the op's shape rule. If they differ, if the name is unknown, or if the
     /// handler fails or panics, the results are poisoned, and nothing else is.
+    /// [`Tensor::with_gradient`] gives them a gradient.
     pub fn call(
         &self,
         name: &str,
@@ -75,14 +76,21 @@ impl CustomOpClient {
             .map_err(|e| named(Error::invalid(format!("its arguments cannot be coded: {e}"))))?;
         let outputs = outputs.iter().map(|spec| (spec.shape().into(), spec.dtype)).collect();
         let call = Box::new(CustomCall { name: name.into(), arguments, outputs });
-        let inputs: Vec<_> = inputs.iter().map(|input| &input.0).collect();
-        Ok(self
-            .0
-            .0
-            .run_many(Op::Custom { call }, &inputs)
-            .map_err(named)?
-            .into_iter()
-            .map(Tensor)
-            .collect())
+        let handles: Vec<_> = inputs.iter().map(|input| &input.0).collect();
+        let outputs = self.0.0.run_many(Op::Custom { call }, &handles).map_err(named)?;
+        let name = name.to_owned();
+        let none = move |_| {
+            Err(Error::new(
+                ErrorKind::Unsupported,
+                format!(
+                    "custom op {name:?} has no gradient; give it one with Tensor::with_gradient, or detach its inputs"
+                ),
+            ))
+        };
+        Ok(Tensor::with_gradient(
+            outputs.into_iter().map(Tensor::untracked).collect(),
+            inputs,
+            none,
+        ))
     }
 }

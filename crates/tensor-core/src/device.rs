@@ -69,7 +69,17 @@ impl Device {
 
     /// Restarts this session's random numbers. A seed gives the same numbers on every device.
     pub fn manual_seed(&self, seed: u64) {
-        self.0.seed(seed);
+        self.set_rng_state([seed, 0]);
+    }
+
+    /// The seed of this session's random numbers, and how many it has drawn.
+    pub fn rng_state(&self) -> [u64; 2] {
+        self.0.draw(0).into()
+    }
+
+    /// Goes on from an earlier [`rng_state`](Self::rng_state).
+    pub fn set_rng_state(&self, [seed, drawn]: [u64; 2]) {
+        self.0.seed(seed, drawn);
     }
 }
 

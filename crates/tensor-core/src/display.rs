@@ -23,7 +23,7 @@ impl fmt::Display for Tensor {
 }
 
 fn render(tensor: &Tensor, precision: Option<usize>) -> Result<String> {
-    let mut shown = tensor.clone();
+    let mut shown = tensor.detach();
     let cut: Vec<bool> =
         tensor.shape().iter().map(|size| tensor.numel() > THRESHOLD && *size > 2 * EDGE).collect();
     for (dim, &size) in tensor.shape().iter().enumerate().filter(|(dim, _)| cut[*dim]) {

@@ -1,5 +1,6 @@
 //! [`Tensor`] and [`Device`]: the ops that programs call, on whichever device they choose.
 
+mod autodiff;
 mod custom;
 mod device;
 mod dim;
@@ -9,6 +10,7 @@ mod tensor;
 #[cfg(feature = "remote")]
 mod workers;
 
+pub use autodiff::{no_grad, no_grad_async};
 #[cfg(feature = "remote-server")]
 pub use custom::CustomOp;
 pub use custom::{CustomOpClient, TensorSpec};

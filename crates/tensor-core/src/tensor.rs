@@ -19,6 +19,7 @@ use smallvec::SmallVec;
 use tensor_ir::Op;
 use tensor_router::RouterTensor;
 
+use crate::autodiff::Edge;
 use crate::dim::resolve;
 use crate::{DType, Device, Dim, Error, Result};
 
@@ -28,7 +29,7 @@ use crate::{DType, Device, Dim, Error, Result};
 /// queued and return at once; only reads wait. Shapes and dtypes are checked at the call. What
 /// fails later, such as an index out of range, is reported by reading a tensor that depends on it.
 #[derive(Clone)]
-pub struct Tensor(pub(crate) RouterTensor);
+pub struct Tensor(pub(crate) RouterTensor, pub(crate) Option<Edge>);
 
 impl Tensor {
     /// The size of each dimension.
@@ -64,22 +65,37 @@ impl Tensor {
         Device(self.0.client().clone())
     }
 
-    /// Queues `op(self, rest...)`.
     #[inline]
-    fn apply(&self, op: Op, rest: &[&Self]) -> Result<Self> {
-        let inputs: SmallVec<[_; 5]> = [self].iter().chain(rest).map(|input| &input.0).collect();
-        self.0.client().run(op, &inputs).map(Self)
+    pub(crate) fn untracked(tensor: RouterTensor) -> Self {
+        Self(tensor, None)
     }
 
-    /// Replaces `self` with `op(self, rest...)`, in the same buffer if nothing else holds it.
+    /// Queues `op(self, rest...)`.
+    #[inline]
+    pub(crate) fn apply(&self, op: Op, rest: &[&Self]) -> Result<Self> {
+        let inputs: SmallVec<[_; 5]> = [self].into_iter().chain(rest.iter().copied()).collect();
+        let handles: SmallVec<[_; 5]> = inputs.iter().map(|input| &input.0).collect();
+        if Self::are_recorded(&inputs) {
+            return Self::untracked(self.0.client().run(op.clone(), &handles)?)
+                .recorded(&op, &inputs, None);
+        }
+        self.0.client().run(op, &handles).map(Self::untracked)
+    }
+
+    /// Replaces `self` with `op(self, rest...)`, in the same buffer if nothing else holds it. An
+    /// op that is not recorded leaves a leaf a leaf.
     fn update(&mut self, op: Op, rest: &[&Self]) -> Result<()> {
+        if Self::are_recorded(&[self]) || Self::are_recorded(rest) {
+            *self = self.apply(op, rest)?;
+            return Ok(());
+        }
         let rest: SmallVec<[_; 2]> = rest.iter().map(|input| &input.0).collect();
         self.0.client().clone().update(op, &mut self.0, &rest)
     }
 
     /// The error for a call of `op` on this tensor.
     #[cold]
-    fn misuse(&self, op: &str, why: impl fmt::Display) -> Error {
+    pub(crate) fn misuse(&self, op: &str, why: impl fmt::Display) -> Error {
         Error::invalid(format_args!("{op}({}): {why}", self.0.meta()))
     }
 

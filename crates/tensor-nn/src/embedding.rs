@@ -1,26 +1,38 @@
 //! The lookup table.
 
-use tensor_core::{Error, Result, Tensor};
+use tensor_core::{DType, Device, Result, Tensor};
+
+use crate::Parameter;
+use crate::linear::check_weights;
+use crate::module::of_parameters;
 
 /// A table with one row for each id.
 #[derive(Clone, Debug)]
 pub struct Embedding {
-    weight: Tensor,
+    weight: Parameter,
 }
 
+of_parameters!(Embedding: weight);
+
 impl Embedding {
+    /// A table of standard normal numbers.
+    pub fn new(ids: usize, size: usize, device: &Device) -> Result<Self> {
+        Self::from_weights(Parameter::new(&Tensor::randn([ids, size], DType::F32, device)?)?)
+    }
+
     /// A table of `[ids, size]`.
-    pub fn new(weight: &Tensor) -> Result<Self> {
-        match weight.rank() {
-            2 => Ok(Self { weight: weight.clone() }),
-            _ => {
-                Err(Error::invalid(format!("embedding: the weight {weight:?} is not [ids, size]")))
-            }
-        }
+    pub fn from_weights(weight: impl Into<Parameter>) -> Result<Self> {
+        let weight = weight.into();
+        check_weights("embedding", &weight, None, 2).map(|()| Self { weight })
+    }
+
+    /// The table, to tie a model's head to it.
+    pub fn weight(&self) -> &Parameter {
+        &self.weight
     }
 
     /// Takes integer ids of any shape to `[..., size]`, in the table's dtype.
     pub fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        self.weight.index_select(0, ids)
+        self.weight.value().index_select(0, ids)
     }
 }

@@ -1,15 +1,39 @@
-//! The layers of neural networks, and safetensors files.
+//! Neural networks: layers, losses, optimizers, training on several devices, and safetensors files.
 
+mod attention;
+mod batch_norm;
+mod checkpoint;
+mod collective;
+mod conv;
+mod data_parallel;
+mod dropout;
 mod embedding;
 mod kv_cache;
 mod linear;
+mod loss;
+mod module;
 mod norm;
+mod optimizer;
+mod parameter;
 mod rotary;
+mod schedule;
 mod weights;
 
+pub use attention::MultiheadAttention;
+pub use batch_norm::BatchNorm;
+pub use checkpoint::Checkpoint;
+pub use collective::{all_reduce, broadcast};
+pub use conv::{Conv, Conv1d, Conv2d};
+pub use data_parallel::DataParallel;
+pub use dropout::Dropout;
 pub use embedding::Embedding;
 pub use kv_cache::KvCache;
 pub use linear::Linear;
+pub use loss::{cross_entropy, mse_loss};
+pub use module::{Members, Mode, Module};
 pub use norm::{LayerNorm, RmsNorm};
+pub use optimizer::{Adam, AdamLike, AdamW, Optimizer, OptimizerState, Sgd, clip_grad_norm};
+pub use parameter::Parameter;
 pub use rotary::RotaryEmbedding;
+pub use schedule::Schedule;
 pub use weights::{StoredTensor, WeightFiles, save_safetensors};

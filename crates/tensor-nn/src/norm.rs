@@ -1,42 +1,68 @@
 //! Normalisations over the last dimension.
 
-use tensor_core::{Result, Tensor};
+use tensor_core::{DType, Device, Result, Tensor};
+
+use crate::Parameter;
+use crate::module::of_parameters;
+
+/// A trained parameter of `size` numbers that are all `value`.
+pub(crate) fn filled(size: usize, value: f64, device: &Device) -> Result<Parameter> {
+    Parameter::new(&Tensor::full([size], value, DType::F32, device)?)
+}
 
 /// [`Tensor::layer_norm`] with its parameters.
 #[derive(Clone, Debug)]
 pub struct LayerNorm {
-    weight: Tensor,
-    bias: Option<Tensor>,
+    weight: Parameter,
+    bias: Option<Parameter>,
     eps: f64,
 }
 
+of_parameters!(LayerNorm: weight, bias);
+
 impl LayerNorm {
+    /// A norm that starts with a weight of ones and a bias of zeros.
+    pub fn new(size: usize, eps: f64, device: &Device) -> Result<Self> {
+        Ok(Self::from_weights(filled(size, 1.0, device)?, Some(filled(size, 0.0, device)?), eps))
+    }
+
     /// A norm whose weight and bias have the size of the last dimension.
-    pub fn new(weight: &Tensor, bias: Option<Tensor>, eps: f64) -> Self {
-        Self { weight: weight.clone(), bias, eps }
+    pub fn from_weights(weight: impl Into<Parameter>, bias: Option<Parameter>, eps: f64) -> Self {
+        Self { weight: weight.into(), bias, eps }
     }
 
     /// Normalises `x`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        x.layer_norm(&self.weight, self.bias.as_ref(), self.eps)
+        x.layer_norm(
+            &self.weight.value(),
+            self.bias.as_ref().map(Parameter::value).as_ref(),
+            self.eps,
+        )
     }
 }
 
 /// [`Tensor::rms_norm`] with its weight.
 #[derive(Clone, Debug)]
 pub struct RmsNorm {
-    weight: Tensor,
+    weight: Parameter,
     eps: f64,
 }
 
+of_parameters!(RmsNorm: weight);
+
 impl RmsNorm {
+    /// A norm that starts with a weight of ones.
+    pub fn new(size: usize, eps: f64, device: &Device) -> Result<Self> {
+        Ok(Self::from_weights(filled(size, 1.0, device)?, eps))
+    }
+
     /// A norm whose weight has the size of the last dimension.
-    pub fn new(weight: &Tensor, eps: f64) -> Self {
-        Self { weight: weight.clone(), eps }
+    pub fn from_weights(weight: impl Into<Parameter>, eps: f64) -> Self {
+        Self { weight: weight.into(), eps }
     }
 
     /// Normalises `x`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        x.rms_norm(&self.weight, self.eps)
+        x.rms_norm(&self.weight.value(), self.eps)
     }
 }

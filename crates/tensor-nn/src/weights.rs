@@ -11,6 +11,7 @@ pub use header::StoredTensor;
 pub use load::WeightFiles;
 use safetensors::Dtype;
 pub use save::save_safetensors;
+pub(crate) use save::save_with_metadata;
 use tensor_core::{DType, Error, ErrorKind};
 
 const DTYPES: [(DType, Dtype); 9] = [
@@ -25,6 +26,6 @@ const DTYPES: [(DType, Dtype); 9] = [
     (DType::Bool, Dtype::BOOL),
 ];
 
-fn file_error(path: &Path, what: impl Display) -> Error {
+pub(crate) fn file_error(path: &Path, what: impl Display) -> Error {
     Error::new(ErrorKind::Io, format!("{}: {what}", path.display()))
 }

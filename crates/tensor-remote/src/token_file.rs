@@ -12,6 +12,7 @@ use crate::{Address, Credential};
 pub(crate) struct Line<'a> {
     pub words: Vec<&'a str>,
     /// Whether they are all that it has, without a comment or an equals sign.
+    #[cfg_attr(not(feature = "server"), allow(dead_code, reason = "only a server asks"))]
     pub is_bare: bool,
     number: usize,
     path: &'a Path,

@@ -145,9 +145,9 @@ impl RunnerClient {
         self.query(Query::Counters, Counters::default())
     }
 
-    /// Restarts the session's random numbers from `seed`.
-    pub fn seed(&self, seed: u64) {
-        *self.0.random.lock() = (seed, 0);
+    /// Sets the session's random numbers to those of `seed`, after `drawn` of them.
+    pub fn seed(&self, seed: u64, drawn: u64) {
+        *self.0.random.lock() = (seed, drawn);
     }
 
     /// The seed and the counter for an op that draws `count` random numbers.

@@ -1,8 +1,10 @@
 //! One suite for every device: each op of the op table, on each dtype that it takes, against
-//! values that PyTorch computed. `fixtures/make_conformance.py` writes the cases.
+//! values and gradients that PyTorch computed.
+//! `fixtures/make_conformance.py` writes the cases.
 
 mod call;
 mod fixture;
+mod gradients;
 mod large;
 mod late_errors;
 
@@ -29,7 +31,7 @@ enum Form {
 /// if the device does not store one of its dtypes. The error lists what failed.
 pub fn run(device: &Device) -> Result<usize> {
     let cases = fixture::cases()?;
-    check_coverage(&cases)?;
+    check_coverage(&cases).and(gradients::check_coverage(&cases))?;
     let (mut passed, mut failures) = (0, Vec::new());
     for (line, case) in (1..).zip(&cases) {
         if case.inputs.iter().chain(&case.outputs).any(|it| device.supports(it.dtype) == Ok(false))
@@ -40,6 +42,7 @@ pub fn run(device: &Device) -> Result<usize> {
         match forms
             .into_iter()
             .try_for_each(|form| check(case, form, device).with_context(|| format!("{form:?}")))
+            .and_then(|()| gradients::check(case, device))
         {
             Ok(()) => passed += 1,
             Err(error) => {

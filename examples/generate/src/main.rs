@@ -7,10 +7,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 use indicatif::HumanBytes;
+use language_model::program::{connect, exit_code, not_negative};
 use language_model::{Checkpoint, Generation, Share, Text};
-use teletensor::{
-    DType, Device, DeviceStats, RemoteOptions, RemoteServer, RunningServer, TokenFile,
-};
+use teletensor::{DType, Device, DeviceStats};
 
 /// Runs a Llama, Qwen2 or GPT-2 model on a Teletensor device.
 #[derive(Parser)]
@@ -59,39 +58,9 @@ struct Arguments {
     json: bool,
 }
 
-fn not_negative(text: &str) -> Result<f64, &'static str> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|value| (0.0..=1e6).contains(value))
-        .ok_or("give a number from 0 up, such as 0.7")
-}
-
 fn weight_dtype(text: &str) -> Result<DType, &'static str> {
     let usable = |dtype: &DType| matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
     text.parse().ok().filter(usable).ok_or("give f32, f16 or bf16")
-}
-
-/// The devices that were asked for, or else one on a server that this process starts.
-fn connect(arguments: &Arguments) -> Result<(Option<RunningServer>, Vec<Device>)> {
-    let tokens =
-        arguments.token_file.as_ref().map(TokenFile::read).transpose()?.unwrap_or_default();
-    let open = |spec: &String| match spec.contains("://") {
-        true => Ok(spec.parse::<RemoteOptions>()?.token_file(&tokens).init()?),
-        false => Ok(spec.parse()?),
-    };
-    let devices = arguments
-        .devices
-        .iter()
-        .filter(|spec| !spec.trim().is_empty())
-        .map(open)
-        .collect::<Result<Vec<_>>>()?;
-    if !devices.is_empty() {
-        return Ok((None, devices));
-    }
-    let server = RemoteServer::new([Device::cpu()]).with_websocket("127.0.0.1:0").start()?;
-    let devices = server.device_strings().iter().map(open).collect::<Result<_>>()?;
-    Ok((Some(server), devices))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
@@ -100,11 +69,7 @@ fn run(arguments: &Arguments) -> Result<()> {
         !arguments.prompt.trim().is_empty(),
         "the prompt is empty; give some text with --prompt"
     );
-    anyhow::ensure!(
-        arguments.split.is_empty() || arguments.split.iter().any(|part| *part > 0.0),
-        "--split gives no device any layer"
-    );
-    let (_server, devices) = connect(arguments)?;
+    let (_server, devices) = connect(&arguments.devices, arguments.token_file.as_deref())?;
     let folder = language_model::locate(&arguments.model)?;
     let (checkpoint, text) =
         (Checkpoint::open(&folder)?.with_dtype(arguments.dtype), Text::read(&folder)?);
@@ -181,11 +146,5 @@ fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    match run(&Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {}", format!("{error:#}").replace(char::is_control, " "));
-            ExitCode::FAILURE
-        }
-    }
+    exit_code(run(&Arguments::parse()))
 }

@@ -1,24 +1,25 @@
-//! A model folder: checked as a whole, then loaded.
+//! A model folder, checked as a whole before any of it is loaded.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use teletensor::nn::{Embedding, LayerNorm, Linear, RmsNorm, WeightFiles};
-use teletensor::{DType, Device, Tensor};
+use teletensor::nn::WeightFiles;
+use teletensor::{DType, Device};
 
-use crate::config::{Config, Family};
+use crate::config::Config;
 use crate::decode::PROMPT_CHUNK;
-use crate::model::{Layer, Model, Norm, Stage};
+use crate::load::Loader;
 use crate::parts::{Expected, Part, Parts};
-use crate::progress;
 use crate::split::{Needs, Share};
+use crate::{Model, Tuning, progress};
 
 /// A model's configuration and weights, known to fit each other.
 #[derive(Debug)]
 pub struct Checkpoint {
-    config: Config,
-    parts: Parts,
-    files: WeightFiles,
+    pub(crate) config: Config,
+    pub(crate) parts: Parts,
+    pub(crate) files: WeightFiles,
+    pub(crate) tuning: Tuning,
     /// The dtype of the matrices on the device, if it is not the stored one.
     dtype: Option<DType>,
 }
@@ -39,12 +40,17 @@ impl Checkpoint {
                 stored.shape()
             );
         }
-        Ok(Self { config, parts, files, dtype: None })
+        Ok(Self { config, parts, files, tuning: Tuning::Frozen, dtype: None })
     }
 
     /// Keeps the matrices on the device as `dtype`: `f32`, `f16` or `bf16`. Activations are `f32`.
     pub fn with_dtype(self, dtype: Option<DType>) -> Self {
         Self { dtype, ..self }
+    }
+
+    /// Says what is to be trained. Weights that are trained are `f32`.
+    pub fn with_tuning(self, tuning: Tuning) -> Self {
+        Self { tuning, ..self }
     }
 
     /// The model's shape.
@@ -112,80 +118,19 @@ impl Checkpoint {
         };
         let bar = progress::bar(&format!("sending the weights to {whither}"), total);
         self.files = self.files.on_progress(move |bytes| bar.inc(bytes));
-
-        let Parts { tokens, positions, norm, head, layers } = &self.parts;
-        let table =
-            |part: &Part| (!part.weights.is_empty()).then(|| self.matrix(part, first)).transpose();
-        let stage = |Share { device, layers: range }: &Share| {
-            let layers = range
-                .clone()
-                .map(|index| self.layer(index, &layers[index], device))
-                .collect::<Result<_>>()?;
-            Ok(Stage::new(&self.config, device, layers)?)
-        };
-        let tokens = self.matrix(tokens, first)?;
-        let model = Model {
-            tokens: Embedding::new(&tokens)?,
-            positions: table(positions)?.as_ref().map(Embedding::new).transpose()?,
-            stages: shares.iter().map(stage).collect::<Result<_>>()?,
-            norm: self.norm(norm, first)?,
-            head: Linear::new(&table(head)?.unwrap_or(tokens), None)?,
-            config: self.config,
-        };
+        let model = Loader::new(&self).model(shares)?;
         for Share { device, .. } in shares {
             device.sync().with_context(|| device.to_string())?;
         }
         Ok(model)
     }
 
-    fn layer(
-        &self,
-        index: usize,
-        [first, qkv, out, second, up, down]: &[Part; 6],
-        device: &Device,
-    ) -> Result<Layer> {
-        Ok(Layer {
-            attention_norm: self.norm(first, device)?,
-            qkv: self.linear(qkv, device)?,
-            out: self.linear(out, device)?,
-            feed_norm: self.norm(second, device)?,
-            up: self.linear(up, device)?,
-            down: self.linear(down, device)?,
-            scale: self.config.attention_scale(index),
-        })
-    }
-
-    fn joined(&self, tensors: &[Expected], dtype: DType, device: &Device) -> Result<Tensor> {
-        let names: Vec<_> = tensors.iter().map(|(name, _)| name).collect();
-        Ok(self.files.load_joined(&names, dtype, device)?)
-    }
-
-    fn matrix_dtype(&self, part: &Part) -> Result<DType> {
+    pub(crate) fn matrix_dtype(&self, part: &Part) -> Result<DType> {
         let stored = self.files.get(&part.weights[0].0)?.dtype()?;
-        Ok(self.dtype.unwrap_or(if stored == DType::F64 { DType::F32 } else { stored }))
-    }
-
-    fn matrix(&self, part: &Part, device: &Device) -> Result<Tensor> {
-        self.joined(&part.weights, self.matrix_dtype(part)?, device)
-    }
-
-    fn bias(&self, part: &Part, device: &Device) -> Result<Option<Tensor>> {
-        (!part.biases.is_empty()).then(|| self.joined(&part.biases, DType::F32, device)).transpose()
-    }
-
-    fn linear(&self, part: &Part, device: &Device) -> Result<Linear> {
-        let weight = self.matrix(part, device)?;
-        let weight = if self.config.family == Family::Gpt2 { weight.t()? } else { weight };
-        Ok(Linear::new(&weight, self.bias(part, device)?)?)
-    }
-
-    fn norm(&self, part: &Part, device: &Device) -> Result<Norm> {
-        let weight = self.joined(&part.weights, DType::F32, device)?;
-        Ok(match self.config.family {
-            Family::Llama => Norm::Rms(RmsNorm::new(&weight, self.config.eps)),
-            Family::Gpt2 => {
-                Norm::Layer(LayerNorm::new(&weight, self.bias(part, device)?, self.config.eps))
-            }
+        Ok(if self.tuning == Tuning::Full || stored == DType::F64 {
+            self.dtype.unwrap_or(DType::F32)
+        } else {
+            self.dtype.unwrap_or(stored)
         })
     }
 }

@@ -1,9 +1,12 @@
 //! The transformer, and what it remembers of one text.
 
-use teletensor::nn::{Embedding, KvCache, LayerNorm, Linear, RmsNorm, RotaryEmbedding};
-use teletensor::{DType, Device, Result, Tensor};
+use teletensor::nn::{
+    Embedding, KvCache, LayerNorm, Members, Module, RmsNorm, RotaryEmbedding, cross_entropy,
+};
+use teletensor::{AttentionOptions, DType, Device, Result, Tensor};
 
 use crate::config::{Config, Family};
+use crate::weight::{self, Weight};
 
 /// A language model whose weights are on their devices.
 #[derive(Debug)]
@@ -15,6 +18,21 @@ pub struct Model {
     pub(crate) stages: Vec<Stage>,
     pub(crate) norm: Norm,
     pub(crate) head: Linear,
+    /// Each weight that the fields above hold, once.
+    pub(crate) weights: Vec<Weight>,
+}
+
+/// Its members are only what is trained. The rest is in the folder that it was loaded from.
+impl Module for Model {
+    fn members(&self) -> Members {
+        weight::trained(&self.weights)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Linear {
+    pub weight: Weight,
+    pub bias: Option<Weight>,
 }
 
 /// Neighbouring layers on one device.
@@ -80,33 +98,71 @@ impl Model {
     /// Takes the text's next token ids, `[count]`, and gives the logits of the token after them,
     /// `[1, vocabulary]`. Nothing is read back.
     pub fn forward(&self, ids: &Tensor, state: &mut State) -> Result<Tensor> {
-        let count = ids.numel();
+        self.run(&ids.reshape([1, ids.numel()])?, Some(state))?.squeeze(0)
+    }
+
+    /// The logits after each token of whole texts: `[batch, count]` to `[batch, count, vocabulary]`.
+    pub fn logits(&self, ids: &Tensor) -> Result<Tensor> {
+        self.run(ids, None)
+    }
+
+    /// How badly it foresees each token of `ids`, `[batch, count]`, from those before: the mean
+    /// cross-entropy.
+    pub fn loss(&self, ids: &Tensor) -> Result<Tensor> {
+        let count = ids.size(1)?.saturating_sub(1);
+        cross_entropy(&self.logits(&ids.narrow(1, 0, count)?)?, &ids.narrow(1, 1, count)?, None)
+    }
+
+    /// Every stored tensor as it is now, under its name in the checkpoint.
+    pub fn export(&self) -> Result<Vec<(String, Tensor)>> {
+        Ok(self.weights.iter().map(Weight::export).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// With a `state`, the texts go on from it, and only their last tokens get logits.
+    fn run(&self, ids: &Tensor, mut state: Option<&mut State>) -> Result<Tensor> {
+        let count = ids.size(1)?;
+        let positions = |device: &Device, state: Option<&StageState>| {
+            state.iter().try_fold(Tensor::arange(0, count, 1, DType::I32, device)?, |own, state| {
+                own + &state.position
+            })
+        };
         let mut x = self.tokens.forward(ids)?.to_dtype(DType::F32)?;
         if let Some(table) = &self.positions {
-            x = x.add(&table.forward(&state.0[0].positions(count)?)?.to_dtype(DType::F32)?)?;
+            x = x.add(
+                &table
+                    .forward(&positions(self.device(), state.as_ref().map(|it| &it.0[0]))?)?
+                    .to_dtype(DType::F32)?,
+            )?;
         }
         let mut layers_left = self.config.layers;
-        for (stage, state) in self.stages.iter().zip(&mut state.0) {
+        for (index, stage) in self.stages.iter().enumerate() {
+            let mut state = state.as_mut().map(|it| &mut it.0[index]);
             x = x.to_device(&stage.device)?;
             let angles = stage
                 .rotary
                 .as_ref()
-                .map(|rotary| rotary.angles(&state.positions(count)?))
+                .map(|rotary| rotary.angles(&positions(&stage.device, state.as_deref())?))
                 .transpose()?;
-            for (layer, cache) in stage.layers.iter().zip(&mut state.caches) {
-                let mut mixed =
-                    layer.attend(&self.config, &x, angles.as_ref(), cache, &state.position)?;
+            for (index, layer) in stage.layers.iter().enumerate() {
+                let cache = state.as_mut().map(|it| (&mut it.caches[index], &it.position));
+                let mut mixed = layer.attend(&self.config, &x, angles.as_ref(), cache)?;
                 layers_left -= 1;
                 // After the last attention, only the last token matters.
-                if layers_left == 0 && count > 1 {
-                    (x, mixed) = (x.narrow(0, count - 1, 1)?, mixed.narrow(0, count - 1, 1)?);
+                if layers_left == 0 && count > 1 && state.is_some() {
+                    (x, mixed) = (x.narrow(1, count - 1, 1)?, mixed.narrow(1, count - 1, 1)?);
                 }
                 x.add_(&layer.out.forward(&mixed)?)?;
                 x.add_(&layer.feed_forward(&self.config, &x)?)?;
             }
-            state.position.add_(count)?;
+            state.map_or(Ok(()), |it| it.position.add_(count))?;
         }
         self.head.forward(&self.norm.forward(&x.to_device(self.device())?)?)
+    }
+}
+
+impl Linear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.bias.iter().try_fold(self.weight.project(x)?, |y, bias| y + bias.parameter.value())
     }
 }
 
@@ -118,26 +174,18 @@ impl Stage {
     }
 }
 
-impl StageState {
-    /// The positions of the next `count` tokens.
-    fn positions(&self, count: usize) -> Result<Tensor> {
-        Tensor::arange(0, count, 1, DType::I32, &self.position.device())?.add(&self.position)
-    }
-}
-
 impl Layer {
     fn attend(
         &self,
         config: &Config,
         x: &Tensor,
         angles: Option<&(Tensor, Tensor)>,
-        cache: &mut KvCache,
-        position: &Tensor,
+        cache: Option<(&mut KvCache, &Tensor)>,
     ) -> Result<Tensor> {
         let &Config { heads, key_heads, head_size, .. } = config;
-        let count = x.shape()[0];
+        let (batch, count) = (x.shape()[0], x.shape()[1]);
         let all = self.qkv.forward(&self.attention_norm.forward(x)?)?;
-        let all = all.reshape([1, count, heads + 2 * key_heads, head_size])?.transpose(1, 2)?;
+        let all = all.reshape([batch, count, heads + 2 * key_heads, head_size])?.transpose(1, 2)?;
         // Queries and keys lie side by side, and turn in one op.
         let turned = match angles {
             Some((cos, sin)) => all.narrow(1, 0, heads + key_heads)?.rope(cos, sin)?,
@@ -145,15 +193,24 @@ impl Layer {
         };
         let (queries, keys) = (turned.narrow(1, 0, heads)?, turned.narrow(1, heads, key_heads)?);
         let values = all.narrow(1, heads + key_heads, key_heads)?;
-        let mixed = cache.attend([&queries, &keys, &values], position, Some(self.scale))?;
-        mixed.transpose(1, 2)?.reshape([count, heads * head_size])
+        let mixed = match cache {
+            Some((cache, position)) => {
+                cache.attend([&queries, &keys, &values], position, Some(self.scale))?
+            }
+            None => queries.attention(
+                &keys,
+                &values,
+                AttentionOptions::default().causal().scale(self.scale),
+            )?,
+        };
+        mixed.transpose(1, 2)?.reshape([batch, count, heads * head_size])
     }
 
     fn feed_forward(&self, config: &Config, x: &Tensor) -> Result<Tensor> {
         let (up, inner) = (self.up.forward(&self.feed_norm.forward(x)?)?, config.inner);
         let active = match config.family {
             Family::Llama => {
-                (config.activation)(&up.narrow(1, 0, inner)?)?.mul(&up.narrow(1, inner, inner)?)?
+                (config.activation)(&up.narrow(2, 0, inner)?)?.mul(&up.narrow(2, inner, inner)?)?
             }
             Family::Gpt2 => (config.activation)(&up)?,
         };

@@ -46,14 +46,10 @@ pub fn split(
     let (layers, capacity) =
         (checkpoint.config().layers, generation.capacity(checkpoint.config())?);
     let needs = checkpoint.needs(generation.prompt.len(), capacity)?;
-    for (index, device) in devices.iter().enumerate() {
-        for earlier in &devices[..index] {
-            ensure!(
-                !device.is_same_device(earlier)?,
-                "one device is given twice, as {earlier} and as {device}"
-            );
-        }
-    }
+    ensure!(
+        proportions.is_empty() || proportions.iter().any(|part| *part > 0.0),
+        "--split gives no device any layer"
+    );
     let free = devices
         .iter()
         .map(|device| Ok(device.memory().with_context(|| device.to_string())?.available()));

@@ -76,6 +76,12 @@ impl Text {
         Ok(encoded.map_err(|e| anyhow!("cannot tokenize the prompt: {e}"))?.get_ids().to_vec())
     }
 
+    /// The ids of a text to train on, without a template or special tokens.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        let encoded = self.tokenizer.encode_fast(text, false);
+        Ok(encoded.map_err(|e| anyhow!("cannot tokenize the text: {e}"))?.get_ids().to_vec())
+    }
+
     fn chat(&self, template: &str, prompt: &str) -> Result<String, minijinja::Error> {
         let refuse = |why: String| minijinja::Error::new(ErrorKind::InvalidOperation, why);
         let mut jinja = Environment::new();

@@ -1,13 +1,15 @@
 //! Our side of each workload. Each checks its result.
 
 use anyhow::{Result, bail, ensure};
-use language_model::{Checkpoint, Generation, Model};
+use language_model::{Checkpoint, Generation, Model, Tuning};
 use serde_json::Value;
+use teletensor::nn::{AdamW, Module, Optimizer, Parameter, Sgd, mse_loss};
 use teletensor::{DType, Device, Tensor};
 
 use crate::{Figures, median_seconds};
 
 pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const TRAINED_MODEL: &str = "distilbert/distilgpt2";
 const REFERENCE: &str = include_str!("../../../examples/generate/tests/fixtures/generation.json");
 
 pub fn measure(workload: &str, device: &Device) -> Result<Figures> {
@@ -21,6 +23,8 @@ pub fn measure(workload: &str, device: &Device) -> Result<Figures> {
         "matmul" => 2.0 * 1024f64.powi(3) / 1e9 / matmul(device)?,
         "decode" => 64.0 / generate(&load(device)?, &[100], 64)?,
         "prefill" => 128.0 / generate(&load(device)?, &Vec::from_iter(100..228), 1)?,
+        "train" => 1e6 * train(device)?,
+        "finetune" => finetune(device)?,
         _ => bail!("there is no workload {workload}"),
     };
     Ok(vec![(workload.into(), figure)])
@@ -90,4 +94,45 @@ pub fn generate(model: &Model, prompt: &[u32], count: usize) -> Result<f64> {
         ensure!(tokens.len() == count && tokens == *first.get_or_insert_with(|| tokens.clone()));
         Ok(())
     })
+}
+
+/// The seconds of a step that reads its loss, which has to fall over the `runs`.
+fn steps(
+    runs: usize,
+    mut optimizer: impl Optimizer,
+    loss: impl Fn() -> teletensor::Result<Tensor>,
+) -> Result<f64> {
+    let mut losses = Vec::<f32>::new();
+    let seconds = median_seconds(runs, || {
+        let loss = loss()?;
+        loss.backward().and(optimizer.step())?;
+        losses.push(loss.item()?);
+        Ok(())
+    })?;
+    ensure!(losses[runs] < losses[0], "the loss went from {} to {}", losses[0], losses[runs]);
+    Ok(seconds)
+}
+
+fn train(device: &Device) -> Result<f64> {
+    let random = |rows| Tensor::randn([rows, 64], DType::F32, device);
+    let (input, wanted) = (random(32)?, random(32)?);
+    let layer = |number: u8| Ok((number.to_string(), Parameter::new(&random(64)?.mul(0.1)?)?));
+    let layers = (0..8).map(layer).collect::<Result<Vec<_>>>()?;
+    steps(300, Sgd::new(layers.clone(), 0.01, 0.0)?, || {
+        mse_loss(
+            &layers
+                .iter()
+                .try_fold(input.clone(), |x, (_, weight)| x.matmul(&weight.value())?.relu())?,
+            &wanted,
+        )
+    })
+}
+
+/// The model takes 128 tokens of each row, as the peer's does, and the last is a target only.
+fn finetune(device: &Device) -> Result<f64> {
+    let model = Checkpoint::open(&language_model::locate(TRAINED_MODEL)?)?
+        .with_tuning(Tuning::Full)
+        .load(device)?;
+    let ids = Tensor::rand([4, 129], DType::F32, device)?.mul(50_000)?.to_dtype(DType::I32)?;
+    steps(3, AdamW::new(model.named_parameters(), 1e-4)?, || model.loss(&ids))
 }

@@ -90,8 +90,11 @@ impl Peers {
         if !python().args(["-c", &probe]).output().is_ok_and(|output| output.status.success()) {
             return Ok(Vec::new());
         }
-        let model =
-            (workload != "matmul").then(|| language_model::locate(ours::MODEL)).transpose()?;
+        let model = match workload {
+            "matmul" => None,
+            "finetune" => Some(language_model::locate(ours::TRAINED_MODEL)?),
+            _ => Some(language_model::locate(ours::MODEL)?),
+        };
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../peers").join(script);
         // These pin old kernels on some machines, which would slow a peer down.
         figures(

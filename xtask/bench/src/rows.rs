@@ -39,6 +39,8 @@ pub const CPU_ROWS: &[Row] = &[
     row("matmul", "matmul", "GFLOP/s", &[TORCH, BURN, BURN_FUSION], [0.85, 1.0]),
     row("decode", "decode", "tokens/s", &[LLAMA], [0.9, 1.25]),
     row("prefill", "prefill", "tokens/s", &[TORCH, LLAMA], [0.8, 1.2]),
+    row("train", "train", "µs", &[BURN, BURN_FUSION], [1.5, 3.0]),
+    row("finetune", "finetune", "s", &[TORCH], [0.8, 1.1]),
 ];
 
 pub const GPU_ROWS: &[Row] = &[
@@ -70,7 +72,8 @@ impl Row {
         device: &str,
         figure: impl Fn(&str, &'static str) -> Option<f64>,
     ) -> Measured {
-        let speed = |figure: f64| if self.unit == "µs" { 1.0 / figure } else { figure };
+        let speed =
+            |figure: f64| if matches!(self.unit, "µs" | "s") { 1.0 / figure } else { figure };
         let measured = self.peers.iter().filter_map(|&peer| Some((peer, figure(self.name, peer)?)));
         let (peer, peer_figure) = measured.max_by(|a, b| speed(a.1).total_cmp(&speed(b.1))).unzip();
         let ours = figure(self.name, OURS);

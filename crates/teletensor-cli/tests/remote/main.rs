@@ -10,6 +10,7 @@ mod iroh_links;
 mod moves;
 mod sessions;
 mod tls;
+mod training;
 mod unchecked_peer;
 mod workers;
 

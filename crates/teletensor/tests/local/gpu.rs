@@ -6,13 +6,7 @@ use teletensor::{
 };
 use tensor_testkit::{conformance, has_gpu};
 
-use crate::{cpu, gpu};
-
-#[track_caller]
-fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
-    let error = result.unwrap_err();
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
-}
+use crate::{assert_fails, cpu, gpu};
 
 fn values(x: Result<Tensor>) -> Result<Vec<f32>> {
     x?.to_dtype(DType::F32)?.to_vec()

@@ -1,14 +1,16 @@
 //! The library in one process.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod autodiff;
 mod devices;
 mod gpu;
 mod gpu_sequences;
 mod misuse;
 mod tensors;
+mod training;
 mod weights;
 
-use teletensor::{CpuOptions, Device, GpuOptions};
+use teletensor::{CpuOptions, Device, ErrorKind, GpuOptions};
 
 /// A device that no other test shares, so that its counters and its `sync` are this test's alone.
 fn cpu() -> Device {
@@ -18,4 +20,10 @@ fn cpu() -> Device {
 /// The same for the first GPU; none if the test has to be skipped.
 fn gpu(options: GpuOptions) -> Option<Device> {
     tensor_testkit::has_gpu().then(|| Device::wgpu_with(0, &options).unwrap())
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(result: teletensor::Result<T>, kind: ErrorKind, words: &str) {
+    let error = result.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
 }

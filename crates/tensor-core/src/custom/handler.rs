@@ -69,8 +69,9 @@ impl CustomHandler for CustomOp {
         arguments: &[u8],
     ) -> Result<Vec<(Meta, Bytes)>> {
         let device = Device::from_backend(backend.info().name(), backend.clone());
-        let inputs =
-            inputs.into_iter().map(|(meta, bytes)| device.0.create(meta, bytes).map(Tensor));
+        let inputs = inputs
+            .into_iter()
+            .map(|(meta, bytes)| device.0.create(meta, bytes).map(Tensor::untracked));
         let outputs = (self.handler)(&device, &inputs.collect::<Result<Vec<_>>>()?, arguments)?;
         let read = |output: Tensor| match output.read_chunks().wait()? {
             mut whole if whole.len() == 1 => Ok((*output.0.meta(), whole.remove(0))),

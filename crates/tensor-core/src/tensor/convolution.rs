@@ -41,6 +41,12 @@ impl<const N: usize> ConvOptions<N> {
     pub fn groups(self, groups: usize) -> Self {
         Self { groups, ..self }
     }
+
+    /// What [`groups`](Self::groups) has set.
+    #[doc(hidden)]
+    pub fn group_count(&self) -> usize {
+        self.groups
+    }
 }
 
 /// The window of a pool over `N` dimensions.

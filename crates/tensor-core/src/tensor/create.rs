@@ -32,7 +32,7 @@ impl Tensor {
                 "from_vec: {meta} takes {needed} values, not {given}"
             )));
         }
-        device.0.create(meta, Bytes::from_owner(Elements(values))).map(Self)
+        device.0.create(meta, Bytes::from_owner(Elements(values))).map(Self::untracked)
     }
 
     /// A tensor of a copy of `values`, in row-major order.
@@ -66,13 +66,13 @@ impl Tensor {
         };
         let (total, chunk) = (meta.bytes(), Request::CHUNK as u64);
         if total <= chunk {
-            return device.0.create(meta, next(total)?).map(Self);
+            return device.0.create(meta, next(total)?).map(Self::untracked);
         }
         let mut upload = device.0.upload(meta)?;
         for start in (0..total).step_by(Request::CHUNK) {
             upload.write(next(chunk.min(total - start))?)?;
         }
-        upload.finish().map(Self)
+        upload.finish().map(Self::untracked)
     }
 
     /// A tensor whose every element is `value`.
@@ -85,7 +85,7 @@ impl Tensor {
         device
             .0
             .run(Op::Full { dims: shape.as_ref().into(), dtype, value: value.into() }, &[])
-            .map(Self)
+            .map(Self::untracked)
     }
 
     /// A tensor of zeros.
@@ -138,7 +138,7 @@ impl Tensor {
                 "arange: steps of {step} never lead from {start} to {end}"
             )));
         }
-        device.0.run(Op::Arange { len: len as usize, dtype, start, step }, &[]).map(Self)
+        device.0.run(Op::Arange { len: len as usize, dtype, start, step }, &[]).map(Self::untracked)
     }
 
     /// Random numbers, uniform on `[0, 1)`. See [`Device::manual_seed`].
@@ -154,6 +154,6 @@ impl Tensor {
     fn random(op: RandomOp, dims: Dims, dtype: DType, device: &Device) -> Result<Self> {
         let (seed, counter) =
             device.0.draw(dims.iter().fold(1, |count, size| count.wrapping_mul(*size as u64)));
-        device.0.run(Op::Random { op, dims, dtype, seed, counter }, &[]).map(Self)
+        device.0.run(Op::Random { op, dims, dtype, seed, counter }, &[]).map(Self::untracked)
     }
 }

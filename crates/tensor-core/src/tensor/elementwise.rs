@@ -191,8 +191,11 @@ impl Tensor {
     #[inline]
     pub(super) fn binary(&self, op: BinaryOp, other: Operand) -> Result<Self> {
         match other.0 {
+            Side::Tensor(other) if Self::are_recorded(&[self, other]) => {
+                self.apply(Op::Binary { op }, &[other])
+            }
             Side::Tensor(other) => {
-                self.0.client().run(Op::Binary { op }, &[&self.0, &other.0]).map(Self)
+                self.0.client().run(Op::Binary { op }, &[&self.0, &other.0]).map(Self::untracked)
             }
             Side::Scalar(scalar) => {
                 self.apply(Op::BinaryScalar { op, scalar, reversed: false }, &[])

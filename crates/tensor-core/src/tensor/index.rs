@@ -95,6 +95,11 @@ impl Tensor {
         self.apply(Op::ScatterAdd { dim: self.dim("scatter_add", dim)? }, &[index, source])
     }
 
+    /// [`scatter_add`](Self::scatter_add) in place: without a copy, unless the tensor is shared.
+    pub fn scatter_add_(&mut self, dim: impl Dim, index: &Self, source: &Self) -> Result<()> {
+        self.update(Op::ScatterAdd { dim: self.dim("scatter_add", dim)? }, &[index, source])
+    }
+
     /// The whole slices along `dim` that `index` names. The dimensions of `index` take the place
     /// of `dim`, so with `dim` 0 this looks up embeddings.
     pub fn index_select(&self, dim: impl Dim, index: &Self) -> Result<Self> {

@@ -106,7 +106,7 @@ impl Tensor {
     /// Writes the bytes, row-major and little-endian, holding only a few MiB of them at once.
     pub fn to_writer(&self, mut writer: impl Write) -> Result<()> {
         const IN_FLIGHT: usize = 4;
-        let (flat, step) = (self.reshape(-1)?, 4 * Request::CHUNK / self.dtype().size());
+        let (flat, step) = (self.detach().reshape(-1)?, 4 * Request::CHUNK / self.dtype().size());
         let mut starts = (0..flat.numel().max(1)).step_by(step);
         let mut reads = VecDeque::new();
         loop {
@@ -139,6 +139,14 @@ impl Tensor {
         if *self.0.client() == device.0 {
             return Ok((self.clone(), None));
         }
-        device.0.import(&self.0, routes).map(|(moved, arrived)| (Self(moved), Some(arrived)))
+        let (moved, arrived) = device.0.import(&self.0, routes)?;
+        let home = self.device();
+        let back = move |gradients: Vec<Self>| {
+            gradients.iter().map(|it| Ok(Some(it.start_move(&home, routes)?.0))).collect()
+        };
+        Ok((
+            Self::with_gradient(vec![Self::untracked(moved)], &[self], back).swap_remove(0),
+            Some(arrived),
+        ))
     }
 }

@@ -1,5 +1,6 @@
 //! What a safetensors file says that it holds.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -47,8 +48,11 @@ impl StoredTensor {
     }
 }
 
+/// What a file says of itself.
+pub type Notes = HashMap<String, String>;
+
 /// The tensors of one file, once the file is known to hold all of their bytes.
-pub fn read(path: &Path) -> Result<Vec<(String, StoredTensor)>> {
+pub fn read(path: &Path) -> Result<(Vec<(String, StoredTensor)>, Notes)> {
     let unreadable = |cause: std::io::Error| file_error(path, cause);
     let mut file = File::open(path).map_err(unreadable)?;
     let size = file.metadata().map_err(unreadable)?.len();
@@ -95,5 +99,8 @@ pub fn read(path: &Path) -> Result<Vec<(String, StoredTensor)>> {
             },
         )
     };
-    Ok(metadata.tensors().into_iter().map(stored).collect())
+    Ok((
+        metadata.tensors().into_iter().map(stored).collect(),
+        metadata.metadata().clone().unwrap_or_default(),
+    ))
 }

@@ -22,6 +22,7 @@ const SLAB: usize = 1 << 20;
 pub struct WeightFiles {
     path: PathBuf,
     tensors: BTreeMap<String, StoredTensor>,
+    notes: header::Notes,
     progress: Box<dyn Fn(u64) + Send + Sync>,
 }
 
@@ -38,11 +39,13 @@ impl WeightFiles {
                 .collect(),
             _ => return Err(file_error(path, format_args!("it has no {SINGLE} and no {INDEX}"))),
         };
-        let mut tensors = BTreeMap::new();
+        let (mut tensors, mut notes) = (BTreeMap::new(), header::Notes::new());
         for file in files {
-            tensors.extend(header::read(&file)?);
+            let (stored, noted) = header::read(&file)?;
+            tensors.extend(stored);
+            notes.extend(noted);
         }
-        Ok(Self { path: path.to_owned(), tensors, progress: Box::new(drop) })
+        Ok(Self { path: path.to_owned(), tensors, notes, progress: Box::new(drop) })
     }
 
     /// The names of the files that a `model.safetensors.index.json` lists.
@@ -73,6 +76,11 @@ impl WeightFiles {
     /// Every tensor with its name, in the order of the names.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &StoredTensor)> {
         self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// What the files' metadata holds under `key`.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.notes.get(key).map(String::as_str)
     }
 
     /// The tensor of that name.

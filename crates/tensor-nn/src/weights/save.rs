@@ -1,7 +1,7 @@
 //! Writes tensors to a safetensors file.
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
@@ -17,17 +17,30 @@ pub fn save_safetensors<'a>(
     path: impl AsRef<Path>,
     tensors: impl IntoIterator<Item = (impl Into<String>, &'a Tensor)>,
 ) -> Result<()> {
-    let path = path.as_ref();
-    let mut tensors: Vec<(String, &Tensor)> =
-        tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect();
+    let tensors = tensors.into_iter().map(|(name, tensor)| (name.into(), tensor.detach()));
+    save_with_metadata(path.as_ref(), tensors.collect(), &[])
+}
+
+pub fn save_with_metadata(
+    path: &Path,
+    mut tensors: Vec<(String, Tensor)>,
+    metadata: &[(&str, &str)],
+) -> Result<()> {
     // With the widest elements first, every tensor is aligned.
     tensors.sort_by_key(|(name, tensor)| (Reverse(tensor.dtype().size()), name.clone()));
-    let header = header(&tensors).map_err(|e| e.context(path.display()))?;
+    let header = header(&tensors, metadata).map_err(|e| e.context(path.display()))?;
 
     let failed = |cause: std::io::Error| file_error(path, cause);
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let prefix = format!(".{}.draft", path.file_name().unwrap_or_default().display());
+    // A save that was killed has left its draft, which is as large as the file.
+    let earlier = folder.read_dir().into_iter().flatten().flatten();
+    earlier
+        .filter(|it| it.file_name().to_string_lossy().starts_with(&prefix))
+        .for_each(|it| drop(std::fs::remove_file(it.path())));
     let mut draft = tempfile::Builder::new()
+        .prefix(&prefix)
         .make_in(folder, |draft| std::fs::File::create_new(draft))
         .map_err(failed)?;
     let mut out = BufWriter::new(draft.as_file_mut());
@@ -46,7 +59,7 @@ pub fn save_safetensors<'a>(
     draft.persist(path).map(drop).map_err(|e| failed(e.error))
 }
 
-fn header(tensors: &[(String, &Tensor)]) -> Result<Vec<u8>> {
+fn header(tensors: &[(String, Tensor)], metadata: &[(&str, &str)]) -> Result<Vec<u8>> {
     let (mut names, mut infos, mut offset) = (HashSet::from(["__metadata__"]), Vec::new(), 0);
     for (name, tensor) in tensors {
         if !names.insert(name) {
@@ -63,8 +76,11 @@ fn header(tensors: &[(String, &Tensor)]) -> Result<Vec<u8>> {
         offset = end;
     }
     // Python's transformers reads this to know how matrices are laid out.
-    let format = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    let metadata = Metadata::new(Some(format), infos).map_err(Error::invalid)?;
+    let metadata = [("format", "pt")]
+        .iter()
+        .chain(metadata)
+        .map(|(key, value)| (key.to_string(), value.to_string()));
+    let metadata = Metadata::new(Some(metadata.collect()), infos).map_err(Error::invalid)?;
     let mut header = serde_json::to_vec(&metadata).map_err(Error::invalid)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     Ok(header)

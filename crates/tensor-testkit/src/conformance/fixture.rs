@@ -13,6 +13,8 @@ pub struct Case {
     pub args: Value,
     pub inputs: Vec<Stored>,
     pub outputs: Vec<Stored>,
+    /// A gradient for the first output, and from it that of each float input; or nothing.
+    pub gradients: Vec<Stored>,
     /// In units of each dtype's usual error; 0 asks for the exact values.
     pub tolerance: f64,
 }
@@ -41,6 +43,7 @@ pub fn cases() -> Result<Vec<Case>> {
         args: Value,
         inputs: Vec<Place>,
         outputs: Vec<Place>,
+        gradients: Vec<Place>,
         tolerance: f64,
         /// How many times to stack the outputs and the first inputs, and how many inputs those are.
         repeat: Option<(usize, usize)>,
@@ -54,14 +57,16 @@ pub fn cases() -> Result<Vec<Case>> {
         Ok(Stored { dtype, shape, bytes })
     };
     let parse = |text: &str| {
-        let Line { op, args, inputs, outputs, tolerance, repeat } = serde_json::from_str(text)?;
+        let Line { op, args, inputs, outputs, gradients, tolerance, repeat } =
+            serde_json::from_str(text)?;
         let (times, repeated) = repeat.unwrap_or((1, 0));
         let inputs = inputs
             .into_iter()
             .enumerate()
             .map(|(i, it)| load(it, if i < repeated { times } else { 1 }));
         let outputs = outputs.into_iter().map(|it| load(it, times)).collect::<Result<_>>()?;
-        Ok(Case { op, args, inputs: inputs.collect::<Result<_>>()?, outputs, tolerance })
+        let gradients = gradients.into_iter().map(|it| load(it, 1)).collect::<Result<_>>()?;
+        Ok(Case { op, args, inputs: inputs.collect::<Result<_>>()?, outputs, gradients, tolerance })
     };
     CASES.lines().map(parse).collect()
 }

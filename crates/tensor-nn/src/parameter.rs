@@ -1,0 +1,102 @@
+//! A weight that layers share and optimizers change.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tensor_core::{DType, Device, Error, Result, Tensor, no_grad};
+
+/// A cell that holds a weight. Clones are the same parameter, and compare equal: give one to two
+/// layers to tie them.
+///
+/// A tensor converts into one that is not trained.
+#[derive(Clone)]
+pub struct Parameter(Arc<Mutex<Tensor>>);
+
+impl Parameter {
+    /// A parameter that is trained.
+    pub fn new(value: &Tensor) -> Result<Self> {
+        Ok(Self(Arc::new(Mutex::new(value.require_grad()?))))
+    }
+
+    /// A trained one of `f32`, uniform within `1 / sqrt(inputs)` of zero, as PyTorch's layers start.
+    pub fn uniform(shape: impl AsRef<[usize]>, inputs: usize, device: &Device) -> Result<Self> {
+        let bound = (inputs.max(1) as f64).sqrt().recip();
+        Self::new(&Tensor::rand(shape, DType::F32, device)?.mul(2.0 * bound)?.sub(bound)?)
+    }
+
+    /// Its value now. While that is held, an update has to copy the weight.
+    pub fn value(&self) -> Tensor {
+        self.0.lock().clone()
+    }
+
+    /// Whether it gets a gradient.
+    pub fn is_trainable(&self) -> bool {
+        self.0.lock().requires_grad()
+    }
+
+    /// Freezes it, or lets it be trained.
+    pub fn set_trainable(&self, trainable: bool) -> Result<()> {
+        let mut value = self.0.lock();
+        if trainable != value.requires_grad() {
+            *value = if trainable { value.require_grad()? } else { value.detach() };
+        }
+        Ok(())
+    }
+
+    /// What backward passes have added up for it since the last step.
+    pub fn grad(&self) -> Option<Tensor> {
+        self.0.lock().grad()
+    }
+
+    /// Replaces its value with one of the same shape, which takes its dtype and its device. Its
+    /// gradient is dropped.
+    pub fn set(&self, new: &Tensor) -> Result<()> {
+        let mut value = self.0.lock();
+        if new.shape() != value.shape() {
+            return Err(Error::invalid(format!("the parameter {value:?} cannot become {new:?}")));
+        }
+        let new = new.detach().to_device(&value.device())?.to_dtype(value.dtype())?;
+        *value = if value.requires_grad() { new.require_grad()? } else { new };
+        Ok(())
+    }
+
+    /// Changes it by in-place ops such as `sub_`, which are not recorded. `change` must not use
+    /// this parameter in another way.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Tensor) -> Result<T>) -> Result<T> {
+        no_grad(|| change(&mut self.0.lock()))
+    }
+}
+
+impl From<&Tensor> for Parameter {
+    fn from(value: &Tensor) -> Self {
+        Self(Arc::new(Mutex::new(value.detach())))
+    }
+}
+
+impl From<Tensor> for Parameter {
+    fn from(value: Tensor) -> Self {
+        Self::from(&value)
+    }
+}
+
+impl PartialEq for Parameter {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Parameter {}
+
+impl Hash for Parameter {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
+
+impl fmt::Debug for Parameter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Parameter").field(&self.value()).finish()
+    }
+}

@@ -1,0 +1,152 @@
+//! Trains a language model on a text file, on one device or several, and saves a model folder.
+
+mod corpus;
+mod curve;
+mod folder;
+mod run;
+
+use std::io::Write;
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use language_model::program::{connect, exit_code, not_negative};
+use language_model::{Checkpoint, Generation, Model, Text, Tuning};
+use teletensor::nn::DataParallel;
+use teletensor::{Device, DeviceStats};
+
+use crate::corpus::Corpus;
+use crate::folder::Folder;
+use crate::run::Run;
+
+/// Trains a Llama, Qwen2 or GPT-2 model on a text file.
+#[derive(Parser)]
+struct Arguments {
+    /// A Hugging Face model id, or a model folder
+    #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    model: String,
+    /// The text to learn from, in UTF-8
+    #[arg(long, value_name = "FILE")]
+    text: PathBuf,
+    /// Where the trained model, the loss curve and the checkpoint go
+    #[arg(long, value_name = "DIR", default_value = "finetuned")]
+    out: PathBuf,
+    /// cpu, wgpu:N, or a server's device string; repeat it to share each batch between several
+    /// [default: a server inside this process]
+    #[arg(long = "device", value_name = "SPEC", env = "TELETENSOR_DEVICE")]
+    devices: Vec<String>,
+    /// Share out the layers and not the batch, in these parts, such as 1,2
+    #[arg(long, value_name = "N,N…", value_delimiter = ',', value_parser = not_negative)]
+    split: Vec<f64>,
+    /// A file with the token, or with lines of `SERVER TOKEN` [default: TELETENSOR_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// The steps of the whole run, with those before a --resume
+    #[arg(long, value_name = "N", default_value = "100")]
+    steps: NonZero<usize>,
+    /// Train only a change of this rank to each matrix (LoRA), and not every weight
+    #[arg(long, value_name = "RANK", num_args = 0..=1, default_missing_value = "8", value_parser = clap::value_parser!(u16).range(1..))]
+    lora: Option<u16>,
+    /// The pieces of text in a step
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..))]
+    batch: u16,
+    /// The tokens of a piece [default: 128, or what the text and the model allow]
+    #[arg(long, value_name = "N")]
+    length: Option<NonZero<usize>>,
+    /// AdamW's learning rate [default: 0.00005, or 0.001 with --lora]
+    #[arg(long, value_name = "RATE", value_parser = not_negative)]
+    learning_rate: Option<f64>,
+    /// Chooses the pieces, and how a low-rank change starts
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// The steps between checkpoints
+    #[arg(long, value_name = "N", default_value = "50")]
+    checkpoint_every: NonZero<usize>,
+    /// Go on from the checkpoint in --out
+    #[arg(long)]
+    resume: bool,
+    /// Print one JSON object, with each step's loss under `losses`
+    #[arg(long)]
+    json: bool,
+}
+
+impl Arguments {
+    /// One replica on each device, or one that is split over all.
+    fn load(
+        &self,
+        open: impl Fn() -> Result<Checkpoint>,
+        devices: &[Device],
+        length: usize,
+    ) -> Result<Vec<Model>> {
+        devices.iter().for_each(|device| device.manual_seed(self.seed));
+        if self.split.is_empty() {
+            ensure!(
+                usize::from(self.batch) >= devices.len(),
+                "--batch {} is too small to share between {} devices",
+                self.batch,
+                devices.len()
+            );
+            return devices.iter().map(|device| open()?.load(device)).collect();
+        }
+        let piece = Generation {
+            prompt: &[0],
+            max_tokens: length,
+            context: usize::MAX,
+            temperature: 0.0,
+            stop: &[],
+        };
+        let checkpoint = open()?;
+        let shares = language_model::split(&checkpoint, &piece, devices, &self.split)?;
+        Ok(vec![checkpoint.load_split(&shares)?])
+    }
+}
+
+fn train(arguments: &Arguments) -> Result<()> {
+    // Whatever can be refused is refused before the download, or at least before the upload.
+    let (text, out) =
+        (corpus::read(&arguments.text)?, Folder::new(&arguments.out, arguments.resume)?);
+    let (_server, devices) = connect(&arguments.devices, arguments.token_file.as_deref())?;
+    let source = language_model::locate(&arguments.model)?;
+    let tuning = arguments.lora.map_or(Tuning::Full, |rank| Tuning::LowRank(rank.into()));
+    let open = || Ok(Checkpoint::open(&source)?.with_tuning(tuning));
+    let corpus =
+        Corpus::new(Text::read(&source)?.encode_plain(&text)?, open()?.config(), arguments)?;
+    let learning_rate =
+        arguments.learning_rate.unwrap_or(if arguments.lora.is_some() { 1e-3 } else { 5e-5 });
+
+    let mut settings = corpus.settings();
+    settings.push(("--lora", arguments.lora.map_or("none".into(), |rank| rank.to_string())));
+    let losses = out.earlier_losses(&settings, arguments.steps.get())?;
+    let replicas = DataParallel::new(arguments.load(open, &devices, corpus.length())?)?;
+    let mut run = Run::new(replicas, learning_rate, &out, settings, losses)?;
+    run.train(&corpus, arguments.steps.get(), arguments.checkpoint_every.get())?;
+    out.write_model(&source, run.model())?;
+
+    let (losses, stats) =
+        (run.losses(), devices.iter().map(Device::stats).collect::<Result<Vec<_>, _>>()?);
+    let total = |count: fn(&DeviceStats) -> u64| stats.iter().map(count).sum::<u64>();
+    let report = match arguments.json {
+        true => serde_json::json!({
+            "losses": losses,
+            "out": arguments.out.display().to_string(),
+            "bytes_sent": total(|it| it.bytes_sent),
+            "bytes_received": total(|it| it.bytes_received),
+            "moves_between_servers": total(|it| it.moves_direct + it.moves_in_server),
+            "moves_through_client": total(|it| it.moves_through_client),
+        })
+        .to_string(),
+        false => format!(
+            "The loss went from {:.3} to {:.3}. Try it with: generate --model {:?}",
+            losses[0],
+            losses[losses.len() - 1],
+            arguments.out
+        ),
+    };
+    Ok(writeln!(std::io::stdout(), "{report}")?)
+}
+
+fn main() -> ExitCode {
+    exit_code(train(&Arguments::parse()))
+}

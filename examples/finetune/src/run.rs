@@ -1,0 +1,123 @@
+//! The training loop. It queues steps ahead of the losses that it has seen, and saves only what it
+//! knows to be good.
+
+use std::collections::VecDeque;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use language_model::Model;
+use teletensor::nn::{AdamW, DataParallel, Module, Optimizer, clip_grad_norm};
+use teletensor::{Pending, Tensor};
+
+use crate::corpus::Corpus;
+use crate::folder::{Folder, Settings};
+
+/// How many steps are queued beyond the last loss that was read.
+const AHEAD: usize = 2;
+const GRADIENT_LIMIT: f64 = 1.0;
+
+pub struct Run<'a> {
+    replicas: DataParallel<Model>,
+    optimizers: Vec<AdamW>,
+    out: &'a Folder,
+    settings: Settings,
+    losses: Vec<f32>,
+    /// The step of the checkpoint on disk; 0 for none.
+    saved: usize,
+}
+
+impl<'a> Run<'a> {
+    /// A run that goes on from the checkpoint in `out` if there are earlier `losses`.
+    pub fn new(
+        replicas: DataParallel<Model>,
+        learning_rate: f64,
+        out: &'a Folder,
+        settings: Settings,
+        losses: Vec<f32>,
+    ) -> Result<Self> {
+        let optimizer = |replica: &Model| {
+            let mut optimizer = AdamW::new(replica.named_parameters(), learning_rate)?;
+            if !losses.is_empty() {
+                out.restore(replica, &mut optimizer)?;
+                optimizer.set_learning_rate(learning_rate);
+            }
+            Ok(optimizer)
+        };
+        let optimizers = replicas.replicas().iter().map(optimizer).collect::<Result<_>>()?;
+        Ok(Self { replicas, optimizers, out, settings, saved: losses.len(), losses })
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.replicas.replicas()[0]
+    }
+
+    pub fn losses(&self) -> &[f32] {
+        &self.losses
+    }
+
+    pub fn train(&mut self, corpus: &Corpus, steps: usize, checkpoint_every: usize) -> Result<()> {
+        let style = ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}, {eta} left")?;
+        let bar = ProgressBar::new(steps as u64).with_style(style).with_position(self.saved as u64);
+        let mut queued = VecDeque::new();
+        let trained = (self.saved + 1..=steps).try_for_each(|step| {
+            queued.push_back(self.queue_step(corpus, step)?);
+            let is_due = step % checkpoint_every == 0 || step == steps;
+            for loss in queued.drain(..queued.len().saturating_sub(if is_due { 0 } else { AHEAD }))
+            {
+                let loss = loss.wait()?[0];
+                ensure!(loss.is_finite(), "the loss is {loss}; try a smaller --learning-rate");
+                self.losses.push(loss);
+                bar.set_message(format!("loss {loss:.3}"));
+                bar.inc(1);
+            }
+            if is_due {
+                self.save()?;
+                if bar.is_hidden() {
+                    eprintln!("step {step}/{steps}: {}", bar.message());
+                }
+            }
+            Ok(())
+        });
+        bar.finish_and_clear();
+        trained.with_context(|| match (self.losses.len(), self.saved) {
+            (done, 0) => format!("stopped after step {done}, before the first checkpoint"),
+            (done, saved) => format!(
+                "stopped after step {done}; the checkpoint of step {saved} is kept for --resume"
+            ),
+        })
+    }
+
+    fn queue_step(&mut self, corpus: &Corpus, step: usize) -> Result<Pending<Vec<f32>>> {
+        let pieces = corpus.pieces(step);
+        let loss = self.replicas.backward(pieces.len(), |model, rows| {
+            model.loss(&Tensor::from_vec(
+                pieces[rows.clone()].concat(),
+                [rows.len(), corpus.length() + 1],
+                model.device(),
+            )?)
+        })?;
+        for (replica, optimizer) in self.replicas.replicas().iter().zip(&mut self.optimizers) {
+            clip_grad_norm(&replica.named_parameters(), GRADIENT_LIMIT)?;
+            optimizer.step()?;
+        }
+        Ok(loss.to_vec_async())
+    }
+
+    fn save(&mut self) -> Result<()> {
+        // The last step's loss is from before its update, and says nothing of that.
+        let sums = self
+            .model()
+            .named_parameters()
+            .into_iter()
+            .map(|(name, it)| Ok((name, it.value().detach().sum()?.to_vec_async::<f32>())));
+        for (name, sum) in sums.collect::<Result<Vec<_>>>()? {
+            ensure!(
+                sum.wait()?[0].is_finite(),
+                "{name} is no longer finite; try a smaller --learning-rate"
+            );
+        }
+        self.out.save(self.model(), &self.optimizers[0], &self.settings, &self.losses)?;
+        self.saved = self.losses.len();
+        Ok(())
+    }
+}

@@ -1,0 +1,234 @@
+//! The program, on the tiny models.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use language_model::{Checkpoint, Text};
+use serde_json::Value;
+use teletensor::{CpuOptions, Device, Tensor, nn};
+use tempfile::TempDir;
+use tensor_testkit::{Server, Transport, built, clean_command, error_line, eventually};
+
+use crate::{assert_follows, tiny};
+
+const TEXT: &str =
+    "the sky is blue and the sea is green.\nthe grass is green and the sun is gold.\n";
+
+/// A folder with a text, in which runs are made.
+struct Desk(TempDir);
+
+impl Desk {
+    fn with(text: impl AsRef<[u8]>) -> Self {
+        let desk = Self(tempfile::tempdir().unwrap());
+        std::fs::write(desk.path("text"), text).unwrap();
+        desk
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// `flags` have spaces between them.
+    fn command(&self, model: &Path, out: &str, flags: &str) -> Command {
+        let mut command = clean_command(env!("CARGO_BIN_EXE_finetune"));
+        command
+            .current_dir(&self.0)
+            .arg("--model")
+            .arg(model)
+            .args(["--text", "text", "--out", out])
+            .args(flags.split_whitespace());
+        command
+    }
+
+    fn report(&self, model: &str, out: &str, flags: &str) -> Value {
+        let output = self.command(&tiny(model), out, flags).arg("--json").output().unwrap();
+        assert!(output.status.success(), "{flags}: {}", String::from_utf8_lossy(&output.stderr));
+        serde_json::from_slice(&output.stdout).unwrap()
+    }
+
+    fn losses(&self, model: &str, out: &str, flags: &str) -> Vec<f32> {
+        losses(&self.report(model, out, flags))
+    }
+
+    fn refusal(&self, model: &Path, out: &str, flags: &str) -> String {
+        error_line(&self.command(model, out, flags).output().unwrap())
+    }
+
+    fn weights(&self, out: &str) -> Vec<u8> {
+        std::fs::read(self.path(out).join("model.safetensors")).unwrap()
+    }
+
+    fn saved_step(&self, out: &str) -> u64 {
+        nn::Checkpoint::read(self.path(out).join("checkpoint.safetensors")).map_or(0, |it| it.step)
+    }
+}
+
+fn losses(report: &Value) -> Vec<f32> {
+    serde_json::from_value(report["losses"].clone()).unwrap()
+}
+
+#[test]
+fn the_saved_model_is_the_trained_one_after_full_and_low_rank_training() {
+    for (model, how) in
+        ["llama3", "qwen2", "gpt2"].into_iter().flat_map(|model| [(model, ""), (model, "--lora 4")])
+    {
+        // The text is one piece, so each step has the same batch.
+        let (desk, flags) =
+            (Desk::with(TEXT), format!("{how} --batch 1 --learning-rate 0.01 --steps"));
+        let losses = desk.losses(model, "longer", &format!("{flags} 13"));
+        desk.losses(model, "out", &format!("{flags} 12"));
+        assert!(losses[12] < 0.8 * losses[0], "{model} {how}: {losses:?}");
+
+        let (out, device) = (desk.path("out"), Device::cpu_with(&CpuOptions::default()));
+        let ids = Text::read(&out).unwrap().encode_plain(TEXT).unwrap();
+        let ids = Tensor::from_slice(&ids, [1, ids.len()], &device).unwrap();
+        let loss = Checkpoint::open(&out)
+            .unwrap()
+            .load(&device)
+            .unwrap()
+            .loss(&ids)
+            .unwrap()
+            .item()
+            .unwrap();
+        assert_follows(&[loss], &losses[12..], 1e-4, &format!("{model} {how}, saved"));
+        let mut generate = clean_command(built("generate"));
+        assert!(
+            generate
+                .arg("--model")
+                .arg(&out)
+                .args(["--prompt", "the", "--max-tokens", "2"])
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
+        let curve = std::fs::read_to_string(out.join("loss.svg")).unwrap();
+        assert_eq!((&curve[..4], curve.matches(',').count()), ("<svg", 12));
+    }
+}
+
+#[test]
+fn two_servers_follow_one_with_half_the_batch_each_or_half_the_layers() {
+    let (desk, servers) = (
+        Desk::with(TEXT.repeat(9)),
+        [Transport::Ws, Transport::Wss].map(|it| Server::start(it, &[])),
+    );
+    let flags = format!("--steps 20 --learning-rate 0.001 --device {}", servers[0].spec);
+    let one = desk.losses("llama3", "one", &flags);
+    for (out, how) in [("batch", ""), ("layers", "--split 1,1")] {
+        let report =
+            desk.report("llama3", out, &format!("{flags} --device {} {how}", servers[1].spec));
+        assert_follows(&losses(&report), &one, 1e-4, out);
+        assert!(
+            report["moves_between_servers"].as_u64().unwrap() >= 80
+                && report["moves_through_client"] == 0,
+            "{report}"
+        );
+        // What has come back is the checkpoint and the model, and no gradient.
+        let size = |name| desk.path(out).join(name).metadata().unwrap().len();
+        assert!(
+            report["bytes_received"].as_u64().unwrap()
+                < size("checkpoint.safetensors") + 2 * size("model.safetensors"),
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn a_run_that_is_killed_again_and_again_ends_with_the_weights_of_one_that_was_not() {
+    for how in ["", "--lora"] {
+        let (desk, flags) = (
+            Desk::with(TEXT.repeat(9)),
+            format!("{how} --device cpu --length 8 --checkpoint-every 1"),
+        );
+        // Most of such a step is its save, so that is where the kills land.
+        for round in 0..6 {
+            let (before, resume) =
+                (desk.saved_step("cut"), if round > 0 { "--resume" } else { "" });
+            let mut child = desk
+                .command(&tiny("llama3"), "cut", &format!("{flags} --steps 9999 {resume}"))
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap();
+            eventually("a new checkpoint is there", || desk.saved_step("cut") > before);
+            child.kill().and_then(|()| child.wait()).unwrap();
+            assert!(desk.saved_step("cut") > before);
+        }
+        let flags = format!("{flags} --steps {}", desk.saved_step("cut") + 3);
+        assert_eq!(
+            desk.losses("llama3", "cut", &format!("{flags} --resume")),
+            desk.losses("llama3", "whole", &flags)
+        );
+        assert!(desk.weights("cut") == desk.weights("whole"));
+        assert_eq!(
+            desk.path("cut").read_dir().unwrap().count(),
+            desk.path("whole").read_dir().unwrap().count()
+        );
+    }
+}
+
+#[test]
+fn a_loss_that_is_no_number_or_a_poisoned_tensor_stops_the_run_and_keeps_the_checkpoint() {
+    let desk = Desk::with(TEXT.repeat(9));
+    desk.losses("gpt2", "out", "--steps 2");
+    // The weights and the optimizer fit, and the activations do not.
+    let limit = desk.path("out/checkpoint.safetensors").metadata().unwrap().len() * 2;
+    let small = Server::start(Transport::Ws, &["--memory-limit", &limit.to_string()]);
+    for (flags, cause) in [
+        ("--learning-rate 1000000".to_owned(), "the loss is NaN"),
+        (format!("--device {}", small.spec), "out of memory"),
+    ] {
+        let line = desk.refusal(&tiny("gpt2"), "out", &format!("--resume --steps 40 {flags}"));
+        assert!(
+            line.contains(cause) && line.contains("the checkpoint of step 2 is kept"),
+            "{line}"
+        );
+    }
+    assert_eq!(
+        desk.losses("gpt2", "out", "--resume --steps 4"),
+        desk.losses("gpt2", "other", "--steps 4")
+    );
+}
+
+#[test]
+fn a_text_from_windows_trains_as_a_clean_one_does() {
+    let windows = format!("\u{feff}{}", TEXT.replace('\n', "\r\n"));
+    let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let [clean, windows, wide] = [TEXT.as_bytes(), windows.as_bytes(), &wide]
+        .map(|text| Desk::with(text).losses("qwen2", "out", "--steps 3"));
+    assert!(clean == windows && clean == wide);
+}
+
+#[test]
+fn each_bad_input_is_one_line_and_overwrites_nothing() {
+    let texts: [(&[u8], _); 4] = [
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b"hi", "is too short"),
+        (b"caf\xe9", "not text in UTF-8"),
+        (b"PK\x03\0", "not text"),
+    ];
+    for (text, cause) in texts {
+        assert!(Desk::with(text).refusal(&tiny("qwen2"), "out", "").contains(cause), "{cause}");
+    }
+    let desk = Desk::with(TEXT);
+    desk.losses("llama3", "out", "--steps 2");
+    let weights = desk.weights("out");
+    for (model, out, flags, cause) in [
+        ("llama3", "out", "", "holds an earlier run"),
+        ("llama3", "text", "", "is a file"),
+        ("llama3", "new", "--resume", "has no checkpoint.safetensors"),
+        ("llama3", "new", "--length 129", "past the model's context"),
+        ("llama3", "out", "--resume --steps 1", "at step 2, past --steps 1"),
+        ("llama3", "out", "--resume --batch 2", "with --batch 4, and this one has 2"),
+        ("llama3", "out", "--resume --lora", "with --lora none"),
+        ("qwen2", "out", "--resume", "model.model.embed_tokens.weight is f32"),
+    ] {
+        let line = desk.refusal(&tiny(model), out, flags);
+        assert!(line.contains(cause), "{line}");
+    }
+    std::fs::remove_file(desk.path("out/checkpoint.safetensors")).unwrap();
+    assert!(
+        desk.refusal(&desk.path("out"), "out", "").contains("give another --out")
+            && desk.weights("out") == weights
+    );
+}

@@ -1,0 +1,121 @@
+//! Builds a model on its devices from a checkpoint's tensors.
+
+use anyhow::Result;
+use teletensor::nn::{Embedding, LayerNorm, Parameter, RmsNorm};
+use teletensor::{DType, Device};
+
+use crate::config::Family;
+use crate::model::{Layer, Linear, Norm, Stage};
+use crate::parts::{Expected, Part, Parts};
+use crate::weight::Weight;
+use crate::{Checkpoint, Model, Share, Tuning};
+
+pub struct Loader<'a> {
+    checkpoint: &'a Checkpoint,
+    weights: Vec<Weight>,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(checkpoint: &'a Checkpoint) -> Self {
+        Self { checkpoint, weights: Vec::new() }
+    }
+
+    /// There is at least one share.
+    pub fn model(mut self, shares: &[Share]) -> Result<Model> {
+        let Checkpoint { config, parts: Parts { tokens, positions, norm, head, layers }, .. } =
+            self.checkpoint;
+        let first = &shares[0].device;
+        let tokens = self.table(tokens, first)?;
+        let positions =
+            (!positions.weights.is_empty()).then(|| self.table(positions, first)).transpose()?;
+        let mut stages = Vec::new();
+        for Share { device, layers: range } in shares {
+            let layers = range
+                .clone()
+                .map(|index| self.layer(index, &layers[index], device))
+                .collect::<Result<_>>()?;
+            stages.push(Stage::new(config, device, layers)?);
+        }
+        Ok(Model {
+            config: config.clone(),
+            positions: positions
+                .map(|table| Embedding::from_weights(table.parameter))
+                .transpose()?,
+            stages,
+            norm: self.norm(norm, first)?,
+            head: Linear {
+                weight: if head.weights.is_empty() {
+                    tokens.clone()
+                } else {
+                    self.table(head, first)?
+                },
+                bias: None,
+            },
+            tokens: Embedding::from_weights(tokens.parameter)?,
+            weights: self.weights,
+        })
+    }
+
+    fn layer(
+        &mut self,
+        index: usize,
+        [first, qkv, out, second, up, down]: &[Part; 6],
+        device: &Device,
+    ) -> Result<Layer> {
+        Ok(Layer {
+            attention_norm: self.norm(first, device)?,
+            qkv: self.linear(qkv, device)?,
+            out: self.linear(out, device)?,
+            feed_norm: self.norm(second, device)?,
+            up: self.linear(up, device)?,
+            down: self.linear(down, device)?,
+            scale: self.checkpoint.config.attention_scale(index),
+        })
+    }
+
+    fn joined(&self, parts: &[Expected], dtype: DType, device: &Device) -> Result<Weight> {
+        let names: Vec<_> = parts.iter().map(|(name, _)| name).collect();
+        let parameter = Parameter::from(self.checkpoint.files.load_joined(&names, dtype, device)?);
+        parameter.set_trainable(self.checkpoint.tuning == Tuning::Full)?;
+        Ok(Weight { parts: parts.into(), parameter, inputs_first: false, change: None })
+    }
+
+    fn keep(&mut self, weight: Weight) -> Weight {
+        self.weights.push(weight.clone());
+        weight
+    }
+
+    fn table(&mut self, part: &Part, device: &Device) -> Result<Weight> {
+        Ok(self.keep(self.joined(&part.weights, self.checkpoint.matrix_dtype(part)?, device)?))
+    }
+
+    fn vector(&mut self, parts: &[Expected], device: &Device) -> Result<Weight> {
+        Ok(self.keep(self.joined(parts, DType::F32, device)?))
+    }
+
+    fn bias(&mut self, part: &Part, device: &Device) -> Result<Option<Weight>> {
+        (!part.biases.is_empty()).then(|| self.vector(&part.biases, device)).transpose()
+    }
+
+    fn linear(&mut self, part: &Part, device: &Device) -> Result<Linear> {
+        let mut weight = self.joined(&part.weights, self.checkpoint.matrix_dtype(part)?, device)?;
+        weight.inputs_first = self.checkpoint.config.family == Family::Gpt2;
+        if let Tuning::LowRank(rank) = self.checkpoint.tuning {
+            weight = weight.with_change(rank)?;
+        }
+        Ok(Linear { weight: self.keep(weight), bias: self.bias(part, device)? })
+    }
+
+    fn norm(&mut self, part: &Part, device: &Device) -> Result<Norm> {
+        let (weight, eps) =
+            (self.vector(&part.weights, device)?.parameter, self.checkpoint.config.eps);
+        Ok(match self.checkpoint.config.family {
+            Family::Llama => Norm::Rms(RmsNorm::from_weights(weight, eps)),
+            Family::Gpt2 => Norm::Layer(LayerNorm::from_weights(
+                weight,
+                self.bias(part, device)?.map(|it| it.parameter),
+                eps,
+            )),
+        })
+    }
+}

@@ -1,0 +1,82 @@
+//! One weight on its device, with how it is trained and what its checkpoint calls it.
+
+use teletensor::nn::{Members, Parameter};
+use teletensor::{DType, Result, Tensor};
+
+use crate::parts::Expected;
+
+/// What of a model is trained.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tuning {
+    /// Nothing.
+    #[default]
+    Frozen,
+    /// Every weight.
+    Full,
+    /// Only a change of this rank to each matrix in the layers (LoRA).
+    LowRank(usize),
+}
+
+#[derive(Clone, Debug)]
+pub struct Weight {
+    /// The stored tensors that are joined in it.
+    pub parts: Vec<Expected>,
+    pub parameter: Parameter,
+    /// Whether a matrix is `[in, out]` rather than `[out, in]`.
+    pub inputs_first: bool,
+    /// `[in, rank]` and `[rank, out]`, whose product is added to the matrix.
+    pub change: Option<[Parameter; 2]>,
+}
+
+impl Weight {
+    /// The matrix as `[in, out]`.
+    fn matrix(&self) -> Result<Tensor> {
+        if self.inputs_first { Ok(self.parameter.value()) } else { self.parameter.value().t() }
+    }
+
+    /// Adds a change that starts as zero.
+    pub fn with_change(self, rank: usize) -> Result<Self> {
+        let matrix = self.matrix()?;
+        let down =
+            Parameter::uniform([matrix.shape()[0], rank], matrix.shape()[0], &matrix.device())?;
+        let up = Parameter::new(&Tensor::zeros(
+            [rank, matrix.shape()[1]],
+            DType::F32,
+            &matrix.device(),
+        )?)?;
+        Ok(Self { change: Some([down, up]), ..self })
+    }
+
+    /// Takes `[..., in]` to `[..., out]`.
+    pub fn project(&self, x: &Tensor) -> Result<Tensor> {
+        let change = |y: Tensor, [down, up]: &[Parameter; 2]| {
+            y + x.matmul(&down.value())?.matmul(&up.value())
+        };
+        self.change.iter().try_fold(x.matmul(&self.matrix()?)?, change)
+    }
+
+    /// The stored tensors as they are now. One with a change is `f32`, so that none of it is lost.
+    pub fn export(&self) -> Result<Vec<(String, Tensor)>> {
+        let mut whole = self.parameter.value().detach();
+        if let Some([down, up]) = &self.change {
+            let change = down.value().detach().matmul(&up.value().detach())?;
+            whole = (whole.to_dtype(DType::F32)?
+                + if self.inputs_first { change } else { change.t()? })?;
+        }
+        let pieces =
+            whole.split(&Vec::from_iter(self.parts.iter().map(|(_, shape)| shape[0])), 0)?;
+        Ok(self.parts.iter().map(|(name, _)| name.clone()).zip(pieces).collect())
+    }
+}
+
+/// What of `weights` is trained, each under the name of its first stored tensor.
+pub fn trained(weights: &[Weight]) -> Members {
+    weights.iter().fold(Members::default(), |members, Weight { parts, parameter, change, .. }| {
+        match (&parts[0].0, change) {
+            (name, Some([down, up])) => members
+                .parameter(format_args!("{name}.down"), down)
+                .parameter(format_args!("{name}.up"), up),
+            (name, None) => members.parameter(name, Some(parameter).filter(|it| it.is_trainable())),
+        }
+    })
+}
