@@ -86,6 +86,9 @@ impl Tensor {
     /// op that is not recorded leaves a leaf a leaf.
     fn update(&mut self, op: Op, rest: &[&Self]) -> Result<()> {
         if Self::are_recorded(&[self]) || Self::are_recorded(rest) {
+            if self.1.as_ref().is_some_and(Edge::is_last_of_leaf) {
+                return Err(self.misuse(&op.spec().to_string(), "in place, this would lose the leaf and its gradient; change a leaf inside no_grad"));
+            }
             *self = self.apply(op, rest)?;
             return Ok(());
         }

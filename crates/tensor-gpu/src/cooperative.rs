@@ -12,6 +12,7 @@ use cubecl::prelude::*;
 use cubecl::std::tensor::TensorHandle;
 use cubecl::wgpu::{AutoCompiler, RuntimeOptions, WgpuServer, WgpuSetup};
 use cubek_matmul::definition::{MatmulElems, MatmulGlobalElems};
+use cubek_matmul::multi_level::Strategy as Routine;
 use cubek_matmul::strategy::Strategy;
 use cubek_std::InputBinding;
 use half::f16;
@@ -29,6 +30,7 @@ const LEAST_SIDE: usize = 128;
 
 pub struct Cooperative {
     setup: WgpuSetup,
+    strategy: Strategy,
     /// None if cubecl did not start, or failed its trial.
     client: OnceLock<Option<Client>>,
 }
@@ -39,7 +41,8 @@ impl Cooperative {
         let sums_halves = |unit: &wgpu::CooperativeMatrixProperties| {
             (unit.ab_type, unit.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
         };
-        let has_units = adapter.info.backend == wgpu::Backend::Vulkan
+        let has_units = !adapter.is_software()
+            && adapter.info.backend == wgpu::Backend::Vulkan
             && adapter.raw.cooperative_matrix_properties().iter().any(sums_halves);
         if !(has_units || forced) {
             return None;
@@ -56,7 +59,10 @@ impl Cooperative {
             queue,
             backend: adapter.info.backend,
         };
-        Some(Self { setup, client: OnceLock::new() })
+        // A software adapter takes minutes to compile the kernel for matrix units, or crashes on it.
+        let strategy =
+            if has_units { Routine::SimpleCyclicCmma(Default::default()) } else { Routine::Naive };
+        Some(Self { setup, strategy: Strategy::MultiLevel(strategy), client: OnceLock::new() })
     }
 
     pub fn device(&self) -> (wgpu::Device, wgpu::Queue) {
@@ -140,7 +146,8 @@ impl Context {
         let views = [packed(a)?, packed(b)?, self.allocate(&out.shape, out.dtype).ok()?];
         let _counted = self.gpu.budget.reserve(views.iter().map(bytes).sum()).ok()?;
 
-        let half = f16::elem_type_native();
+        let (half, gpu) = (f16::elem_type_native(), self.gpu.clone());
+        let strategy = &gpu.cooperative.as_ref()?.strategy;
         let run = || {
             let [a, b, product] = views.each_ref().map(|x| {
                 TensorHandle::new_contiguous(
@@ -165,7 +172,7 @@ impl Context {
             let mut types =
                 MatmulElems::from_globals(&MatmulGlobalElems { lhs: half, rhs: half, out: half });
             cubek_matmul::launch::launch_ref(
-                &Strategy::Auto,
+                strategy,
                 client,
                 lhs,
                 rhs,
@@ -200,7 +207,10 @@ mod tests {
 
     #[test]
     fn a_large_product_of_halves_goes_to_cubek_and_one_of_singles_never_does() {
-        let Some(adapter) = GpuAdapter::all().first() else { return };
+        let Some(adapter) = GpuAdapter::all().first() else {
+            // The other GPU tests say that they are skipped.
+            return assert!(std::env::var_os("REQUIRE_GPU").is_none(), "there is no GPU adapter");
+        };
         let mut cx =
             Context::new(Arc::new(Gpu::open(adapter, &GpuOptions::default().as_card()).unwrap()));
         for (dtype, products) in [(DType::F32, 0), (DType::F16, 1)] {

@@ -97,6 +97,11 @@ impl Context {
                 .iter()
                 .map(|meta| Ok(Node::stored(*meta, self.allocate(&meta.shape, meta.dtype)?)))
                 .collect();
+        } else if matches!(op, Op::Full { value, .. } if value.to_f64().to_bits() == 0)
+            && out.bytes() > self.gpu.buffer_limit
+        {
+            // A loader fills such a weight a slab at a time.
+            return Ok(smallvec![Node::stored(out, self.zeros(&out.shape, out.dtype)?)]);
         } else if elementwise::can_wait(op, out.dtype) {
             return Ok(smallvec![self.defer(op.clone(), inputs, out)?]);
         }

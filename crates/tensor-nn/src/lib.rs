@@ -36,4 +36,4 @@ pub use optimizer::{Adam, AdamLike, AdamW, Optimizer, OptimizerState, Sgd, clip_
 pub use parameter::Parameter;
 pub use rotary::RotaryEmbedding;
 pub use schedule::Schedule;
-pub use weights::{StoredTensor, WeightFiles, save_safetensors};
+pub use weights::{StoredTensor, WeightFiles, save_safetensors, save_safetensors_with};

@@ -10,8 +10,8 @@ use std::path::Path;
 pub use header::StoredTensor;
 pub use load::WeightFiles;
 use safetensors::Dtype;
-pub use save::save_safetensors;
 pub(crate) use save::save_with_metadata;
+pub use save::{save_safetensors, save_safetensors_with};
 use tensor_core::{DType, Error, ErrorKind};
 
 const DTYPES: [(DType, Dtype); 9] = [

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use language_model::Model;
 use serde_json::Value;
-use teletensor::nn::{Checkpoint, Optimizer, save_safetensors};
+use teletensor::nn::{Checkpoint, Optimizer};
 
 const CHECKPOINT: &str = "checkpoint.safetensors";
 /// What a model needs beside its configuration and its weights, where its source has it.
@@ -20,6 +20,29 @@ const COMPANIONS: [&str; 5] = [
 
 /// Flags, each with a value that must not change when a run goes on.
 pub type Settings = Vec<(&'static str, String)>;
+
+/// What tells the weights in the model folder `source` from any others.
+pub fn fingerprint(source: &Path) -> Result<String> {
+    let hash = || {
+        let mut files = source
+            .read_dir()?
+            .map(|entry| Ok(entry?.path()))
+            .collect::<std::io::Result<Vec<_>>>()?;
+        files.retain(|path| {
+            path.extension().is_some_and(|it| it == "safetensors") && !path.ends_with(CHECKPOINT)
+        });
+        files.sort();
+        let mut hasher = blake3::Hasher::new();
+        files
+            .iter()
+            .try_for_each(|path| hasher.update_reader(fs::File::open(path)?).map(drop))
+            .map(|()| hasher.finalize())
+    };
+    Ok(format!(
+        "of weights {:.12}",
+        hash().with_context(|| format!("cannot read {}", source.display()))?.to_hex()
+    ))
+}
 
 pub struct Folder {
     path: PathBuf,
@@ -114,11 +137,7 @@ impl Folder {
             serde_json::from_str(&read("config.json")?)?;
         config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), "float32".into())));
         self.write("config.json", &serde_json::to_vec_pretty(&config)?)?;
-        let tensors = model.export()?;
-        Ok(save_safetensors(
-            self.path.join("model.safetensors"),
-            tensors.iter().map(|(name, tensor)| (name, tensor)),
-        )?)
+        Ok(model.save(&self.path.join("model.safetensors"))?)
     }
 
     fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {

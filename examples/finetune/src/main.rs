@@ -55,7 +55,7 @@ struct Arguments {
     /// The tokens of a piece [default: 128, or what the text and the model allow]
     #[arg(long, value_name = "N")]
     length: Option<NonZero<usize>>,
-    /// AdamW's learning rate [default: 0.00005, or 0.001 with --lora]
+    /// AdamW's learning rate [default: the checkpoint's; or 0.00005, and 0.001 with --lora]
     #[arg(long, value_name = "RATE", value_parser = not_negative)]
     learning_rate: Option<f64>,
     /// Chooses the pieces, and how a low-rank change starts
@@ -113,14 +113,16 @@ fn train(arguments: &Arguments) -> Result<()> {
     let open = || Ok(Checkpoint::open(&source)?.with_tuning(tuning));
     let corpus =
         Corpus::new(Text::read(&source)?.encode_plain(&text)?, open()?.config(), arguments)?;
-    let learning_rate =
-        arguments.learning_rate.unwrap_or(if arguments.lora.is_some() { 1e-3 } else { 5e-5 });
 
     let mut settings = corpus.settings();
     settings.push(("--lora", arguments.lora.map_or("none".into(), |rank| rank.to_string())));
+    // A low-rank checkpoint holds only a change to these very weights.
+    if arguments.lora.is_some() {
+        settings.push(("--model", folder::fingerprint(&source)?));
+    }
     let losses = out.earlier_losses(&settings, arguments.steps.get())?;
     let replicas = DataParallel::new(arguments.load(open, &devices, corpus.length())?)?;
-    let mut run = Run::new(replicas, learning_rate, &out, settings, losses)?;
+    let mut run = Run::new(replicas, arguments, &out, settings, losses)?;
     run.train(&corpus, arguments.steps.get(), arguments.checkpoint_every.get())?;
     out.write_model(&source, run.model())?;
 

@@ -7,14 +7,20 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use language_model::Model;
 use teletensor::nn::{AdamW, DataParallel, Module, Optimizer, clip_grad_norm};
-use teletensor::{Pending, Tensor};
+use teletensor::{Pending, Tensor, no_grad};
 
+use crate::Arguments;
 use crate::corpus::Corpus;
 use crate::folder::{Folder, Settings};
 
 /// How many steps are queued beyond the last loss that was read.
 const AHEAD: usize = 2;
 const GRADIENT_LIMIT: f64 = 1.0;
+
+fn check(loss: f32) -> Result<f32> {
+    ensure!(loss.is_finite(), "the loss is {loss}; try a smaller --learning-rate");
+    Ok(loss)
+}
 
 pub struct Run<'a> {
     replicas: DataParallel<Model>,
@@ -30,17 +36,20 @@ impl<'a> Run<'a> {
     /// A run that goes on from the checkpoint in `out` if there are earlier `losses`.
     pub fn new(
         replicas: DataParallel<Model>,
-        learning_rate: f64,
+        arguments: &Arguments,
         out: &'a Folder,
         settings: Settings,
         losses: Vec<f32>,
     ) -> Result<Self> {
         let optimizer = |replica: &Model| {
-            let mut optimizer = AdamW::new(replica.named_parameters(), learning_rate)?;
+            let mut optimizer = AdamW::new(
+                replica.named_parameters(),
+                if arguments.lora.is_some() { 1e-3 } else { 5e-5 },
+            )?;
             if !losses.is_empty() {
                 out.restore(replica, &mut optimizer)?;
-                optimizer.set_learning_rate(learning_rate);
             }
+            arguments.learning_rate.into_iter().for_each(|rate| optimizer.set_learning_rate(rate));
             Ok(optimizer)
         };
         let optimizers = replicas.replicas().iter().map(optimizer).collect::<Result<_>>()?;
@@ -64,14 +73,13 @@ impl<'a> Run<'a> {
             let is_due = step % checkpoint_every == 0 || step == steps;
             for loss in queued.drain(..queued.len().saturating_sub(if is_due { 0 } else { AHEAD }))
             {
-                let loss = loss.wait()?[0];
-                ensure!(loss.is_finite(), "the loss is {loss}; try a smaller --learning-rate");
+                let loss = check(loss.wait()?[0])?;
                 self.losses.push(loss);
                 bar.set_message(format!("loss {loss:.3}"));
                 bar.inc(1);
             }
             if is_due {
-                self.save()?;
+                self.save(corpus)?;
                 if bar.is_hidden() {
                     eprintln!("step {step}/{steps}: {}", bar.message());
                 }
@@ -103,19 +111,19 @@ impl<'a> Run<'a> {
         Ok(loss.to_vec_async())
     }
 
-    fn save(&mut self) -> Result<()> {
-        // The last step's loss is from before its update, and says nothing of that.
-        let sums = self
-            .model()
-            .named_parameters()
-            .into_iter()
-            .map(|(name, it)| Ok((name, it.value().detach().sum()?.to_vec_async::<f32>())));
-        for (name, sum) in sums.collect::<Result<Vec<_>>>()? {
-            ensure!(
-                sum.wait()?[0].is_finite(),
-                "{name} is no longer finite; try a smaller --learning-rate"
-            );
-        }
+    fn save(&mut self, corpus: &Corpus) -> Result<()> {
+        // A step's loss is from before its update, so these weights have yet to show one.
+        let piece = corpus.pieces(self.losses.len() + 1)[0];
+        check(
+            no_grad(|| {
+                self.model().loss(&Tensor::from_slice(
+                    piece,
+                    [1, piece.len()],
+                    self.model().device(),
+                )?)
+            })?
+            .item()?,
+        )?;
         self.out.save(self.model(), &self.optimizers[0], &self.settings, &self.losses)?;
         self.saved = self.losses.len();
         Ok(())

@@ -1,7 +1,10 @@
 //! The transformer, and what it remembers of one text.
 
+use std::path::Path;
+
 use teletensor::nn::{
     Embedding, KvCache, LayerNorm, Members, Module, RmsNorm, RotaryEmbedding, cross_entropy,
+    save_safetensors_with,
 };
 use teletensor::{AttentionOptions, DType, Device, Result, Tensor};
 
@@ -113,9 +116,19 @@ impl Model {
         cross_entropy(&self.logits(&ids.narrow(1, 0, count)?)?, &ids.narrow(1, 1, count)?, None)
     }
 
-    /// Every stored tensor as it is now, under its name in the checkpoint.
-    pub fn export(&self) -> Result<Vec<(String, Tensor)>> {
-        Ok(self.weights.iter().map(Weight::export).collect::<Result<Vec<_>>>()?.concat())
+    /// Writes every stored tensor as it is now, under its name in the checkpoint. Only one at a
+    /// time takes memory of its own.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let parts: Vec<_> = self
+            .weights
+            .iter()
+            .flat_map(|weight| (0..weight.parts.len()).map(move |part| (weight, part)))
+            .collect();
+        save_safetensors_with(
+            path,
+            parts.iter().map(|(weight, part)| weight.describe(*part)),
+            |at| parts[at].0.export(parts[at].1),
+        )
     }
 
     /// With a `state`, the texts go on from it, and only their last tokens get logits.

@@ -75,7 +75,7 @@ pub fn split(
         ensure!(
             needed <= free[index],
             "the model does not fit: {device} may allocate {}, and needs {} for {}{count} of {layers} layers at {capacity} tokens; \
-             add a device, or use a smaller --context or --dtype",
+             add a device, or use fewer tokens or smaller weights",
             HumanBytes(free[index]),
             HumanBytes(needed),
             if index == 0 { "the tables and " } else { "" },

@@ -1,7 +1,7 @@
 //! One weight on its device, with how it is trained and what its checkpoint calls it.
 
 use teletensor::nn::{Members, Parameter};
-use teletensor::{DType, Result, Tensor};
+use teletensor::{DType, Result, Tensor, TensorSpec};
 
 use crate::parts::Expected;
 
@@ -55,17 +55,24 @@ impl Weight {
         self.change.iter().try_fold(x.matmul(&self.matrix()?)?, change)
     }
 
-    /// The stored tensors as they are now. One with a change is `f32`, so that none of it is lost.
-    pub fn export(&self) -> Result<Vec<(String, Tensor)>> {
-        let mut whole = self.parameter.value().detach();
-        if let Some([down, up]) = &self.change {
-            let change = down.value().detach().matmul(&up.value().detach())?;
-            whole = (whole.to_dtype(DType::F32)?
-                + if self.inputs_first { change } else { change.t()? })?;
-        }
-        let pieces =
-            whole.split(&Vec::from_iter(self.parts.iter().map(|(_, shape)| shape[0])), 0)?;
-        Ok(self.parts.iter().map(|(name, _)| name.clone()).zip(pieces).collect())
+    /// The name and the form of a stored tensor. One with a change is `f32`, so none of that is lost.
+    pub fn describe(&self, part: usize) -> (String, TensorSpec) {
+        let dtype = if self.change.is_some() { DType::F32 } else { self.parameter.value().dtype() };
+        (self.parts[part].0.clone(), TensorSpec::new(&self.parts[part].1, dtype))
+    }
+
+    /// A stored tensor as it is now.
+    pub fn export(&self, part: usize) -> Result<Tensor> {
+        let start = self.parts[..part].iter().map(|(_, shape)| shape[0]).sum();
+        let rows = |x: Tensor| x.detach().narrow(0, start, self.parts[part].1[0]);
+        let Some([down, up]) = &self.change else { return rows(self.parameter.value()) };
+        let (down, up) = (down.value().detach(), up.value().detach());
+        let change = if self.inputs_first {
+            rows(down)?.matmul(&up)
+        } else {
+            rows(up.t()?)?.matmul(&down.t()?)
+        };
+        change? + rows(self.parameter.value())?.to_dtype(DType::F32)
     }
 }
 

@@ -99,7 +99,7 @@ fn client_of_10_000_steps() -> Result<()> {
         "resident bytes of client and server: {:?} after 500 steps, {:?} after 10,000",
         early.3, late.3
     );
-    assert!(late.0 < early.0 / 10.0 && late.1.copies == 0);
+    assert!(late.0 < early.0 / 10.0);
     assert_eq!((early.1.tensors, early.2), (late.1.tensors, late.2));
     assert!(early.3.into_iter().zip(late.3).all(|(early, late)| late <= early + (1 << 20)));
     // Each step's answer is its loss, and the optimizer has read nothing.

@@ -33,6 +33,17 @@ fn gradients_add_up_over_uses_and_passes_and_stop_at_detach() -> Result<()> {
 }
 
 #[test]
+fn a_leaf_is_changed_in_place_only_inside_no_grad_and_clamp_passes_all_at_its_bounds() -> Result<()>
+{
+    let mut x = leaf(&[0., 1., 2., 3.], &cpu());
+    assert_fails(x.sub_(1), InvalidUse, "change a leaf inside no_grad");
+    no_grad(|| x.sub_(1))?;
+    x.clamp(0, 1)?.sum()?.backward()?;
+    assert_eq!(grad(&x), [0., 1., 1., 0.]);
+    Ok(())
+}
+
+#[test]
 fn a_gradient_goes_back_through_a_move_and_a_cast() -> Result<()> {
     let x = leaf(&[1., 2.], &cpu());
     x.to_device(&cpu())?.to_dtype(DType::BF16)?.square()?.sum()?.backward()?;

@@ -64,8 +64,9 @@ fn new_sizes_and_scalars_compile_nothing_new() {
         assert_eq!(got.unwrap(), [(len * len + len) as f32; 4]);
         device.stats().unwrap().kernel_compilations
     };
-    let first = step(2);
-    assert!(first > 0 && (3..200).all(|len| step(len) == first));
+    // A sum of more than 256 takes a second launch.
+    let first = step(2).max(step(300));
+    assert!(first > 0 && (3..2000).step_by(7).all(|len| step(len) == first));
 }
 
 #[test]
@@ -106,6 +107,16 @@ fn a_weight_past_the_buffer_limit_is_uploaded_read_looked_up_and_multiplied() {
                 "past this adapter's buffer limit",
             );
         }
+        let mut filled = Tensor::zeros([rows, columns], DType::BF16, &device).unwrap();
+        for (start, slab) in (0..).step_by(500).zip(table.chunks(500 * columns)) {
+            filled
+                .slice_assign_(
+                    [start, 0],
+                    &Tensor::from_slice(slab, [slab.len() / columns, columns], &device).unwrap(),
+                )
+                .unwrap();
+        }
+        assert!(filled.to_vec::<bf16>().unwrap() == table);
         let outside = Tensor::from_vec(vec![rows as i32], [1], &device).unwrap();
         assert_fails(
             values(weight.index_select(0, &outside)),

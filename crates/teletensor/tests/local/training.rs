@@ -5,7 +5,7 @@ use teletensor::nn::{
     AdamW, Checkpoint, Dropout, Embedding, Linear, Members, Module, Optimizer, Parameter, Sgd,
     cross_entropy, save_safetensors,
 };
-use teletensor::{DType, Device, Result, Tensor};
+use teletensor::{CpuOptions, DType, Device, Result, Tensor};
 
 use crate::{assert_fails, cpu};
 
@@ -68,6 +68,24 @@ fn tied_weights_stay_tied_and_are_updated_once() -> Result<()> {
     optimizer.step()?;
     assert_eq!(model.head.named_parameters()[0].1.value().to_vec::<f32>()?, expected);
     assert!(weight.grad().is_none() && weight.is_trainable());
+    Ok(())
+}
+
+#[test]
+fn a_step_works_in_place() -> Result<()> {
+    // The weight, its gradient and its slots. If a batch ends inside it, Adam takes one more.
+    for (tensors, momentum) in [(2, Some(0.0)), (5, None)] {
+        let device = Device::cpu_with(&CpuOptions::default().memory_limit(tensors * 4000 + 2000));
+        let ones = || Tensor::ones([1000], DType::F32, &device);
+        let weight = [("weight".to_owned(), Parameter::new(&ones()?)?)];
+        let mut optimizer: Box<dyn Optimizer> = match momentum {
+            Some(momentum) => Box::new(Sgd::new(weight.clone(), 0.5, momentum)?),
+            None => Box::new(AdamW::new(weight.clone(), 0.5)?.with_weight_decay(0.0)?),
+        };
+        weight[0].1.value().add_grad(ones()?)?;
+        device.sync().and(optimizer.step())?;
+        assert!(weight[0].1.value().to_vec::<f32>()?.iter().all(|it| (it - 0.5).abs() < 1e-6));
+    }
     Ok(())
 }
 

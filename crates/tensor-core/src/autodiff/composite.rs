@@ -104,10 +104,22 @@ fn attention(
 /// The elements of `x`'s last two dimensions that `places` name, as `[..., taps, outputs]`. For
 /// each of the two, `places` is `[taps, outputs]`.
 fn unfold(x: &Tensor, [rows, columns]: [Tensor; 2]) -> Result<Tensor> {
+    x.flatten(-2, -1)?
+        .index_select(-1, &crossed(&rows.mul(x.size(-1)?)?, &columns, |a, b| a.add(b))?)
+}
+
+/// Joins the `[taps, outputs]` of two dimensions into those of both.
+fn crossed(
+    rows: &Tensor,
+    columns: &Tensor,
+    join: fn(&Tensor, &Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
     let (down, across) = (rows.shape(), columns.shape());
-    let rows = rows.mul(x.size(-1)?)?.reshape([down[0], 1, down[1], 1])?;
-    let index = rows.add(&columns.reshape([1, across[0], 1, across[1]])?)?;
-    x.flatten(-2, -1)?.index_select(-1, &index.reshape([down[0] * across[0], down[1] * across[1]])?)
+    let both = join(
+        &rows.reshape([down[0], 1, down[1], 1])?,
+        &columns.reshape([1, across[0], 1, across[1]])?,
+    )?;
+    both.reshape([down[0] * across[0], down[1] * across[1]])
 }
 
 fn conv2d(
@@ -157,32 +169,34 @@ fn adaptive(x: &Tensor, parts: [usize; 2]) -> Spans {
 
 /// An average is over the whole `kernel` if there is one, and else over what each span holds.
 fn pool(op: PoolOp, x: &Tensor, spans: Spans, kernel: Option<[usize; 2]>) -> Result<Tensor> {
-    let device = x.device();
-    if op == PoolOp::Avg {
-        let shares = |axis: usize| {
-            let (spans, size) = (&spans[axis], x.shape()[x.rank() - 2 + axis]);
-            let count =
-                |span: &Range<usize>| kernel.map_or(span.len(), |kernel| kernel[axis]) as i64;
-            let inside = spans.iter().flat_map(|span| (0..size).map(|at| span.contains(&at)));
-            let inside = Tensor::from_vec(inside.collect(), [spans.len(), size], &device)?
-                .to_dtype(x.dtype())?;
-            inside
-                / Tensor::from_vec(spans.iter().map(count).collect(), [spans.len(), 1], &device)?
-                    .to_dtype(x.dtype())
-        };
-        return shares(0)?.matmul(x)?.matmul(&shares(1)?.t()?);
-    }
-    // A span that is shorter than the others repeats its last element, and the first largest wins.
-    let places = |spans: &[Range<usize>]| {
-        let taps = spans.iter().map(Range::len).max().unwrap_or(1);
-        let values = (0..taps).flat_map(|tap| {
-            spans.iter().map(move |span| (span.start + tap).min(span.end - 1) as i64)
+    // For each tap of each span, its place and whether it is inside. A span that is shorter than
+    // the others repeats its last element.
+    let taps = |spans: &[Range<usize>]| {
+        let shape = [spans.iter().map(Range::len).max().unwrap_or(1), spans.len()];
+        let all = (0..shape[0]).flat_map(|tap| {
+            spans
+                .iter()
+                .map(move |span| ((span.start + tap).min(span.end - 1) as i64, tap < span.len()))
         });
-        Tensor::from_vec(values.collect(), [taps, spans.len()], &device)
+        let (places, inside): (Vec<_>, Vec<_>) = all.unzip();
+        Tensor::from_vec(places, shape, &x.device())
+            .and_then(|places| Ok((places, Tensor::from_vec(inside, shape, &x.device())?)))
     };
-    let windows = unfold(x, [places(&spans[0])?, places(&spans[1])?])?;
+    let ((rows, in_rows), (columns, in_columns)) = (taps(&spans[0])?, taps(&spans[1])?);
+    let windows = unfold(x, [rows, columns])?;
+    let pooled = if op == PoolOp::Max {
+        windows.gather(-2, &windows.argmax(-2, true)?)?
+    } else {
+        let inside =
+            crossed(&in_rows, &in_columns, |a, b| a.logical_and(b))?.to_dtype(x.dtype())?;
+        let sums = windows.mul(&inside)?.sum_dim(-2, false)?;
+        kernel.map_or_else(
+            || &sums / inside.sum_dim(0, false),
+            |[height, width]| sums.div(height * width),
+        )?
+    };
     let shape = Dims::from_iter(
         x.shape()[..x.rank() - 2].iter().copied().chain(spans.each_ref().map(Vec::len)),
     );
-    windows.gather(-2, &windows.argmax(-2, true)?)?.reshape(&shape[..])
+    pooled.reshape(&shape[..])
 }

@@ -51,6 +51,10 @@ impl Edge {
         if let Kind::Leaf(gradient) = &self.node.kind { Some(gradient) } else { None }
     }
 
+    pub fn is_last_of_leaf(&self) -> bool {
+        self.leaf_gradient().is_some() && Arc::strong_count(&self.node) == 1
+    }
+
     /// Whether the tensor is a view that swaps another's last two dimensions.
     pub fn is_transposition(&self) -> bool {
         self.node.is_transposition

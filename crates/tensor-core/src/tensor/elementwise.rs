@@ -170,7 +170,9 @@ impl Tensor {
         min: impl Into<Operand<'a>>,
         max: impl Into<Operand<'a>>,
     ) -> Result<Self> {
-        self.maximum(min)?.minimum(max)
+        let held = self.maximum(min)?.minimum(max)?;
+        // At a bound, all of the gradient is the element's own.
+        if held.requires_grad() { held.eq(self)?.where_cond(self, &held) } else { Ok(held) }
     }
 
     /// Converts each element. Floats become integers by dropping their fraction.

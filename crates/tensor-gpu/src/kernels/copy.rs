@@ -24,7 +24,7 @@ pub fn pack(cx: &mut Context, x: &View) -> Result<View> {
     assign(cx, &out, x).map(|()| out)
 }
 
-/// `x`, to be changed in place; or a copy, if anything else holds it.
+/// `x` in one buffer, to be changed in place; or a copy, if anything else holds it.
 pub fn exclusive(cx: &mut Context, x: &View) -> Result<View> {
     if x.is_exclusive() {
         return x.place().map(|_| x.clone());
@@ -34,10 +34,19 @@ pub fn exclusive(cx: &mut Context, x: &View) -> Result<View> {
 }
 
 pub fn slice_assign(cx: &mut Context, x: &View, source: &View, starts: &[usize]) -> Result<View> {
-    let out = exclusive(cx, x)?;
+    let out = if x.is_exclusive() { x.clone() } else { exclusive(cx, x)? };
     let target = (0..starts.len())
         .fold(out.clone(), |view, dim| view.narrow(dim, starts[dim], source.dims()[dim]));
-    assign(cx, &target, source).map(|()| out)
+    if target.place().is_ok() {
+        return assign(cx, &target, source).map(|()| out);
+    }
+    target
+        .pieces(0)?
+        .iter()
+        .try_for_each(|(start, piece)| {
+            assign(cx, piece, &source.narrow(0, *start, piece.dims()[0]))
+        })
+        .map(|()| out)
 }
 
 pub fn assign_at(

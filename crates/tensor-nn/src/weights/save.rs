@@ -6,7 +6,7 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use safetensors::tensor::{Metadata, TensorInfo};
-use tensor_core::{Error, Result, Tensor};
+use tensor_core::{Error, Result, Tensor, TensorSpec};
 
 use super::{DTYPES, file_error};
 
@@ -21,13 +21,36 @@ pub fn save_safetensors<'a>(
     save_with_metadata(path.as_ref(), tensors.collect(), &[])
 }
 
+/// As [`save_safetensors`], for tensors that should not all exist at once. `make` is asked for each
+/// by its place in `specs`, and that is dropped once it is written.
+pub fn save_safetensors_with(
+    path: impl AsRef<Path>,
+    specs: impl IntoIterator<Item = (String, TensorSpec)>,
+    make: impl FnMut(usize) -> Result<Tensor>,
+) -> Result<()> {
+    save(path.as_ref(), specs.into_iter().enumerate().collect(), make, &[])
+}
+
 pub fn save_with_metadata(
     path: &Path,
-    mut tensors: Vec<(String, Tensor)>,
+    tensors: Vec<(String, Tensor)>,
+    metadata: &[(&str, &str)],
+) -> Result<()> {
+    let specs = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.into())).enumerate();
+    save(path, specs.collect(), |at| Ok(tensors[at].1.clone()), metadata)
+}
+
+/// A tensor's place in the caller's list, its name and its form.
+type Listed = (usize, (String, TensorSpec));
+
+fn save(
+    path: &Path,
+    mut tensors: Vec<Listed>,
+    mut make: impl FnMut(usize) -> Result<Tensor>,
     metadata: &[(&str, &str)],
 ) -> Result<()> {
     // With the widest elements first, every tensor is aligned.
-    tensors.sort_by_key(|(name, tensor)| (Reverse(tensor.dtype().size()), name.clone()));
+    tensors.sort_by_key(|(_, (name, spec))| (Reverse(spec.dtype().size()), name.clone()));
     let header = header(&tensors, metadata).map_err(|e| e.context(path.display()))?;
 
     let failed = |cause: std::io::Error| file_error(path, cause);
@@ -47,9 +70,13 @@ pub fn save_with_metadata(
     out.write_all(&(header.len() as u64).to_le_bytes())
         .and_then(|()| out.write_all(&header))
         .map_err(failed)?;
-    for (name, tensor) in &tensors {
-        tensor
-            .to_writer(&mut out)
+    for (at, (name, spec)) in &tensors {
+        let write = |tensor: Tensor| match TensorSpec::from(&tensor) == *spec {
+            true => tensor.to_writer(&mut out),
+            false => Err(Error::invalid(format!("it is {tensor:?}, and not {spec}"))),
+        };
+        make(*at)
+            .and_then(write)
             .map_err(|e| e.context(format_args!("saving {name} to {}", path.display())))?;
     }
     out.into_inner()
@@ -59,16 +86,20 @@ pub fn save_with_metadata(
     draft.persist(path).map(drop).map_err(|e| failed(e.error))
 }
 
-fn header(tensors: &[(String, Tensor)], metadata: &[(&str, &str)]) -> Result<Vec<u8>> {
+fn header(tensors: &[Listed], metadata: &[(&str, &str)]) -> Result<Vec<u8>> {
     let (mut names, mut infos, mut offset) = (HashSet::from(["__metadata__"]), Vec::new(), 0);
-    for (name, tensor) in tensors {
+    for (_, (name, tensor)) in tensors {
         if !names.insert(name) {
             return Err(Error::invalid(format!("the name {name:?} is taken")));
         }
         let stored = DTYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype());
         let (_, dtype) = stored
             .ok_or_else(|| Error::invalid(format!("the format has no {}", tensor.dtype())))?;
-        let end = offset + tensor.numel() * tensor.dtype().size();
+        let end = tensor
+            .shape()
+            .iter()
+            .fold(tensor.dtype().size(), |bytes, size| bytes.saturating_mul(*size))
+            .saturating_add(offset);
         infos.push((
             name.clone(),
             TensorInfo { dtype: *dtype, shape: tensor.shape().into(), data_offsets: (offset, end) },

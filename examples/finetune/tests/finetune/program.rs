@@ -76,8 +76,10 @@ fn the_saved_model_is_the_trained_one_after_full_and_low_rank_training() {
         let (desk, flags) =
             (Desk::with(TEXT), format!("{how} --batch 1 --learning-rate 0.01 --steps"));
         let losses = desk.losses(model, "longer", &format!("{flags} 13"));
-        desk.losses(model, "out", &format!("{flags} 12"));
-        assert!(losses[12] < 0.8 * losses[0], "{model} {how}: {losses:?}");
+        desk.losses(model, "out", &format!("{flags} 5"));
+        // The learning rate is the checkpoint's.
+        desk.losses(model, "out", &format!("{how} --batch 1 --resume --steps 12"));
+        assert!(losses[12] < losses[0] - 0.5, "{model} {how}: {losses:?}");
 
         let (out, device) = (desk.path("out"), Device::cpu_with(&CpuOptions::default()));
         let ids = Text::read(&out).unwrap().encode_plain(TEXT).unwrap();
@@ -188,6 +190,31 @@ fn a_loss_that_is_no_number_or_a_poisoned_tensor_stops_the_run_and_keeps_the_che
         desk.losses("gpt2", "out", "--resume --steps 4"),
         desk.losses("gpt2", "other", "--steps 4")
     );
+
+    // However often it saves, the checkpoint that is left gives a loss.
+    let mut diverging = desk.command(
+        &tiny("gpt2"),
+        "out",
+        "--resume --steps 40 --learning-rate 1000000 --checkpoint-every 1",
+    );
+    assert!(!diverging.output().unwrap().status.success());
+    desk.losses(
+        "gpt2",
+        "out",
+        &format!("--resume --learning-rate 0 --steps {}", desk.saved_step("out") + 1),
+    );
+}
+
+#[test]
+fn a_low_rank_run_saves_in_little_memory_and_goes_on_only_with_its_own_model() {
+    let (desk, server) =
+        (Desk::with(TEXT), Server::start(Transport::Ws, &["--memory-limit", "140000"]));
+    let flags = format!("--lora 1 --batch 1 --length 2 --device {} --steps 3", server.spec);
+    desk.losses("llama3", "out", &flags);
+    assert!(
+        desk.refusal(&desk.path("out"), "out", &format!("{flags} --resume"))
+            .contains("from a run with --model of weights")
+    );
 }
 
 #[test]
@@ -221,7 +248,7 @@ fn each_bad_input_is_one_line_and_overwrites_nothing() {
         ("llama3", "out", "--resume --steps 1", "at step 2, past --steps 1"),
         ("llama3", "out", "--resume --batch 2", "with --batch 4, and this one has 2"),
         ("llama3", "out", "--resume --lora", "with --lora none"),
-        ("qwen2", "out", "--resume", "model.model.embed_tokens.weight is f32"),
+        ("qwen2", "out", "--resume", "layers.0.self_attn.q_proj.weight is f32[128, 24] there"),
     ] {
         let line = desk.refusal(&tiny(model), out, flags);
         assert!(line.contains(cause), "{line}");
