@@ -68,7 +68,7 @@ impl<'a> Run<'a> {
         let style = ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}, {eta} left")?;
         let bar = ProgressBar::new(steps as u64).with_style(style).with_position(self.saved as u64);
         let mut queued = VecDeque::new();
-        let trained = (self.saved + 1..=steps).try_for_each(|step| {
+        let trained: Result<()> = (self.saved + 1..=steps).try_for_each(|step| {
             queued.push_back(self.queue_step(corpus, step)?);
             let is_due = step % checkpoint_every == 0 || step == steps;
             for loss in queued.drain(..queued.len().saturating_sub(if is_due { 0 } else { AHEAD }))
