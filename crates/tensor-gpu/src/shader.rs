@@ -5,7 +5,8 @@
 //!
 //! - `$NAME` stands for a word that the launch gives. `$T` is the lane type that it computes in.
 //! - A line that starts with `?name` is kept only if the launch declares `name`.
-//! - A line with `$R` is repeated with 0, 1 and so on in its place, `ROWS` times.
+//! - A line with `$R` is repeated with 0, 1 and so on in its place, `ROWS` times; and one with
+//!   `$C`, `SPANS` times.
 
 mod operand;
 
@@ -108,8 +109,12 @@ impl Structure {
     }
 
     fn expanded_body(&self) -> String {
-        let rows =
-            if let Some(Declaration::Constant(rows)) = self.find("ROWS") { *rows } else { 1 };
+        let repeated = |lines: String, (mark, name)| match self.find(name) {
+            Some(Declaration::Constant(count)) if lines.contains(mark) => {
+                (0..*count).map(|number| lines.replace(mark, &number.to_string())).collect()
+            }
+            _ => lines,
+        };
         let mut text = String::new();
         for line in self.body.lines() {
             let line =
@@ -118,10 +123,8 @@ impl Structure {
                     Some((_, rest)) => rest,
                     None => line,
                 };
-            text.extend(
-                (0..if line.contains("$R") { rows } else { 1 })
-                    .map(|row| line.replace("$R", &row.to_string()) + "\n"),
-            );
+            text +=
+                &[("$R", "ROWS"), ("$C", "SPANS")].into_iter().fold(format!("{line}\n"), repeated);
         }
         text
     }

@@ -73,16 +73,19 @@ fn product(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &View) -
         _ => 16,
     };
     // A thin product has too few tiles to fill a card, so threads share the inner dimension too.
-    let (lanes, tiles) = match (m <= THIN && cx.gpu.is_card) || k > 4 * 50_000 {
-        true => (32, if along_n { 8 } else { 2 }),
-        false => (1, if n <= 64 { 16 } else { 64 }),
+    // On a processor, a load costs far more than a spilled register, so tiles are wide.
+    let (lanes, tiles, spans) = match (m <= THIN && cx.gpu.is_card) || k > 4 * 50_000 {
+        true => (32, if along_n { 8 } else { 2 }, 1),
+        false if !cx.gpu.is_card && m >= 64 && n >= 128 => (1, 8, 4),
+        false => (1, if n <= 64 { 16 } else { 64 }, 1),
     };
-    let groups = out.numel() / (m * n) * m.div_ceil(tile_rows) * n.div_ceil(4 * tiles);
+    let groups = out.numel() / (m * n) * m.div_ceil(tile_rows) * n.div_ceil(4 * tiles * spans);
     with_ends(concat!(include_str!("wgsl/product_end.wgsl"), include_str!("wgsl/product.wgsl")))
         .operand("a", a, 2, access(a.has_vectors_along(columns)))
         .operand("b", b, 2, access(along_n || b.has_vectors_along(rows)))
         .constant("ALONG_N", along_n)
         .constant("ROWS", tile_rows)
+        .constant("SPANS", spans)
         .constant("LANES", lanes)
         .group(lanes * tiles, true)
         .turns(k / 4 / lanes)

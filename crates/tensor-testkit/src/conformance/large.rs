@@ -30,6 +30,12 @@ pub fn check(device: &Device) -> Result<()> {
     same("matmul", rows.unsqueeze(1)?.matmul(&Tensor::ones([2, 1], DType::F32, device)?)?, &|i| {
         4 * i + 1
     })?;
+    let ramp = |rows: usize, columns: usize| {
+        x.narrow(0, 0, rows * columns)?.remainder(5)?.to_dtype(DType::F32)?.reshape([rows, columns])
+    };
+    let element =
+        |i: usize| (0..22).map(|k| (i / 132 * 22 + k) % 5 * ((k * 132 + i % 132) % 5)).sum();
+    same("wide matmul", ramp(70, 22)?.matmul(&ramp(22, 132)?)?, &element)?;
     same("sort", rows.reshape(-1)?.sort(0, true)?.1, &|i| 140_001 - i)?;
     let places = x.narrow(0, 0, 140_002)?.remainder(2)?;
     same("scatter_add", places.narrow(0, 0, 2)?.scatter_add(0, &places, &places)?, &|i| 70_002 * i)

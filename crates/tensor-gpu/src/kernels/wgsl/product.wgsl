@@ -1,6 +1,7 @@
-// A thread sums a tile of ROWS by four in registers, four steps of the inner dimension at a time.
-// A workgroup has TILES of them side by side, each shared by LANES threads.
+// A thread sums a tile of ROWS by SPANS vectors in registers, four steps of the inner dimension at a
+// time. A workgroup has TILES of them side by side, each shared by LANES threads.
 const TILES = GROUP / LANES;
+const SPAN = 4u * TILES;
 var<workgroup> partial: array<vec4<f32>, GROUP>;
 
 // Four steps of the four columns that start `at`, with one vector for each step.
@@ -27,25 +28,31 @@ fn run(id: u32) {
     // Neighbouring threads read neighbouring elements of b.
     let lane = select(id % LANES, id % GROUP / TILES, ALONG_N == 1u);
     let tile = select(id % GROUP / LANES, id % TILES, ALONG_N == 1u);
-    let groups = vec2((p.out_n0 + ROWS - 1u) / ROWS, (p.out_n1 + 4u * TILES - 1u) / (4u * TILES));
+    let groups = vec2((p.out_n0 + ROWS - 1u) / ROWS, (p.out_n1 + SPANS * SPAN - 1u) / (SPANS * SPAN));
     let row = id / GROUP % groups.x * ROWS;
-    let column = (id / GROUP / groups.x % groups.y * TILES + tile) * 4u;
+    let column = id / GROUP / groups.x % groups.y * SPANS * SPAN + tile * 4u;
     let batch = id / GROUP / groups.x / groups.y;
 
-    // Past the edge, a thread reads the last row or tile again, and writes nothing.
-    let first = min(column, (p.out_n1 - 1u) & ~3u);
-    let columns = b_place(batch) + min(first + vec4(0u, 1u, 2u, 3u), vec4(p.out_n1 - 1u)) * p.b_s1;
-    let matrix = a_place(batch);
-    let row$R = matrix + min(row + $Ru, p.out_n0 - 1u) * p.a_s0;
-    var sum$R = vec4<f32>();
+    // Past the edge, a thread reads the last row or vector again, and writes nothing.
+    let starts = vec2(a_place(batch), b_place(batch));
+    let first$C = min(column + $Cu * SPAN, (p.out_n1 - 1u) & ~3u);
+    let columns$C = starts.y + min(first$C + vec4(0u, 1u, 2u, 3u), vec4(p.out_n1 - 1u)) * p.b_s1;
+    let row$R = starts.x + min(row + $Ru, p.out_n0 - 1u) * p.a_s0;
+    var sum$R_$C = vec4<f32>();
     for (var k = 4u * lane; k + 4u <= p.a_n1; k += 4u * LANES) {
-        let block = block_of_b(columns + k * p.b_s0);
-        sum$R += block * a_four(row$R + k * p.a_s1, p.a_s1);
+        let block$C = block_of_b(columns$C + k * p.b_s0);
+        let left$R = a_four(row$R + k * p.a_s1, p.a_s1);
+        sum$R_$C += block$C * left$R;
     }
     for (var k = (p.a_n1 & ~3u) + lane; k < p.a_n1; k += LANES) {
-        let at = columns + k * p.b_s0;
-        let values = vec4(b_get(at.x), b_get(at.y), b_get(at.z), b_get(at.w));
-        sum$R += values * a_get(row$R + k * p.a_s1);
+        let at$C = columns$C + k * p.b_s0;
+        let values$C = vec4(b_get(at$C.x), b_get(at$C.y), b_get(at$C.z), b_get(at$C.w));
+        let left$R = a_get(row$R + k * p.a_s1);
+        sum$R_$C += values$C * left$R;
     }
-    finish_row(batch, row + $Ru, column, lane, tile * LANES + lane, sum$R);
+    var sums: array<vec4<f32>, ROWS * SPANS>;
+    sums[$Ru * SPANS + $Cu] = sum$R_$C;
+    for (var i = 0u; i < ROWS * SPANS; i++) {
+        finish_row(batch, row + i / SPANS, column + i % SPANS * SPAN, lane, tile * LANES + lane, sums[i]);
+    }
 }
