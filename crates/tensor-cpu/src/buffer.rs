@@ -1,6 +1,7 @@
 //! Tensor memory: counted against the budget, and pooled when large.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
@@ -11,15 +12,25 @@ use tensor_ir::{Error, ErrorKind, Result};
 /// From this size a buffer is a mapping of its own, which goes back to the system when freed.
 const MAPPED: usize = 64 << 10;
 const HUGE_PAGE: usize = 2 << 20;
-/// What a session keeps of freed mappings. A fresh page costs a fault, far more than filling it.
+/// What any session may keep of freed mappings. A fresh page costs a fault, far more than filling it.
 const POOL_BYTES: usize = 72 << 20;
-const POOL_MAPPINGS: usize = 64;
+const POOL_MAPPINGS: usize = 512;
 
 /// One session's source of buffers. Pooled memory never passes to another session.
 pub struct Allocator {
     budget: MemoryBudget,
-    /// Freed mappings, oldest first.
-    pool: Arc<Mutex<Vec<MmapMut>>>,
+    pool: Arc<Mutex<Pool>>,
+}
+
+struct Pool {
+    /// Oldest first.
+    freed: VecDeque<(MmapMut, Reservation)>,
+    freed_bytes: usize,
+    /// What the pools of all sessions may hold together.
+    spare: MemoryBudget,
+    /// The bytes of the mappings in use, and the most that they have been.
+    live: usize,
+    peak: usize,
 }
 
 /// Bytes that are aligned for any element type.
@@ -31,12 +42,13 @@ pub struct Buffer {
 
 enum Memory {
     Heap(Vec<u64>),
-    Mapped(MmapMut, Arc<Mutex<Vec<MmapMut>>>),
+    Mapped(MmapMut, Weak<Mutex<Pool>>),
 }
 
 impl Allocator {
-    pub fn new(budget: MemoryBudget) -> Self {
-        Self { budget, pool: Arc::default() }
+    pub fn new(budget: MemoryBudget, spare: MemoryBudget) -> Self {
+        let pool = Pool { freed: VecDeque::new(), freed_bytes: 0, spare, live: 0, peak: 0 };
+        Self { budget, pool: Arc::new(Mutex::new(pool)) }
     }
 
     /// A buffer of zeros, or if not `zeroed`, of whatever this session left in it.
@@ -56,22 +68,61 @@ impl Allocator {
                 _counted: counted,
             });
         }
-        let map = match self.reuse(len) {
-            Some(mut map) if zeroed => {
-                map[..len].fill(0);
-                map
-            }
+        let (mut map, reused) = self.pool.lock().take(len).map_err(|e| refused(&e))?;
+        if reused && zeroed {
+            map[..len].fill(0);
+        }
+        Ok(Buffer {
+            memory: Memory::Mapped(map, Arc::downgrade(&self.pool)),
+            len,
+            _counted: counted,
+        })
+    }
+}
+
+impl Pool {
+    /// The latest freed mapping that holds `len` bytes and wastes at most an eighth, or else a
+    /// fresh one; and whether it was used before.
+    fn take(&mut self, len: usize) -> std::io::Result<(MmapMut, bool)> {
+        let fitting =
+            self.freed.iter().rposition(|(map, _)| (len..=len + len / 8).contains(&map.len()));
+        let map = match fitting.and_then(|at| self.remove(at)) {
             Some(map) => map,
-            None => map_fresh(len).map_err(|e| refused(&e))?,
+            None => map_fresh(len)?,
         };
-        Ok(Buffer { memory: Memory::Mapped(map, self.pool.clone()), len, _counted: counted })
+        self.live += map.len();
+        self.peak = self.peak.max(self.live);
+        self.trim();
+        Ok((map, fitting.is_some()))
     }
 
-    /// The latest freed mapping that holds `len` bytes and wastes at most an eighth.
-    fn reuse(&self, len: usize) -> Option<MmapMut> {
-        let mut pool = self.pool.lock();
-        let at = pool.iter().rposition(|map| (len..=len + len / 8).contains(&map.len()))?;
-        Some(pool.remove(at))
+    fn give_back(&mut self, map: MmapMut) {
+        let len = map.len() as u64;
+        self.live -= map.len();
+        while len <= self.spare.limit()
+            && self.spare.used() + len > self.spare.limit()
+            && self.remove(0).is_some()
+        {}
+        if let Ok(counted) = self.spare.reserve(len) {
+            self.freed_bytes += map.len();
+            self.freed.push_back((map, counted));
+        }
+        self.trim();
+    }
+
+    /// Training frees and takes gigabytes at each step. A session may keep those, as long as that
+    /// does not raise its peak and is no more than it has in use.
+    fn trim(&mut self) {
+        let allowed = POOL_BYTES.max(self.live.min(self.peak - self.live));
+        while self.freed.len() > POOL_MAPPINGS || self.freed_bytes > allowed {
+            self.remove(0);
+        }
+    }
+
+    fn remove(&mut self, at: usize) -> Option<MmapMut> {
+        let (map, _) = self.freed.remove(at)?;
+        self.freed_bytes -= map.len();
+        Some(map)
     }
 }
 
@@ -110,20 +161,11 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let Memory::Mapped(map, pool) =
+        if let Memory::Mapped(map, pool) =
             std::mem::replace(&mut self.memory, Memory::Heap(Vec::new()))
-        else {
-            return;
-        };
-        if map.len() > POOL_BYTES {
-            return;
-        }
-        let mut pool = pool.lock();
-        pool.push(map);
-        while pool.len() > POOL_MAPPINGS
-            || pool.iter().map(|map| map.len()).sum::<usize>() > POOL_BYTES
+            && let Some(pool) = pool.upgrade()
         {
-            pool.remove(0);
+            pool.lock().give_back(map);
         }
     }
 }
@@ -135,10 +177,21 @@ mod tests {
     #[test]
     fn a_pooled_buffer_is_reused_and_zeroed_on_request() {
         let budget = MemoryBudget::new(1 << 20);
-        let allocator = Allocator::new(budget.clone());
+        let allocator = Allocator::new(budget.clone(), MemoryBudget::new(1 << 20));
         allocator.allocate(1 << 20, false).unwrap().bytes_mut().fill(7);
         assert_eq!(budget.used(), 0);
         assert_eq!(allocator.allocate(1 << 20, false).unwrap().bytes()[5], 7);
         assert!(allocator.allocate(1 << 20, true).unwrap().bytes().iter().all(|byte| *byte == 0));
+    }
+
+    #[test]
+    fn a_large_buffer_is_kept_only_while_the_session_holds_as_much() {
+        let spare = MemoryBudget::new(1 << 30);
+        let allocator = Allocator::new(MemoryBudget::new(1 << 30), spare.clone());
+        let weights = allocator.allocate(200 << 20, false).unwrap();
+        drop(allocator.allocate(100 << 20, false).unwrap());
+        assert_eq!(spare.used(), 100 << 20);
+        drop(weights);
+        assert_eq!(spare.used(), 0);
     }
 }

@@ -5,7 +5,6 @@ use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
-use tensor_compute::MemoryBudget;
 use tensor_ir::{DType, Meta, Result, Run};
 
 use crate::buffer::{Allocator, Buffer};
@@ -28,8 +27,8 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(isa: Isa, threads: Arc<ThreadPool>, budget: MemoryBudget) -> Self {
-        Self { isa, threads, allocator: Allocator::new(budget), copies: AtomicU64::new(0) }
+    pub fn new(isa: Isa, threads: Arc<ThreadPool>, allocator: Allocator) -> Self {
+        Self { isa, threads, allocator, copies: AtomicU64::new(0) }
     }
 
     /// Room for `count` elements, which the caller overwrites.

@@ -6,6 +6,7 @@ use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 use tensor_compute::{Backend, MemoryBudget};
 use tensor_ir::{Capabilities, DeviceInfo, DeviceKind};
 
+use crate::buffer::Allocator;
 use crate::context::Context;
 use crate::simd::Isa;
 use crate::threads::ThreadPool;
@@ -55,7 +56,10 @@ impl CpuOptions {
         let name = format!("{} ({}, {threads} thread{plural})", brand.unwrap_or("CPU"), isa.name());
         let info = DeviceInfo::new(&name, DeviceKind::Cpu, Capabilities::all());
         let pool = Arc::new(ThreadPool::new(threads));
-        Backend::new(info, budget.clone(), move || Context::new(isa, pool.clone(), budget.clone()))
+        let spare = MemoryBudget::new(budget.limit() / 16);
+        Backend::new(info, budget.clone(), move || {
+            Context::new(isa, pool.clone(), Allocator::new(budget.clone(), spare.clone()))
+        })
     }
 }
 
