@@ -10,7 +10,7 @@ const ANSWER: &str = "[[ 7.5 11. ]\n [16.5 24. ]]";
 pub fn check() -> Result {
     let beside = |name: &str| std::env::current_exe().map(|this| this.with_file_name(name));
     let mut server = Command::new(beside("teletensor")?);
-    server.args(["serve", "--open", "--device", "cpu", "--listen", "127.0.0.1:0"]);
+    server.args(["serve", "--open", "--no-store", "--device", "cpu", "--listen", "127.0.0.1:0"]);
     server
         .args(["--iroh", "--iroh-listen", "127.0.0.1:0", "--relays", "disabled", "--identity"])
         .arg(beside("hello.key")?);

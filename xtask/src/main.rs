@@ -14,6 +14,7 @@ const USAGE: &str = "usage: cargo xtask CHORE
   test [FILTER]         every test, and the smallest example with each backend feature alone
   test-remote [FILTER]  the conformance suite and the session scenarios, against server processes
   bench [OPTIONS]       the benchmarks beside their peers; --help lists the options
+  soak [OPTIONS]        200 clients, good and bad, on one server for ten minutes
   gpu-check             packs a folder that checks and times a GPU on a machine with no network
   install-peers         builds Burn, PyTorch and llama.cpp for the benchmarks (an hour)";
 
@@ -72,6 +73,10 @@ fn chore(name: &str, rest: &[String]) -> Result {
         "test-remote" => run(cargo(&["test", "--workspace", "--test", "remote"]).args(rest)),
         "bench" => {
             run(Command::new(build_bench()?).arg("--peers").arg(peers::folder()?).args(rest))
+        }
+        "soak" => {
+            run(&mut cargo(&["build", "--workspace", "--all-targets"]))?;
+            run(Command::new(target_folder()?.join(format!("debug/soak{EXE_SUFFIX}"))).args(rest))
         }
         "gpu-check" => gpu_check::pack(),
         "install-peers" => peers::install(),

@@ -1,11 +1,16 @@
 //! The `teletensor` command: hosts this machine's devices, and inspects servers.
 
+mod admin;
 mod client;
+mod config;
 mod devices;
 mod doctor;
+mod home;
 mod serve;
 mod status;
+mod store;
 mod table;
+mod units;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -24,6 +29,14 @@ enum Command {
     Status(status::Arguments),
     /// Measure the link to a server, and say what limits it
     Doctor(doctor::Arguments),
+    /// Add, list and revoke a running server's tokens
+    #[command(subcommand)]
+    Token(admin::Token),
+    /// End a session on a running server
+    Kill(admin::Kill),
+    /// Publish, list and remove the weights that this machine's server keeps
+    #[command(subcommand)]
+    Store(store::Command),
 }
 
 /// Without a desktop, Mesa's layer for choosing an adapter prints an error that is none.
@@ -36,16 +49,23 @@ fn silence_mesa() {
 fn main() -> ExitCode {
     silence_mesa();
     let mut out = std::io::stdout();
-    let result = match Command::parse() {
+    let result = config::parse().and_then(|command| match command {
         Command::Serve(arguments) => serve::run(&arguments, &mut out),
         Command::Devices(arguments) => devices::run(&arguments, &mut out),
         Command::Doctor(arguments) => doctor::run(&arguments, &mut out),
         Command::Status(arguments) => status::run(&arguments, &mut out),
-    };
+        Command::Token(command) => admin::token(&command, &mut out),
+        Command::Kill(arguments) => admin::kill(&arguments, &mut out),
+        Command::Store(command) => store::run(&command, &mut out),
+    });
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+            let _ = writeln!(
+                std::io::stderr(),
+                "error: {}",
+                format!("{error:#}").replace(char::is_control, " ")
+            );
             ExitCode::FAILURE
         }
     }

@@ -1,8 +1,8 @@
 //! `teletensor serve`.
 
 mod access;
-mod home;
 mod hosted;
+mod limits;
 mod transports;
 
 use std::io::Write;
@@ -19,9 +19,9 @@ use tracing_subscriber::util::SubscriberInitExt;
 pub struct Arguments {
     #[command(flatten)]
     hosted: hosted::Hosted,
-    /// How many sessions may be open at once
-    #[arg(long, value_name = "N", default_value_t = RemoteServer::DEFAULT_MAX_SESSIONS)]
-    max_sessions: usize,
+    /// A TOML file of settings, each named as its flag is; a flag that is given too wins
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// The name by which clients' worker lists know this server
     #[arg(long, requires = "announce")]
     name: Option<String>,
@@ -32,6 +32,13 @@ pub struct Arguments {
     transports: transports::Transports,
     #[command(flatten, next_help_heading = "Who gets in")]
     access: access::Access,
+    #[command(flatten, next_help_heading = "Limits")]
+    limits: limits::LimitFlags,
+    #[command(flatten, next_help_heading = "Weight store")]
+    store: crate::store::Location,
+    /// Keep no weights on disk
+    #[arg(long, conflicts_with_all = ["store", "store_limit"])]
+    no_store: bool,
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
@@ -43,12 +50,18 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     log.finish().with(Targets::new().with_target("tensor_remote", Level::INFO)).init();
 
     let devices = arguments.hosted.open()?;
-    let server =
-        RemoteServer::new(&devices).with_max_sessions(arguments.max_sessions).stop_on_signal();
-    let (server, _identity_lock) =
-        arguments.transports.configure(server, arguments.name.as_deref())?;
+    let mut server =
+        RemoteServer::new(&devices).with_limits(arguments.limits.limits()).stop_on_signal();
+    match (!arguments.no_store).then(|| arguments.store.open()) {
+        Some(Ok(store)) => server = server.with_store(store),
+        Some(Err(error)) if arguments.store.is_given() => return Err(error),
+        Some(Err(error)) => eprintln!("weights are not kept: {error:#}"),
+        None => {}
+    }
+    let name = arguments.name.as_deref().or(arguments.transports.own_port());
+    let (server, _identity_lock) = arguments.transports.configure(server, name)?;
     let (server, made_token) =
-        arguments.access.configure(server, arguments.transports.reach_beyond_loopback())?;
+        arguments.access.configure(server, name, arguments.transports.reach_beyond_loopback())?;
     let server = server.start()?;
     let strings = server.device_strings();
     let announce = arguments.announce.as_ref().zip(arguments.name.as_ref());

@@ -46,6 +46,14 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     writeln!(out, "server      teletensor {}, up {:.0} s", now.version, now.uptime_seconds)?;
     writeln!(out, "sessions    {}", now.sessions)?;
     writeln!(out, "memory      {}", bytes(now.memory_used_bytes))?;
+    if now.store_limit_bytes > 0 {
+        writeln!(
+            out,
+            "store       {} of {}",
+            bytes(now.store_used_bytes),
+            bytes(now.store_limit_bytes)
+        )?;
+    }
     writeln!(out, "throughput  {ops} ops/s, {}/s in, {}/s out", bytes(received), bytes(sent))?;
     writeln!(
         out,
@@ -57,20 +65,41 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     devices::write_remote(out, &server, &now.devices)?;
     if !now.session_list.is_empty() {
         let rows = now.session_list.iter().map(|it| {
-            let (id, device, age) =
-                (it.id.to_string(), it.device.to_string(), format!("{:.0} s", it.age_seconds));
+            let or_dash = |text: &str| if text.is_empty() { "-".into() } else { text.to_owned() };
             [
-                id,
-                device,
-                it.peer.clone(),
-                age,
+                it.id.to_string(),
+                or_dash(&it.token),
+                or_dash(&it.label),
+                it.device.to_string(),
+                if it.connected { it.peer.clone() } else { "link down".into() },
+                bytes(it.memory_used_bytes),
+                format!("{:.1} s", it.device_seconds),
+                format!("{:.0} s", it.idle_seconds),
+                format!("{:.0} s", it.age_seconds),
                 it.ops.to_string(),
                 bytes(it.bytes_received),
                 bytes(it.bytes_sent),
             ]
         });
         writeln!(out)?;
-        table::write(out, ["SESSION", "DEVICE", "PEER", "AGE", "OPS", "IN", "OUT"], rows)?;
+        table::write(
+            out,
+            [
+                "SESSION",
+                "TOKEN",
+                "LABEL",
+                "DEVICE",
+                "PEER",
+                "MEMORY",
+                "DEVICE TIME",
+                "IDLE",
+                "AGE",
+                "OPS",
+                "IN",
+                "OUT",
+            ],
+            rows,
+        )?;
     }
     Ok(())
 }

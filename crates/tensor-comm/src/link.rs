@@ -31,10 +31,15 @@ pub trait FrameSink: Send {
 
 /// The receiving half of a link.
 pub trait FrameSource: Send {
-    /// The next frame, or `None` at the end. One that claims more than `limit` bytes is an error,
-    /// before any memory is taken for it.
+    /// The next frame, or `None` at the end. One that claims more than `limit` bytes is an error
+    /// of kind `InvalidInput`, before any memory is taken for it.
     fn poll_frame(&mut self, cx: &mut Context<'_>, limit: usize)
     -> Poll<io::Result<Option<Bytes>>>;
+
+    /// How many bytes of the next frame have come. On a slow link this is the sign of life.
+    fn partial(&self) -> usize {
+        0
+    }
 
     /// Says that the peer has been let in, so it may now send more than a few KiB ahead.
     fn trust(&mut self) {}
@@ -135,7 +140,7 @@ pub trait Listener: Send {
 
 pub(crate) fn too_long(len: u64, limit: usize) -> io::Error {
     io::Error::new(
-        io::ErrorKind::InvalidData,
+        io::ErrorKind::InvalidInput,
         format!("a frame of {len} bytes is past the limit of {limit}"),
     )
 }

@@ -34,6 +34,13 @@ fn handshake_config() -> Option<WebSocketConfig> {
     Some(WebSocketConfig::default().read_buffer_size(0))
 }
 
+/// The frames in `bytes` that a client has sent on an upgraded stream, for a fuzzer.
+#[doc(hidden)]
+pub fn frames_of(bytes: Vec<u8>) -> Box<dyn crate::FrameSource> {
+    let nowhere = SocketAddr::from(([0; 4], 0));
+    framing::link(io::Cursor::new(bytes), tokio::io::sink(), Role::Server, nowhere).source
+}
+
 impl Connector for WebSocketUrl {
     fn connect(&self, rule: DialRule) -> Opening {
         let url = self.clone();

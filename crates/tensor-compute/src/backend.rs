@@ -2,10 +2,11 @@
 
 use std::{fmt, sync::Arc};
 
-use tensor_ir::{DeviceInfo, Result};
+use tensor_ir::{DeviceInfo, Result, TensorId};
 
-use crate::channel::Worker;
+use crate::channel::{Job, Worker};
 use crate::custom::CustomHandlers;
+use crate::loader::SharedWeights;
 use crate::runner::Runner;
 use crate::{ComputeServer, CustomHandler, MemoryBudget, MpscComputeChannel};
 
@@ -15,22 +16,43 @@ pub struct Backend {
     info: Arc<DeviceInfo>,
     budget: MemoryBudget,
     pub(crate) custom: Arc<CustomHandlers>,
+    pub(crate) weights: Arc<SharedWeights>,
+    pub(crate) max_tensors: u32,
     run: Arc<dyn Fn(Backend, Worker) + Send + Sync>,
 }
 
 impl Backend {
     /// A device whose sessions each get a server from `open`, called on the session's own thread.
-    /// The servers take their memory from `budget`.
+    /// A server takes its memory from the budget that `open` is given, which lies within `budget`.
     pub fn new<S: ComputeServer>(
         info: DeviceInfo,
         budget: MemoryBudget,
-        open: impl Fn() -> S + Send + Sync + 'static,
+        open: impl Fn(MemoryBudget) -> S + Send + Sync + 'static,
     ) -> Self {
-        let run = move |backend, worker: Worker| {
-            let mut runner = Runner::new(open(), backend);
-            worker.run(|request, stopped| runner.handle(request, stopped));
+        let run = move |backend: Self, worker: Worker| {
+            let mut runner = Runner::new(open(backend.budget.clone()), backend);
+            worker.run(|job, stopped| {
+                match job {
+                    Job::Request(request) => runner.handle(request, stopped),
+                    Job::Load(step) => step(&mut runner),
+                }
+                std::mem::take(&mut runner.busy)
+            });
         };
-        Self { info: Arc::new(info), budget, custom: Arc::default(), run: Arc::new(run) }
+        Self {
+            info: Arc::new(info),
+            budget,
+            custom: Arc::default(),
+            weights: Arc::default(),
+            max_tensors: TensorId::LIMIT,
+            run: Arc::new(run),
+        }
+    }
+
+    /// The same device, whose new sessions keep to `budget` and hold at most `max_tensors` each.
+    #[doc(hidden)]
+    pub fn limited(&self, budget: MemoryBudget, max_tensors: u32) -> Self {
+        Self { budget, max_tensors, ..self.clone() }
     }
 
     /// What the device is and what it runs.

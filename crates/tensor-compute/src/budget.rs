@@ -1,52 +1,83 @@
-//! The memory that a device's sessions share.
+//! The memory that a device, a user or a session may hold.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tensor_ir::{Error, ErrorKind, Result};
 
-/// The bytes that a device may hand out. Clones share one count.
+/// The bytes that may be handed out. Clones share one count.
 #[derive(Clone, Debug)]
-pub struct MemoryBudget(Arc<Account>);
+pub struct MemoryBudget(Arc<[Arc<Account>]>);
 
 #[derive(Debug)]
 struct Account {
+    owner: &'static str,
     limit: u64,
     used: AtomicU64,
 }
 
+impl Account {
+    #[inline]
+    fn take(&self, bytes: u64) -> Result<()> {
+        let Self { owner, limit, used } = self;
+        let grown = |used: u64| used.checked_add(bytes).filter(|total| total <= limit);
+        used.fetch_update(Relaxed, Relaxed, grown).map(drop).map_err(|used| {
+            let free = limit - used;
+            let message = format!("out of memory: {bytes} bytes are needed, and {free} of the {owner}'s {limit} are free");
+            Error::new(ErrorKind::OutOfMemory, message)
+        })
+    }
+}
+
 impl MemoryBudget {
-    /// A budget of `limit` bytes.
+    /// A device's budget of `limit` bytes.
     pub fn new(limit: u64) -> Self {
-        Self(Arc::new(Account { limit, used: AtomicU64::new(0) }))
+        Self::of("device", limit, &[])
+    }
+
+    /// A budget of `limit` bytes for `owner`, whose bytes also count against each of `within`.
+    #[doc(hidden)]
+    pub fn of(owner: &'static str, limit: u64, within: &[&Self]) -> Self {
+        let own = Arc::new(Account { owner, limit, used: AtomicU64::new(0) });
+        Self([own].into_iter().chain(within.iter().flat_map(|it| it.0.iter().cloned())).collect())
     }
 
     /// The bytes that may be in use at once.
     pub fn limit(&self) -> u64 {
-        self.0.limit
+        self.0[0].limit
     }
 
     /// The bytes in use.
     pub fn used(&self) -> u64 {
-        self.0.used.load(Relaxed)
+        self.0[0].used.load(Relaxed)
+    }
+
+    /// The bytes in use and the limit, of this budget or one around it, whichever has the least left.
+    #[doc(hidden)]
+    pub fn tightest(&self) -> (u64, u64) {
+        let accounts = self.0.iter().rev().map(|it| (it.used.load(Relaxed), it.limit));
+        accounts.min_by_key(|(used, limit)| limit - used).unwrap_or_default()
+    }
+
+    /// Whether nothing else refers to it: no clone, no reservation and no budget within it.
+    #[doc(hidden)]
+    pub fn is_alone(&self) -> bool {
+        Arc::strong_count(&self.0) == 1 && Arc::strong_count(&self.0[0]) == 1
     }
 
     /// Takes `bytes` until the reservation is dropped, or fails with both sizes.
     #[inline]
     pub fn reserve(&self, bytes: u64) -> Result<Reservation> {
-        let limit = self.0.limit;
-        let grown = |used: u64| used.checked_add(bytes).filter(|total| *total <= limit);
-        match self.0.used.fetch_update(Relaxed, Relaxed, grown) {
-            Ok(_) => Ok(Reservation { budget: self.clone(), bytes }),
-            Err(used) => Err(Error::new(
-                ErrorKind::OutOfMemory,
-                format!(
-                    "out of memory: {bytes} bytes are needed, and {} of the device's {limit} are free",
-                    limit - used
-                ),
-            )),
+        for (taken, account) in self.0.iter().enumerate() {
+            account.take(bytes).inspect_err(|_| give_back(&self.0[..taken], bytes))?;
         }
+        Ok(Reservation { budget: self.clone(), bytes })
     }
+}
+
+#[inline]
+fn give_back(accounts: &[Arc<Account>], bytes: u64) {
+    accounts.iter().for_each(|account| _ = account.used.fetch_sub(bytes, Relaxed));
 }
 
 /// Bytes taken from a [`MemoryBudget`], and given back on drop.
@@ -68,6 +99,6 @@ impl Reservation {
 impl Drop for Reservation {
     #[inline]
     fn drop(&mut self) {
-        self.budget.0.used.fetch_sub(self.bytes, Relaxed);
+        give_back(&self.budget.0, self.bytes);
     }
 }

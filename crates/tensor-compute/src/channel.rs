@@ -2,13 +2,17 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender};
 use event_listener::{Event, Listener};
+use parking_lot::Mutex;
 use tensor_ir::{
     Dims, Error, ErrorKind, Instruction, Meta, Query, Reply, Request, Result, TensorId,
 };
+
+use crate::Loader;
 
 /// The [`Request::cost`] at which a queue is full.
 const CAPACITY: u64 = 8 << 20;
@@ -62,12 +66,21 @@ pub trait ComputeChannel: Clone + Send + Sync {
 #[derive(Clone, Debug)]
 pub struct MpscComputeChannel {
     // Requests differ in size a thousandfold, so the bound is on their cost and not their number.
-    sender: Sender<(Request, u64)>,
+    sender: Sender<(Job, u64)>,
     gauge: Arc<Gauge>,
 }
 
+pub(crate) enum Job {
+    Request(Request),
+    Load(LoadStep),
+}
+
+type LoadStep = Box<dyn FnOnce(&mut dyn Loader) + Send>;
+
 #[derive(Debug, Default)]
 struct Gauge {
+    /// How long the device has been busy, and when the last job ended.
+    worked: Mutex<(Duration, Option<Instant>)>,
     queued: AtomicU64,
     stopped: AtomicBool,
     room: Event,
@@ -111,6 +124,30 @@ impl MpscComputeChannel {
         }
     }
 
+    /// Queues a step in the loading of a weight, as `push` does a request.
+    pub fn push_load(&self, cost: u64, step: impl FnOnce(&mut dyn Loader) + Send + 'static) {
+        self.queue(Job::Load(Box::new(step)), cost);
+    }
+
+    /// How long the session's ops and reads have taken.
+    pub fn busy_time(&self) -> Duration {
+        self.gauge.worked.lock().0
+    }
+
+    /// How long it has had nothing to do; none if it never had anything.
+    pub fn idle_time(&self) -> Option<Duration> {
+        match self.gauge.queued.load(Ordering::SeqCst) {
+            0 => self.gauge.worked.lock().1.map(|since| since.elapsed()),
+            _ => Some(Duration::ZERO),
+        }
+    }
+
+    fn queue(&self, job: Job, cost: u64) {
+        self.gauge.queued.fetch_add(cost, Ordering::SeqCst);
+        // If the worker has ended, dropping the job tells whoever awaits its reply.
+        let _ = self.sender.send((job, cost));
+    }
+
     /// Ends the session after the op that is running, and drops the work that is queued.
     pub fn stop(&self) {
         self.gauge.stop();
@@ -122,9 +159,7 @@ impl MpscComputeChannel {
 impl ComputeChannel for MpscComputeChannel {
     fn push(&self, request: Request) {
         let cost = request.cost();
-        self.gauge.queued.fetch_add(cost, Ordering::SeqCst);
-        // If the worker has ended, dropping the request tells whoever awaits its reply.
-        let _ = self.sender.send((request, cost));
+        self.queue(Job::Request(request), cost);
     }
 
     fn wait_for_room(&self) {
@@ -139,18 +174,22 @@ impl ComputeChannel for MpscComputeChannel {
 
 /// The receiving end of a channel.
 pub(crate) struct Worker {
-    receiver: Receiver<(Request, u64)>,
+    receiver: Receiver<(Job, u64)>,
     gauge: Arc<Gauge>,
     done: Box<dyn FnMut(u64) + Send>,
 }
 
 impl Worker {
-    pub fn run(mut self, mut handle: impl FnMut(Request, &AtomicBool)) {
-        while let Ok((request, cost)) = self.receiver.recv() {
+    /// `handle` does a job, and says how long the device was busy with it.
+    pub fn run(mut self, mut handle: impl FnMut(Job, &AtomicBool) -> Duration) {
+        while let Ok((job, cost)) = self.receiver.recv() {
             if self.gauge.stopped.load(Ordering::Relaxed) {
                 return;
             }
-            handle(request, &self.gauge.stopped);
+            let busy = handle(job, &self.gauge.stopped);
+            let mut worked = self.gauge.worked.lock();
+            *worked = (worked.0 + busy, Some(Instant::now()));
+            drop(worked);
             (self.done)(cost);
             // Producers wake at half, so that they run in bursts and not once for each request.
             let before = self.gauge.queued.fetch_sub(cost, Ordering::SeqCst);

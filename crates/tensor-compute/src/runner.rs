@@ -1,10 +1,12 @@
 //! Checks each request, runs it on the backend, and confines what fails.
 
 mod custom;
+mod load;
 mod upload;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 use tensor_ir::{
@@ -20,21 +22,36 @@ pub struct Runner<S: ComputeServer> {
     table: Table<S::Tensor>,
     inputs: Vec<S::Tensor>,
     outputs: Vec<S::Tensor>,
+    loading: Result<load::Loading<S::Tensor>>,
     server: S,
     backend: Backend,
     first_failure: Option<Error>,
     ops: u64,
+    /// The time that ops and the waits for them have taken, which leaves out waits for a peer.
+    pub busy: Duration,
 }
 
 impl<S: ComputeServer> Runner<S> {
     pub fn new(server: S, backend: Backend) -> Self {
-        let (table, inputs, outputs) = (Table::new(), Vec::new(), Vec::new());
-        Self { table, inputs, outputs, server, backend, first_failure: None, ops: 0 }
+        let (table, inputs, outputs) = (Table::new(backend.max_tensors), Vec::new(), Vec::new());
+        let loading = Err(load::not_begun());
+        Self {
+            table,
+            inputs,
+            outputs,
+            loading,
+            server,
+            backend,
+            first_failure: None,
+            ops: 0,
+            busy: Duration::ZERO,
+        }
     }
 
     pub fn handle(&mut self, request: Request, stopped: &AtomicBool) {
         match request {
             Request::Execute(batch) => {
+                let start = Instant::now();
                 for instruction in batch.iter().take_while(|_| !stopped.load(Ordering::Relaxed)) {
                     self.ops += 1;
                     if let Err(cause) = self.execute(instruction) {
@@ -42,6 +59,7 @@ impl<S: ComputeServer> Runner<S> {
                     }
                 }
                 self.prompt(S::flush);
+                self.busy += start.elapsed();
             }
             Request::Create { id, dims, dtype, data } => {
                 let made = self.create(&dims, dtype, Some(&data));
@@ -170,22 +188,27 @@ impl<S: ComputeServer> Runner<S> {
     }
 
     fn answer(&mut self, query: Query, reply: &mut dyn Reply) -> Result<Answer> {
+        let start = Instant::now();
         match query {
             Query::Read { id } => {
                 let live = self.table.get_mut(id)?;
                 live.writable = false;
-                reply.data(guarded(|| self.server.read(&live.tensor))?);
+                let bytes = guarded(|| self.server.read(&live.tensor));
+                self.busy += start.elapsed();
+                reply.data(bytes?);
                 Ok(Answer::Done)
             }
             Query::Sync => {
                 let synced = guarded(|| self.server.sync());
+                self.busy += start.elapsed();
                 self.first_failure.take().map_or(synced, Err).map(|()| Answer::Done)
             }
             Query::Counters => {
                 self.prompt(S::settle);
                 let mut counters = Counters::default();
-                counters.push(Counters::MEMORY_USED, self.backend.budget().used());
-                counters.push(Counters::MEMORY_LIMIT, self.backend.budget().limit());
+                let (used, limit) = self.backend.budget().tightest();
+                counters.push(Counters::MEMORY_USED, used);
+                counters.push(Counters::MEMORY_LIMIT, limit);
                 counters.push(Counters::TENSORS, self.table.held());
                 counters.push(Counters::OPS, self.ops);
                 self.server.counters(&mut counters);

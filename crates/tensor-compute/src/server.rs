@@ -1,7 +1,13 @@
 //! What a backend implements.
 
+use std::any::Any;
+use std::sync::Arc;
+
 use bytes::Bytes;
 use tensor_ir::{CheckedOp, Counters, Meta, Result};
+
+/// A tensor's data in a form that sessions of one device can pass to each other.
+pub type SharedData = dyn Any + Send + Sync;
 
 /// One session's kernels and buffers on a device.
 ///
@@ -31,6 +37,18 @@ pub trait ComputeServer: 'static {
         inputs: &mut Vec<Self::Tensor>,
         outputs: &mut Vec<Self::Tensor>,
     ) -> Result<()>;
+
+    /// Lets other sessions [`adopt`](Self::adopt) a weight that has just been written. `tensor`
+    /// must keep the result alive, and from now on its data must never change. With none, each
+    /// session has a copy of its own.
+    fn share(&mut self, _tensor: &mut Self::Tensor) -> Option<Arc<SharedData>> {
+        None
+    }
+
+    /// A tensor of what another session of this device has shared.
+    fn adopt(&mut self, _shared: Arc<SharedData>, _meta: &Meta) -> Option<Self::Tensor> {
+        None
+    }
 
     /// Says that a batch has ended, so commands that wait for more to join them should start.
     fn flush(&mut self) {}

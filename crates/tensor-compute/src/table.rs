@@ -1,6 +1,6 @@
 //! A session's tensors, by id.
 
-use tensor_ir::{Error, ErrorKind, Meta, Result, TensorId};
+use tensor_ir::{Error, Meta, Result, TensorId};
 
 pub struct Live<T> {
     pub meta: Meta,
@@ -15,11 +15,12 @@ type Slot<T> = Option<Result<Live<T>>>;
 pub struct Table<T> {
     slots: Vec<Slot<T>>,
     held: u64,
+    limit: u32,
 }
 
 impl<T> Table<T> {
-    pub fn new() -> Self {
-        Self { slots: Vec::new(), held: 0 }
+    pub fn new(limit: u32) -> Self {
+        Self { slots: Vec::new(), held: 0, limit }
     }
 
     /// How many slots are not free.
@@ -57,10 +58,7 @@ impl<T> Table<T> {
         let (index, len) = (id.0 as usize, self.slots.len());
         match self.slots.get_mut(index) {
             Some(slot @ None) => *slot = Some(entry),
-            None if id.0 >= TensorId::LIMIT => {
-                let message = format!("a session holds at most {} tensors", TensorId::LIMIT);
-                return Err(Error::new(ErrorKind::OutOfMemory, message));
-            }
+            None if id.0 >= self.limit => return Err(TensorId::too_many(self.limit)),
             None if index == len => self.slots.push(Some(entry)),
             _ => return Err(Error::invalid(format!("tensor id {index} is not a free slot"))),
         }

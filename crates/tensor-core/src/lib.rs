@@ -42,14 +42,15 @@ pub use tensor_remote::IrohIdentity;
 pub use tensor_remote::IrohTransport;
 #[cfg(feature = "remote-server")]
 pub use tensor_remote::{
-    AccessRequest, Authorizer, Grant, PeerPolicy, RemoteServer, RunningServer, TlsCertificate,
-    TokenAuthorizer,
+    AccessRequest, Authorizer, Grant, Limits, PeerPolicy, Publication, RemoteServer, RunningServer,
+    StoreEntry, TlsCertificate, TokenAuthorizer, WeightStore,
 };
 #[cfg(feature = "remote")]
 pub use tensor_remote::{
-    ConnectError, Credential, DeviceStatus, ServerStatus, SessionStatus, TokenFile, Transport,
+    Admin, ConnectError, ConnectionState, ConnectionWatch, Credential, DeviceStatus, Published,
+    ServerStatus, SessionStatus, TokenFile, TokenInfo, Transport,
 };
-pub use tensor_router::Pending;
+pub use tensor_router::{Pending, WeightData};
 #[cfg(feature = "remote")]
 pub use workers::{Announcement, RpcOptions, TensorChannel, Workers};
 
@@ -57,7 +58,7 @@ pub use workers::{Announcement, RpcOptions, TensorChannel, Workers};
 #[cfg(feature = "backend")]
 pub mod backend {
     pub use bytes::Bytes;
-    pub use tensor_compute::{Backend, ComputeServer, MemoryBudget, Reservation};
+    pub use tensor_compute::{Backend, ComputeServer, MemoryBudget, Reservation, SharedData};
     pub use tensor_ir::{
         ArgReduceOp, BinaryOp, Capabilities, CheckedOp, CompareOp, Counters, DTypeSet, DeviceInfo,
         Meta, NormOp, Op, OpSpec, PoolOp, RandomOp, ReduceOp, Shape, SoftmaxOp, UnaryOp, Window,

@@ -9,6 +9,7 @@ mod operators;
 mod read;
 mod reduce;
 mod shape;
+mod weights;
 
 use std::fmt;
 

@@ -57,8 +57,8 @@ impl CpuOptions {
         let info = DeviceInfo::new(&name, DeviceKind::Cpu, Capabilities::all());
         let pool = Arc::new(ThreadPool::new(threads));
         let spare = MemoryBudget::new(budget.limit() / 16);
-        Backend::new(info, budget.clone(), move || {
-            Context::new(isa, pool.clone(), Allocator::new(budget.clone(), spare.clone()))
+        Backend::new(info, budget, move |budget| {
+            Context::new(isa, pool.clone(), Allocator::new(budget, spare.clone()))
         })
     }
 }

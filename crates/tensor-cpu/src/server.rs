@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
-use tensor_compute::ComputeServer;
-use tensor_ir::{CheckedOp, Counters, DType, Error, ErrorKind, Meta, Op, Result};
+use tensor_compute::{ComputeServer, SharedData};
+use tensor_ir::{CheckedOp, Counters, DType, Error, ErrorKind, Layout, Meta, Op, Result};
 
 use crate::buffer::Buffer;
 use crate::context::Context;
@@ -74,6 +74,16 @@ impl ComputeServer for Context {
             (op, metas) => outputs.push(run(self, op, inputs, &metas[0])?),
         }
         Ok(())
+    }
+
+    /// The device keeps a weak handle to a shared buffer, and with that it is never exclusive.
+    fn share(&mut self, tensor: &mut CpuTensor) -> Option<Arc<SharedData>> {
+        Some(tensor.buffer.clone())
+    }
+
+    fn adopt(&mut self, shared: Arc<SharedData>, meta: &Meta) -> Option<CpuTensor> {
+        let (buffer, layout) = (shared.downcast().ok()?, Layout::packed(&meta.shape));
+        Some(CpuTensor { buffer, layout, dtype: meta.dtype })
     }
 
     fn counters(&self, counters: &mut Counters) {

@@ -2,8 +2,8 @@
 #![allow(unsafe_code, reason = "lends a closure on the caller's stack to long-lived threads")]
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -13,22 +13,33 @@ use parking_lot::Mutex;
 /// stand between two large ones.
 const STAY_AWAKE: Duration = Duration::from_micros(300);
 
-/// Runs the tasks of one kernel at a time on the calling thread and its helpers.
+/// How many sessions' kernels the helpers work on at once. Any further session works alone.
+const SLOTS: usize = 16;
+
+/// Runs a kernel's tasks on the calling thread and on helpers, which take turns between sessions.
 pub struct ThreadPool {
     threads: usize,
     shared: Arc<Shared>,
-    /// Locked by the session whose kernel is running. Empty until the first one.
-    helpers: Mutex<Vec<Thread>>,
+    /// Started by the first kernel.
+    helpers: OnceLock<Vec<Thread>>,
 }
 
 #[derive(Default)]
 struct Shared {
-    job: AtomicPtr<Job<'static>>,
+    slots: [Slot; SLOTS],
     /// Counts the jobs posted.
     posted: AtomicUsize,
+    /// How many slots are taken.
+    running: AtomicUsize,
+    closed: AtomicBool,
+}
+
+#[derive(Default)]
+struct Slot {
+    taken: AtomicBool,
+    job: AtomicPtr<Job<'static>>,
     /// Helpers that may be looking at `job`.
     inside: AtomicUsize,
-    closed: AtomicBool,
 }
 
 struct Job<'a> {
@@ -39,44 +50,58 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// Takes tasks until none is left. A thread that is late or descheduled just takes fewer.
-    fn work(&self) {
-        let tasks = std::iter::repeat_with(|| self.next.fetch_add(1, Relaxed));
-        let all = || tasks.take_while(|&index| index < self.count).for_each(self.task);
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(all)) {
+    /// Takes a task, and more while `go_on`. A thread that is late or descheduled just takes fewer.
+    /// Returns whether any may be left.
+    fn work(&self, go_on: impl Fn() -> bool) -> bool {
+        let some = || loop {
+            match self.next.fetch_add(1, Relaxed) {
+                index if index < self.count => (self.task)(index),
+                _ => return false,
+            }
+            if !go_on() {
+                return true;
+            }
+        };
+        catch_unwind(AssertUnwindSafe(some)).unwrap_or_else(|panic| {
             *self.panic.lock() = Some(panic);
-        }
+            false
+        })
     }
 }
 
 impl ThreadPool {
     pub fn new(threads: usize) -> Self {
-        Self { threads, shared: Arc::default(), helpers: Mutex::default() }
+        Self { threads, shared: Arc::default(), helpers: OnceLock::new() }
     }
 
     pub fn threads(&self) -> usize {
         self.threads
     }
 
-    /// Calls `task` once with each index below `count`, and returns when all are done.
-    ///
-    /// While another session has the helpers, the caller works alone: none waits for another.
+    /// Calls `task` once with each index below `count`, and returns when all are done. No session
+    /// waits for another.
     pub fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        let free = (count > 1 && self.threads > 1).then(|| self.helpers.try_lock()).flatten();
-        let Some(mut helpers) = free else { return (0..count).for_each(task) };
-        if helpers.is_empty() {
-            helpers.extend((1..self.threads).map_while(|_| self.spawn_helper()));
-        }
+        let Shared { slots, posted, running, .. } = &*self.shared;
+        let take = || slots.iter().find(|slot| !slot.taken.swap(true, SeqCst));
+        let Some(slot) = (count > 1 && self.threads > 1).then(take).flatten() else {
+            return (0..count).for_each(task);
+        };
+        let helpers = self
+            .helpers
+            .get_or_init(|| (1..self.threads).map_while(|_| self.spawn_helper()).collect());
         let job = Job { task, count, next: AtomicUsize::new(0), panic: Mutex::new(None) };
-        self.shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
-        self.shared.posted.fetch_add(1, SeqCst);
+        slot.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+        running.fetch_add(1, Relaxed);
+        posted.fetch_add(1, SeqCst);
         helpers.iter().take(count - 1).for_each(Thread::unpark);
-        job.work();
-        self.shared.job.store(std::ptr::null_mut(), SeqCst);
+        job.work(|| true);
+        slot.job.store(std::ptr::null_mut(), SeqCst);
         let mut spins = 0;
-        while self.shared.inside.load(SeqCst) != 0 {
+        while slot.inside.load(SeqCst) != 0 {
             relax(&mut spins);
         }
+        running.fetch_sub(1, Relaxed);
+        slot.taken.store(false, SeqCst);
         if let Some(panic) = job.panic.into_inner() {
             resume_unwind(panic);
         }
@@ -86,6 +111,23 @@ impl ThreadPool {
         let shared = self.shared.clone();
         let spawned = thread::Builder::new().name("tt-kernel".into()).spawn(move || help(&shared));
         spawned.ok().map(|handle| handle.thread().clone())
+    }
+}
+
+impl Slot {
+    /// Does a task of this slot's job, or all of them while it is the only job. Returns whether
+    /// any may be left.
+    fn help(&self, running: &AtomicUsize) -> bool {
+        if self.job.load(SeqCst).is_null() {
+            return false;
+        }
+        self.inside.fetch_add(1, SeqCst);
+        // SAFETY: `run` clears the pointer and then waits for `inside` to reach zero before
+        // the job leaves its stack. We raised `inside` first, so a job that we see is alive.
+        let job = unsafe { self.job.load(SeqCst).as_ref() };
+        let left = job.is_some_and(|job| job.work(|| running.load(Relaxed) == 1));
+        self.inside.fetch_sub(1, SeqCst);
+        left
     }
 }
 
@@ -101,13 +143,7 @@ fn help(shared: &Shared) {
         let posted = shared.posted.load(SeqCst);
         if posted != seen {
             seen = posted;
-            shared.inside.fetch_add(1, SeqCst);
-            // SAFETY: `run` clears the pointer and then waits for `inside` to reach zero before
-            // the job leaves its stack. We raised `inside` first, so a job that we see is alive.
-            if let Some(job) = unsafe { shared.job.load(SeqCst).as_ref() } {
-                job.work();
-            }
-            shared.inside.fetch_sub(1, SeqCst);
+            while shared.slots.iter().filter(|slot| slot.help(&shared.running)).count() > 0 {}
             busy_at = Instant::now();
         } else if spins % 64 == 0 && busy_at.elapsed() > STAY_AWAKE {
             thread::park();
@@ -120,7 +156,7 @@ fn help(shared: &Shared) {
 impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.closed.store(true, SeqCst);
-        self.helpers.get_mut().iter().for_each(Thread::unpark);
+        self.helpers.get().into_iter().flatten().for_each(Thread::unpark);
     }
 }
 
@@ -142,6 +178,35 @@ mod tests {
                 });
             }
         });
+    }
+
+    #[test]
+    fn a_second_session_gets_help_while_the_first_has_tasks_left() {
+        let (pool, first_runs, helped) =
+            (ThreadPool::new(2), AtomicBool::new(false), AtomicBool::new(false));
+        let unfinished = AtomicUsize::new(0);
+        let pause = || {
+            if !helped.load(SeqCst) {
+                thread::sleep(Duration::from_millis(1));
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                pool.run(20_000, &|_| {
+                    first_runs.store(true, SeqCst);
+                    unfinished.fetch_add(usize::from(helped.load(SeqCst)), SeqCst);
+                    pause();
+                })
+            });
+            while !first_runs.load(SeqCst) {
+                thread::yield_now();
+            }
+            pool.run(20_000, &|_| {
+                helped.fetch_or(thread::current().name() == Some("tt-kernel"), SeqCst);
+                pause();
+            });
+        });
+        assert!(unfinished.into_inner() > 2);
     }
 
     #[test]

@@ -1,8 +1,10 @@
 //! One session's state on a GPU.
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use tensor_compute::MemoryBudget;
 use tensor_ir::{DType, Error, Layout, Result};
 
 use crate::faults::{Faults, Flag};
@@ -14,6 +16,9 @@ use crate::view::{Storage, View, too_large};
 
 pub struct Context {
     pub gpu: Arc<Gpu>,
+    pub budget: MemoryBudget,
+    /// What reads that have not left yet may hold of the host's memory.
+    pub host: MemoryBudget,
     pub stream: Stream,
     pub faults: Faults,
     pub deferred: Deferred,
@@ -33,9 +38,11 @@ pub struct Counts {
 }
 
 impl Context {
-    pub fn new(gpu: Arc<Gpu>) -> Self {
+    pub fn new(gpu: Arc<Gpu>, budget: MemoryBudget) -> Self {
         let (stream, allocator) = (Stream::new(gpu.clone()), Allocator::new(gpu.clone()));
         Self {
+            host: MemoryBudget::of("session", budget.tightest().1, &[&gpu.host]),
+            budget,
             gpu,
             stream,
             allocator,
@@ -51,7 +58,7 @@ impl Context {
         let len: usize = dims.iter().product();
         let bytes = (len as u64).saturating_mul(dtype.size() as u64);
         // Past the budget too, that is the clearer cause.
-        if bytes > self.gpu.buffer_limit && bytes <= self.gpu.budget.limit() {
+        if bytes > self.gpu.buffer_limit && bytes <= self.budget.tightest().1 {
             return Err(too_large(format_args!("a result of {bytes} bytes")));
         }
         self.storage(dims, dtype, len)
@@ -85,7 +92,7 @@ impl Context {
     fn storage(&mut self, dims: &[usize], dtype: DType, part_len: usize) -> Result<View> {
         let (layout, part_len) = (Layout::packed(dims), part_len.max(1));
         let (len, size) = (layout.numel(), dtype.size() as u64);
-        let mut counted = self.gpu.budget.reserve((len as u64).saturating_mul(size))?;
+        let mut counted = self.budget.reserve((len as u64).saturating_mul(size))?;
         if self.allocator.should_drain() {
             self.stream.finish()?;
         }
@@ -94,7 +101,11 @@ impl Context {
             self.allocator.allocate(bytes, counted.split_off(bytes))
         };
         let parts = (0..len.max(1)).step_by(part_len).map(part).collect::<Result<_>>()?;
-        Ok(View { storage: Rc::new(Storage { parts, part_len, len }), layout, dtype })
+        Ok(View {
+            storage: Rc::new(Storage { parts, part_len, len, shared: OnceCell::new() }),
+            layout,
+            dtype,
+        })
     }
 
     /// A flag for the running op, with what to say of the value that raises it.

@@ -113,7 +113,10 @@ impl Context {
             let client = catch_unwind(AssertUnwindSafe(|| cooperative.start())).ok()??;
             // cubecl has taken the device's callbacks for its own.
             gpu.watch();
-            Context::new(gpu.clone()).passes_trial(&client).filter(|passed| *passed).map(|_| client)
+            Context::new(gpu.clone(), gpu.budget.clone())
+                .passes_trial(&client)
+                .filter(|passed| *passed)
+                .map(|_| client)
         });
         Ok(started.as_ref().and_then(|client| self.multiply(client, a, b, out)))
     }
@@ -144,7 +147,7 @@ impl Context {
         let mut packed =
             |x: &View| if x.is_packed() { Some(x.clone()) } else { copy::pack(self, x).ok() };
         let views = [packed(a)?, packed(b)?, self.allocate(&out.shape, out.dtype).ok()?];
-        let _counted = self.gpu.budget.reserve(views.iter().map(bytes).sum()).ok()?;
+        let _counted = self.budget.reserve(views.iter().map(bytes).sum()).ok()?;
 
         let (half, gpu) = (f16::elem_type_native(), self.gpu.clone());
         let strategy = &gpu.cooperative.as_ref()?.strategy;
@@ -211,8 +214,8 @@ mod tests {
             // The other GPU tests say that they are skipped.
             return assert!(std::env::var_os("REQUIRE_GPU").is_none(), "there is no GPU adapter");
         };
-        let mut cx =
-            Context::new(Arc::new(Gpu::open(adapter, &GpuOptions::default().as_card()).unwrap()));
+        let gpu = Arc::new(Gpu::open(adapter, &GpuOptions::default().as_card()).unwrap());
+        let mut cx = Context::new(gpu.clone(), gpu.budget.clone());
         for (dtype, products) in [(DType::F32, 0), (DType::F16, 1)] {
             let mut full = |value: f64, dims| {
                 elementwise::full(&mut cx, value.into(), &Meta::new(dims, dtype).unwrap()).unwrap()

@@ -1,6 +1,6 @@
 //! Buffers: counted against the budget before the driver is asked, and pooled.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -34,8 +34,8 @@ pub struct Buffer {
     pub raw: wgpu::Buffer,
     /// Whether it may hold what this session left in it.
     pub reused: bool,
-    allocator: Rc<Allocator>,
-    _counted: Reservation,
+    /// None for a buffer that sessions share. That is counted elsewhere, and never pooled.
+    owner: Cell<Option<(Rc<Allocator>, Reservation)>>,
 }
 
 impl Allocator {
@@ -53,7 +53,7 @@ impl Allocator {
             Some((buffer, _)) => buffer,
             None => self.gpu.buffer(size, STORAGE)?,
         };
-        Ok(Buffer { raw, reused: fitting.is_some(), allocator: self.clone(), _counted: counted })
+        Ok(Buffer { raw, reused: fitting.is_some(), owner: Some((self.clone(), counted)).into() })
     }
 
     /// Whether so much memory awaits the queued commands that they should be waited for now.
@@ -63,10 +63,22 @@ impl Allocator {
     }
 }
 
+impl Buffer {
+    pub fn shared(raw: wgpu::Buffer) -> Self {
+        Self { raw, reused: false, owner: Cell::new(None) }
+    }
+
+    /// Makes this a shared buffer, and gives what counts it.
+    pub fn disown(&self) -> Option<Reservation> {
+        self.owner.take().map(|(_, counted)| counted)
+    }
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
+        let Some((allocator, _counted)) = self.owner.take() else { return };
         let (Freed { pool, retired }, spare) =
-            (&mut *self.allocator.freed.borrow_mut(), &self.allocator.gpu.spare);
+            (&mut *allocator.freed.borrow_mut(), &allocator.gpu.spare);
         let size = self.raw.size();
         while size <= spare.limit()
             && (pool.len() == POOLED_BUFFERS || spare.used() + size > spare.limit())

@@ -63,7 +63,9 @@ impl GpuOptions {
         );
         let shared = gpu.clone();
         Ok((
-            Backend::new(info, gpu.budget.clone(), move || Context::new(shared.clone())),
+            Backend::new(info, gpu.budget.clone(), move |budget| {
+                Context::new(shared.clone(), budget)
+            }),
             move || gpu.destroy(),
         ))
     }

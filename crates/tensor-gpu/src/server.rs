@@ -1,17 +1,18 @@
 //! Hands each op to its kernel.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use smallvec::{SmallVec, smallvec};
-use tensor_compute::ComputeServer;
+use tensor_compute::{ComputeServer, SharedData};
 use tensor_ir::{CheckedOp, Counters, Error, ErrorKind, Layout, Meta, Op, Result};
 
 use crate::context::Context;
 use crate::faults::Doubt;
 use crate::fusion::{Inputs, Node};
 use crate::kernels::{attention, copy, elementwise, index, matmul, order, reduce, rowwise, window};
-use crate::view::View;
+use crate::view::{SharedStorage, View};
 
 #[derive(Clone)]
 pub struct GpuTensor {
@@ -59,6 +60,19 @@ impl ComputeServer for Context {
         let doubt = self.faults.take();
         outputs.extend(made?.into_iter().map(|node| GpuTensor { node, doubt: doubt.clone() }));
         Ok(())
+    }
+
+    fn share(&mut self, tensor: &mut GpuTensor) -> Option<Arc<SharedData>> {
+        let view = self.store(&tensor.node).ok()?;
+        // All sessions have one queue, so their commands come after the writes.
+        self.stream.flush().ok()?;
+        Some(view.storage.share())
+    }
+
+    fn adopt(&mut self, shared: Arc<SharedData>, meta: &Meta) -> Option<GpuTensor> {
+        self.gpu.check_alive().ok()?;
+        let view = shared.downcast::<SharedStorage>().ok()?.view(meta);
+        Some(GpuTensor { node: Node::stored(*meta, view), doubt: Doubt::default() })
     }
 
     fn flush(&mut self) {

@@ -3,6 +3,7 @@
 use std::sync::mpsc::channel;
 
 use bytes::Bytes;
+use tensor_compute::Reservation;
 use tensor_ir::{DType, Error, ErrorKind, Layout, Result};
 use wgpu::BufferUsages;
 
@@ -15,6 +16,17 @@ const STAGE: u64 = 16 << 20;
 
 /// Bytes of one buffer: it, their start and their number.
 type Span = (wgpu::Buffer, u64, u64);
+
+struct Downloaded {
+    bytes: Bytes,
+    _counted: Reservation,
+}
+
+impl AsRef<[u8]> for Downloaded {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
 
 /// Where the `len` bytes from `start` of a view's storage lie.
 fn spans(view: &View, start: u64, len: u64) -> impl Iterator<Item = Span> {
@@ -65,10 +77,11 @@ impl Context {
         let packed =
             if view.layout.is_contiguous() { view.clone() } else { copy::pack(self, view)? };
         let size = view.dtype.size() as u64;
-        self.fetch(
-            spans(&packed, packed.layout.offset as u64 * size, view.numel() as u64 * size)
-                .collect(),
-        )
+        let len = view.numel() as u64 * size;
+        let counted = self.host.reserve(len).map_err(|cause| cause.context("read"))?;
+        let bytes =
+            self.fetch(spans(&packed, packed.layout.offset as u64 * size, len).collect())?;
+        Ok(Bytes::from_owner(Downloaded { bytes, _counted: counted }))
     }
 
     /// The bytes of `spans`, once the commands so far have run. It settles every doubt.

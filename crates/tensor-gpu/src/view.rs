@@ -1,9 +1,12 @@
 //! A view of a tensor's storage, which is several buffers if it is too large for one.
 
+use std::cell::OnceCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
-use tensor_ir::{DType, Error, ErrorKind, Layout, Result};
+use tensor_compute::Reservation;
+use tensor_ir::{DType, Error, ErrorKind, Layout, Meta, Result};
 
 use crate::memory::Buffer;
 
@@ -13,6 +16,31 @@ pub struct Storage {
     /// The elements of each part but the last.
     pub part_len: usize,
     pub len: usize,
+    /// Set if other sessions may read these buffers.
+    pub shared: OnceCell<Arc<SharedStorage>>,
+}
+
+/// A weight's buffers, which no session may change.
+pub struct SharedStorage {
+    parts: Vec<(wgpu::Buffer, Option<Reservation>)>,
+    part_len: usize,
+}
+
+impl Storage {
+    pub fn share(&self) -> Arc<SharedStorage> {
+        let parts = || self.parts.iter().map(|part| (part.raw.clone(), part.disown())).collect();
+        let shared = || Arc::new(SharedStorage { parts: parts(), part_len: self.part_len });
+        self.shared.get_or_init(shared).clone()
+    }
+}
+
+impl SharedStorage {
+    pub fn view(self: Arc<Self>, meta: &Meta) -> View {
+        let parts = self.parts.iter().map(|(raw, _)| Buffer::shared(raw.clone())).collect();
+        let (part_len, len) = (self.part_len, meta.shape.numel());
+        let storage = Rc::new(Storage { parts, part_len, len, shared: self.into() });
+        View { storage, layout: Layout::packed(&meta.shape), dtype: meta.dtype }
+    }
 }
 
 #[derive(Clone)]
@@ -73,7 +101,9 @@ impl View {
 
     /// Whether it is packed, and no other view would see it change.
     pub fn is_exclusive(&self) -> bool {
-        Rc::strong_count(&self.storage) == 1 && self.is_packed()
+        Rc::strong_count(&self.storage) == 1
+            && self.storage.shared.get().is_none()
+            && self.is_packed()
     }
 
     /// The one buffer that holds the view, and the first element's place in it.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use smallvec::SmallVec;
 
-use crate::Op;
+use crate::{Error, ErrorKind, Op};
 
 /// A slot in a session's tensor table. Slots are reused, so ids stay small.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -12,6 +12,11 @@ pub struct TensorId(pub u32);
 impl TensorId {
     /// The most tensors that one session holds at once.
     pub const LIMIT: u32 = 1 << 24;
+
+    /// The error of a session that wants more than its `limit` of tensors.
+    pub fn too_many(limit: u32) -> Error {
+        Error::new(ErrorKind::OutOfMemory, format!("a session holds at most {limit} tensors"))
+    }
 }
 
 /// How an instruction uses a tensor. The numbers are its wire tags.

@@ -134,7 +134,7 @@ impl Checkpoint {
 }
 
 fn open(path: &Path) -> Result<(WeightFiles, Facts)> {
-    let file = WeightFiles::open(path)?;
+    let file = WeightFiles::open(path)?.without_store();
     let facts = match file.metadata(VERSION_KEY) {
         None => return Err(file_error(path, "it holds weights, but is no checkpoint")),
         Some(VERSION) => serde_json::from_str(file.metadata(FACTS_KEY).unwrap_or_default()),

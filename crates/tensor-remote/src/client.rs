@@ -1,12 +1,21 @@
 //! The client's side: which server, and a session on it.
 
+mod admin;
 mod channel;
+mod published;
+mod reconnect;
 mod session;
 mod target;
 mod transfer;
+mod watch;
+mod weights;
 
-pub use channel::RemoteChannel;
+pub use admin::{Admin, TokenInfo};
+pub use channel::{RemoteChannel, SessionOptions};
+pub use published::Published;
 pub use target::Target;
+pub use watch::{ConnectionState, ConnectionWatch};
+pub use weights::RemoteStore;
 
 use futures_channel::oneshot;
 use tensor_router::platform;

@@ -91,6 +91,7 @@ impl ConnectError {
             }
             Refusal::Unauthorized => Self::Unauthorized { host },
             Refusal::Full => Self::ServerFull { host },
+            Refusal::Failed { cause } => Self::unreachable(&host, cause),
             Refusal::Other { reason } => Self::unreachable(&host, reason),
         }
     }

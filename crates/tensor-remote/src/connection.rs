@@ -1,9 +1,10 @@
-//! Drives a [`Flow`] over a link. Client and server each have one for a session.
+//! Drives a [`Flow`] over one link after another. Client and server each have one for a session.
 //!
 //! One task reads the link. Whoever has something to send writes it on its own thread, which
 //! spares a hand-off; the task takes over only when the link is full.
 
 use std::future::poll_fn;
+use std::io;
 use std::pin::{Pin, pin};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -15,13 +16,11 @@ use event_listener::Event;
 use futures_util::future::{Either, select};
 use parking_lot::Mutex;
 use tensor_comm::{FrameSink, FrameSource, LinkPath};
-use tensor_ir::{Error, ErrorKind, Result};
+use tensor_ir::{Error, Result};
 use tensor_router::{Traffic, platform};
 
-use crate::protocol::{Flow, Frame, HEAD_LIMIT, Head, Message, violation};
+use crate::protocol::{Assembler, Flow, Frame, Message, Terms, violation};
 
-/// How often [`Flow::tick`] is called.
-const TICK: Duration = Duration::from_secs(5);
 /// How long the last frames of a session have to leave.
 const LINGER: Duration = Duration::from_secs(2);
 /// The backlog at which senders are told to wait.
@@ -30,8 +29,12 @@ const BACKLOG: u64 = 4 << 20;
 const BURST: usize = 64 << 10;
 
 pub struct Connection {
+    pub terms: Terms,
     flow: Mutex<Flow>,
-    sink: Mutex<Box<dyn FrameSink>>,
+    /// None between links.
+    sink: Mutex<Option<Box<dyn FrameSink>>>,
+    /// Why a write to this link has failed.
+    write_failure: Mutex<Option<io::Error>>,
     /// There may be frames that whoever holds `sink` has not seen.
     dirty: AtomicBool,
     /// The waker of the task in `run`.
@@ -44,15 +47,22 @@ pub struct Connection {
     bytes_received: AtomicU64,
 }
 
-fn lost(cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::SessionLost, format!("session lost: {cause}"))
+/// Why a link is no longer read.
+pub enum Stop {
+    /// The session is over.
+    Ended(Error),
+    /// The link is gone, and the session can go on over another.
+    Broken(String),
 }
 
 impl Connection {
-    pub fn new(sink: Box<dyn FrameSink>, peer_window: u64) -> Self {
+    /// A session that starts on `sink`. This side takes `window`, and the peer `peer_window`.
+    pub fn new(sink: Box<dyn FrameSink>, terms: Terms, [window, peer_window]: [u64; 2]) -> Self {
         Self {
-            flow: Mutex::new(Flow::new(peer_window)),
-            sink: Mutex::new(sink),
+            terms,
+            flow: Mutex::new(Flow::new(window, peer_window)),
+            sink: Mutex::new(Some(sink)),
+            write_failure: Mutex::new(None),
             dirty: AtomicBool::new(false),
             task: Mutex::new(None),
             backlog: AtomicU64::new(0),
@@ -62,6 +72,20 @@ impl Connection {
             bytes_sent: AtomicU64::new(0),
             bytes_received: AtomicU64::new(0),
         }
+    }
+
+    /// Gives up the link, which must no longer be read. Returns the last message that has arrived.
+    pub fn detach(&self) -> u64 {
+        drop(self.sink.lock().take());
+        *self.write_failure.lock() = None;
+        self.flow.lock().received()
+    }
+
+    /// After `detach`: goes on over `sink`, with what follows the `peer_received` messages.
+    pub fn resume(&self, sink: Box<dyn FrameSink>, peer_received: u64) {
+        let resumed = self.flow.lock().resume(peer_received);
+        resumed.unwrap_or_else(|cause| self.end(cause));
+        *self.sink.lock() = Some(sink);
     }
 
     /// Queues a message. It leaves with the next [`flush`](Self::flush).
@@ -117,12 +141,12 @@ impl Connection {
         }
     }
 
-    pub fn transfer_backlog(&self) -> usize {
-        self.flow.lock().transfer_backlog()
+    pub fn free_backlog(&self) -> usize {
+        self.flow.lock().free_backlog()
     }
 
     pub fn path(&self) -> Option<LinkPath> {
-        let path = self.sink.lock().path();
+        let path = self.sink.lock().as_ref().and_then(|sink| sink.path());
         // A sender that found the sink locked has left its frames to us.
         self.flush();
         path
@@ -159,35 +183,65 @@ impl Connection {
         }
     }
 
-    /// Reads the link and gives `handle` each message, until the session ends. Returns why it did.
+    /// Reads the link and gives `handle` each message, until it breaks or the session ends.
     pub async fn run(
         &self,
         source: &mut dyn FrameSource,
         mut handle: impl FnMut(Message, Bytes) -> Result<()>,
-    ) -> Error {
-        let (mut head, mut tick) = (None, platform::sleep(TICK));
+    ) -> Stop {
+        let Terms { keep_alive, frame_limit, .. } = self.terms;
+        let (mut assembler, mut tick) =
+            (Assembler::new(frame_limit as usize), platform::sleep(keep_alive));
+        let mut partial = 0;
         poll_fn(|cx| {
             self.task.lock().get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
-            while Pin::new(&mut tick).poll(cx).is_ready() {
-                tick = platform::sleep(TICK);
-                let alive = self.flow.lock().tick();
-                alive.unwrap_or_else(|cause| self.end(cause));
+            let mut broken = None;
+            match self.read(cx, source, &mut assembler, &mut handle) {
+                Poll::Ready(Stop::Ended(cause)) => self.end(cause),
+                Poll::Ready(Stop::Broken(cause)) => broken = Some(cause),
+                Poll::Pending => {}
             }
-            if let Poll::Ready(Err(cause)) = self.read(cx, source, &mut head, &mut handle) {
-                self.end(cause);
+            while Pin::new(&mut tick).poll(cx).is_ready() {
+                tick = platform::sleep(keep_alive);
+                let mut flow = self.flow.lock();
+                if std::mem::replace(&mut partial, source.partial()) != partial {
+                    flow.hear();
+                }
+                if !flow.tick() {
+                    broken = Some("the link has gone silent".into());
+                }
             }
             self.write(cx);
-            self.ended.get().map_or(Poll::Pending, |cause| Poll::Ready(cause.clone()))
+            let broken = broken.or_else(|| self.write_failure.lock().take().map(|e| e.to_string()));
+            let stop = self.ended.get().cloned().map(Stop::Ended).or(broken.map(Stop::Broken));
+            stop.map_or(Poll::Pending, Poll::Ready)
         })
         .await
+    }
+
+    /// As `run` and then `linger`, for a link that no other replaces.
+    #[cfg(feature = "server")]
+    pub async fn run_once(
+        &self,
+        source: &mut dyn FrameSource,
+        handle: impl FnMut(Message, Bytes) -> Result<()>,
+    ) {
+        if let Stop::Broken(cause) = self.run(source, handle).await {
+            self.detach();
+            self.end(crate::protocol::lost(cause));
+        }
+        self.linger(source).await;
     }
 
     /// After `run`: sends the last frames, and waits for the peer to close. Closing a socket that
     /// has unread bytes would reset it, and the peer might never see why the session ended.
     pub async fn linger(&self, source: &mut dyn FrameSource) {
+        if self.sink.lock().is_none() {
+            return;
+        }
         let closing = async {
             let close = |cx: &mut Context| {
-                let mut sink = self.sink.lock();
+                let Some(sink) = &mut *self.sink.lock() else { return Poll::Ready(Ok(())) };
                 ready!(self.drain(&mut **sink, cx))?;
                 sink.poll_close(cx)
             };
@@ -197,38 +251,39 @@ impl Connection {
             {}
         };
         platform::within(LINGER, closing).await;
+        self.detach();
     }
 
     fn read(
         &self,
         cx: &mut Context,
         source: &mut dyn FrameSource,
-        waiting: &mut Option<Head>,
+        assembler: &mut Assembler,
         handle: &mut impl FnMut(Message, Bytes) -> Result<()>,
-    ) -> Poll<Result<()>> {
+    ) -> Poll<Stop> {
         // A peer that never pauses must not keep this task from writing, or others from running.
         for _ in 0..32 {
-            let payload_len = waiting.as_ref().and_then(|head| head.message.payload_len());
-            let frame =
-                ready!(source.poll_frame(cx, payload_len.unwrap_or(HEAD_LIMIT))).map_err(lost)?;
-            let frame = frame.ok_or_else(|| lost("the link was closed"))?;
-            self.bytes_received.fetch_add(frame.len() as u64, Ordering::Relaxed);
-            let (head, payload) = match waiting.take() {
-                Some(head) if payload_len == Some(frame.len()) => (head, frame),
-                Some(_) => return Poll::Ready(Err(violation("a chunk is shorter than announced"))),
-                None => match Head::decode(&frame)? {
-                    head if head.message.payload_len().is_some() => {
-                        *waiting = Some(head);
-                        continue;
-                    }
-                    head => (head, Bytes::new()),
-                },
+            let frame = match ready!(source.poll_frame(cx, assembler.limit())) {
+                Ok(Some(frame)) => frame,
+                Ok(None) => return Poll::Ready(Stop::Broken("the link was closed".into())),
+                // On a new link, the same frame would come again.
+                Err(e) if e.kind() == io::ErrorKind::InvalidInput => {
+                    return Poll::Ready(Stop::Ended(violation(e)));
+                }
+                Err(e) => return Poll::Ready(Stop::Broken(e.to_string())),
             };
-            self.flow.lock().receive(&head)?;
-            match head.message {
-                Message::Ack => {}
-                Message::Close { cause } => return Poll::Ready(Err(cause)),
-                message => handle(message, payload)?,
+            self.bytes_received.fetch_add(frame.len() as u64, Ordering::Relaxed);
+            let taken = assembler.take(frame).and_then(|whole| {
+                let Some((head, payload)) = whole else { return Ok(()) };
+                self.flow.lock().receive(&head)?;
+                match head.message {
+                    Message::Ack => Ok(()),
+                    Message::Close { cause } => Err(cause),
+                    message => handle(message, payload),
+                }
+            });
+            if let Err(cause) = taken {
+                return Poll::Ready(Stop::Ended(cause));
             }
         }
         cx.waker().wake_by_ref();
@@ -238,15 +293,17 @@ impl Connection {
     fn write(&self, cx: &mut Context) {
         self.dirty.store(true, Ordering::SeqCst);
         while self.dirty.load(Ordering::SeqCst) {
-            let Some(mut sink) = self.sink.try_lock() else { return };
+            let Some(mut slot) = self.sink.try_lock() else { return };
             self.dirty.store(false, Ordering::SeqCst);
-            let drained = self.drain(&mut **sink, cx);
-            drop(sink);
+            if let Some(sink) = &mut *slot
+                && let Poll::Ready(Err(cause)) = self.drain(&mut **sink, cx)
+            {
+                (*slot, *self.write_failure.lock()) = (None, Some(cause));
+                cx.waker().wake_by_ref();
+            }
+            drop(slot);
             // Orders the unlock before the next look at `dirty`.
             std::sync::atomic::fence(Ordering::SeqCst);
-            if let Poll::Ready(Err(cause)) = drained {
-                return self.end(lost(cause));
-            }
         }
     }
 
@@ -255,14 +312,10 @@ impl Connection {
             ready!(sink.poll_flush(cx))?;
             let mut pushed = 0;
             while pushed < BURST
-                && let Some(Frame { head, payload }) = self.next_frame()
+                && let Some(frame) = self.next_frame()
             {
-                let coded = head.encode();
-                pushed += coded.len() + payload.len();
-                sink.push(coded);
-                if head.message.payload_len().is_some() {
-                    sink.push(payload);
-                }
+                pushed += frame.head.len() + frame.payload.len();
+                frame.pieces(self.terms.frame_limit as usize).for_each(|piece| sink.push(piece));
             }
             if pushed == 0 {
                 return Poll::Ready(Ok(()));

@@ -9,12 +9,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use futures_channel::oneshot;
 use parking_lot::Mutex;
-use tensor_comm::FrameSink;
 use tensor_ir::{Capability, Error, ErrorKind, Fetch, Request, Result};
 use tensor_router::platform;
 
 use crate::connection::Connection;
-use crate::protocol::{Message, violation};
+use crate::protocol::{Message, lost, violation};
 
 /// A connection with the fetches that are under way on it.
 pub struct Exchange {
@@ -30,12 +29,8 @@ struct Asked {
 }
 
 impl Exchange {
-    pub fn new(sink: Box<dyn FrameSink>, peer_window: u64) -> Arc<Self> {
-        Arc::new(Self {
-            connection: Connection::new(sink, peer_window),
-            asked: Mutex::default(),
-            answering: AtomicUsize::new(0),
-        })
+    pub fn new(connection: Connection) -> Arc<Self> {
+        Arc::new(Self { connection, asked: Mutex::default(), answering: AtomicUsize::new(0) })
     }
 
     /// Asks the peer, now, for pinned bytes.
@@ -50,9 +45,9 @@ impl Exchange {
         self.connection.flush();
 
         let exchange = self.clone();
-        let lost = |_| Error::new(ErrorKind::SessionLost, "session lost: a fetch was dropped");
+        let dropped = |_| lost("a fetch was dropped");
         Box::pin(async move {
-            exchange.connection.while_open(async { answer.await.map_err(lost)? }).await
+            exchange.connection.while_open(async { answer.await.map_err(dropped)? }).await
         })
     }
 
@@ -63,7 +58,7 @@ impl Exchange {
         asked.unanswered.is_empty().then_some(asked.count)
     }
 
-    /// Deals with a message that [`Message::is_transfer`]. `find` gives the bytes that the peer
+    /// Deals with a fetch, or the answer to one. `find` gives the bytes that the peer
     /// asks for, and it may ask for `limit` chunks at once.
     pub fn receive(
         self: &Arc<Self>,
@@ -76,8 +71,7 @@ impl Exchange {
             Message::Chunk { fetch, .. } => (fetch, Ok(payload)),
             Message::NoChunk { fetch, cause } => (fetch, Err(cause)),
             Message::Fetch { fetch, capability, offset, len } if len as usize <= Request::CHUNK => {
-                if self.answering.fetch_add(1, Ordering::Relaxed)
-                    + self.connection.transfer_backlog()
+                if self.answering.fetch_add(1, Ordering::Relaxed) + self.connection.free_backlog()
                     >= limit
                 {
                     return Err(violation("it asked for too many chunks at once"));

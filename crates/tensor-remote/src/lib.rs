@@ -1,6 +1,7 @@
 //! Sessions over links: the wire protocol, the client's [`RemoteChannel`] and the server.
 
 mod address;
+mod catalogue;
 mod client;
 mod connect_error;
 mod connection;
@@ -13,10 +14,15 @@ pub mod protocol;
 #[cfg(feature = "server")]
 mod server;
 mod status;
+#[cfg(feature = "server")]
+mod store;
 mod token_file;
 
 pub use address::{Address, Transport};
-pub use client::{RemoteChannel, Target};
+pub use client::{
+    Admin, ConnectionState, ConnectionWatch, Published, RemoteChannel, RemoteStore, SessionOptions,
+    Target, TokenInfo,
+};
 pub use connect_error::ConnectError;
 pub use credential::Credential;
 #[cfg(feature = "iroh")]
@@ -25,10 +31,12 @@ pub use identity::IrohIdentity;
 pub use server::IrohTransport;
 #[cfg(feature = "server")]
 pub use server::{
-    AccessRequest, Authorizer, Grant, Hosted, PeerPolicy, RemoteServer, RunningServer,
+    AccessRequest, Authorizer, Grant, Hosted, Limits, PeerPolicy, RemoteServer, RunningServer,
     TlsCertificate, TokenAuthorizer,
 };
 pub use status::{DeviceStatus, ServerStatus, SessionStatus};
+#[cfg(feature = "server")]
+pub use store::{Publication, StoreEntry, WeightStore};
 pub use token_file::TokenFile;
 
 /// Bytes that nobody can guess.

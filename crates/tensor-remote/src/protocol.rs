@@ -1,19 +1,31 @@
 //! What goes on a link, with no I/O and no clock. `docs/protocol.md` describes it.
 
+mod assembler;
 mod flow;
 mod handshake;
 mod message;
+#[cfg(test)]
+mod simulation;
 
+pub use assembler::Assembler;
 use bytes::Bytes;
-pub use flow::{Flow, WINDOW};
-pub use handshake::{HELLO_LIMIT, Hello, Purpose, Refusal, VERDICT_LIMIT, Verdict, Versions};
-pub use message::{Frame, HEAD_LIMIT, Head, Message};
+pub use flow::{Flow, Frame};
+pub use handshake::{
+    Command, HELLO_LIMIT, Hello, Purpose, Refusal, Terms, VERDICT_LIMIT, Verdict, Versions, WINDOW,
+    WINDOWS,
+};
+pub use message::{Block, HEAD_LIMIT, Head, Message};
 use serde::Serialize;
 use tensor_ir::{Error, ErrorKind};
 
-/// The error for a peer that does not keep to the protocol. It ends the link.
+/// The error of a session that is gone.
+pub(crate) fn lost(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::SessionLost, format!("session lost: {cause}"))
+}
+
+/// The error for a peer that does not keep to the protocol. It ends the session.
 pub(crate) fn violation(what: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::SessionLost, format!("session lost: the peer broke the protocol: {what}"))
+    lost(format_args!("the peer broke the protocol: {what}"))
 }
 
 /// Appends `value` to `start`.

@@ -1,28 +1,36 @@
 //! The server's side: setting one up, and starting it.
 
 mod accept;
+mod admin;
 mod authorize;
 mod certificate;
 mod exports;
 mod import;
 #[cfg(feature = "iroh")]
 mod iroh_transport;
+mod limits;
+mod links;
 mod peers;
 mod registry;
+mod reply;
 mod running;
+mod seat;
 mod session;
 mod signal;
+mod tokens;
+mod weights;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use authorize::{AccessRequest, Authorizer, Grant, TokenAuthorizer};
+pub use authorize::{AccessRequest, Authorizer, Grant};
 pub use certificate::TlsCertificate;
 use futures_channel::oneshot;
 use futures_util::future::{BoxFuture, OptionFuture};
 #[cfg(feature = "iroh")]
 pub use iroh_transport::IrohTransport;
+pub use limits::Limits;
 pub use peers::PeerPolicy;
 pub use running::RunningServer;
 use tensor_comm::Listener;
@@ -30,8 +38,11 @@ use tensor_comm::websocket::WebSocketListener;
 use tensor_compute::{Backend, CustomHandler};
 use tensor_ir::{Error, ErrorKind, Result};
 use tensor_router::platform;
+pub use tokens::TokenAuthorizer;
 
 use self::registry::{Registry, Settings};
+use self::signal::Signals;
+use crate::WeightStore;
 
 /// A device that a server can host.
 pub trait Hosted {
@@ -75,15 +86,14 @@ struct Opened {
 impl RemoteServer {
     /// Where a server that is given no transport takes WebSocket links.
     pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3000";
-    /// How many sessions a server takes at once, unless it is told another number.
-    pub const DEFAULT_MAX_SESSIONS: usize = 1024;
 
     /// A server for `devices`, which clients name by their place in this list.
     pub fn new(devices: impl IntoIterator<Item = impl Hosted>) -> Self {
         Self {
             devices: devices.into_iter().map(|device| device.hosted()).collect(),
             settings: Settings {
-                max_sessions: Self::DEFAULT_MAX_SESSIONS,
+                limits: Limits::default(),
+                store: None,
                 authorizer: None,
                 peers: PeerPolicy::any(),
                 capability_lifetime: Duration::from_secs(600),
@@ -167,13 +177,19 @@ impl RemoteServer {
         self
     }
 
-    /// Refuses a new session while this many are open.
-    pub fn with_max_sessions(mut self, sessions: usize) -> Self {
-        self.settings.max_sessions = sessions;
+    /// Says what clients may take of the server.
+    pub fn with_limits(mut self, limits: Limits) -> Self {
+        self.settings.limits = limits;
         self
     }
 
-    /// Makes Ctrl+C and SIGTERM stop the server, in place of killing the process.
+    /// Keeps the weights that clients load in `store`, so that they are sent only once.
+    pub fn with_store(mut self, store: WeightStore) -> Self {
+        self.settings.store = Some(store);
+        self
+    }
+
+    /// Makes Ctrl+C stop the server and SIGTERM drain it, in place of killing the process.
     pub fn stop_on_signal(mut self) -> Self {
         self.stop_on_signal = true;
         self
@@ -206,8 +222,10 @@ impl RemoteServer {
         if self.devices.as_ref().map_err(Error::clone)?.is_empty() {
             return Err(Error::invalid("a server needs at least one device"));
         }
+        self.settings.limits.check()?;
+        self.settings.store.iter().try_for_each(WeightStore::serve)?;
         let Opened { listeners, local_addr, device_strings, peers, closing } = self.open().await?;
-        let signal = self.stop_on_signal.then(signal::watch).transpose()?;
+        let signals = self.stop_on_signal.then(Signals::catch).transpose()?;
         let registry = Arc::new(Registry::new(self.devices?, self.settings, peers)?);
 
         let ((stop, stop_asked), (stopping, stopped)) =
@@ -215,10 +233,11 @@ impl RemoteServer {
         let shared = registry.clone();
         platform::spawn(async move {
             tokio::select! {
-                () = accept::links(listeners, &shared) => {}
-                Some(()) = OptionFuture::from(signal) => {}
-                _ = stop_asked => {}
-            }
+                            () = accept::links(listeners, &shared) => {}
+                            Some(()) = OptionFuture::from(signals.map(|it| it.until_stop(&shared))) => {}
+            () = shared.drained() => {}
+                            _ = stop_asked => {}
+                        }
             shared.close().await;
             OptionFuture::from(closing).await;
             drop(stopping);

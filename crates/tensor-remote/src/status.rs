@@ -24,9 +24,13 @@ pub struct ServerStatus {
     pub bytes_received: u64,
     /// Bytes sent in sessions since it started.
     pub bytes_sent: u64,
+    /// The bytes in its weight store.
+    pub store_used_bytes: u64,
+    /// The bytes that the store may take; 0 without one.
+    pub store_limit_bytes: u64,
     /// Its devices, by index.
     pub devices: Vec<DeviceStatus>,
-    /// The open sessions.
+    /// The open sessions: all for an admin, and for anyone else those of the same token.
     pub session_list: Vec<SessionStatus>,
 }
 
@@ -54,6 +58,18 @@ pub struct SessionStatus {
     pub device: usize,
     /// Where its client is.
     pub peer: String,
+    /// The name of the token that opened it; empty on a server that lets anyone in.
+    pub token: String,
+    /// What its client calls it.
+    pub label: String,
+    /// Whether its link is up. If not, it is within its grace period.
+    pub connected: bool,
+    /// The bytes that its tensors hold. A shared weight counts for the session that loaded it first.
+    pub memory_used_bytes: u64,
+    /// How long its ops have taken on the device.
+    pub device_seconds: f64,
+    /// How long it has had nothing to do.
+    pub idle_seconds: f64,
     /// How long it has been open.
     pub age_seconds: f64,
     /// Ops received in it.
@@ -69,7 +85,10 @@ impl ServerStatus {
     pub(crate) fn from_json(json: &str) -> serde_json::Result<Self> {
         let mut status: Self = serde_json::from_str(json)?;
         let names = status.devices.iter_mut().map(|device| &mut device.name);
-        let peers = status.session_list.iter_mut().map(|session| &mut session.peer);
+        let peers = status
+            .session_list
+            .iter_mut()
+            .flat_map(|it| [&mut it.peer, &mut it.token, &mut it.label]);
         for text in names.chain(peers).chain([&mut status.version]) {
             *text = printable(text);
         }

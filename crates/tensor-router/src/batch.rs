@@ -1,7 +1,7 @@
 //! The instructions that have not left yet, and the ids in use.
 
 use smallvec::{SmallVec, smallvec};
-use tensor_ir::{Error, ErrorKind, Instruction, Op, Result, TensorId, TensorIr, TensorStatus};
+use tensor_ir::{Instruction, Op, Result, TensorId, TensorIr, TensorStatus};
 
 /// The [`Instruction::cost`] at which a batch is full: some 850 ops.
 const FULL: u64 = 128 << 10;
@@ -38,14 +38,14 @@ impl Batch {
         self.sent
     }
 
-    /// Refuses to go on if `count` more ids would pass the session's limit.
+    /// Refuses to go on if `count` more ids would pass the session's `limit`.
     #[inline]
-    pub fn check_ids(&self, count: usize) -> Result<()> {
-        if self.last_use.len() - self.free.len() + count > TensorId::LIMIT as usize {
-            let message = format!("a session holds at most {} tensors", TensorId::LIMIT);
-            return Err(Error::new(ErrorKind::OutOfMemory, message));
+    pub fn check_ids(&self, count: usize, limit: impl FnOnce() -> u32) -> Result<()> {
+        if count <= self.free.len() {
+            return Ok(());
         }
-        Ok(())
+        let (wanted, limit) = (self.last_use.len() - self.free.len() + count, limit());
+        if wanted > limit as usize { Err(TensorId::too_many(limit)) } else { Ok(()) }
     }
 
     /// A free slot, or else the next new one.

@@ -32,6 +32,11 @@ pub trait RunnerChannel: Any + Display + Send + Sync {
         Ok(Arc::new(pinned))
     }
 
+    /// The most tensors that the session may hold.
+    fn max_tensors(&self) -> u32 {
+        TensorId::LIMIT
+    }
+
     /// Whether there is credit for more work; an error once the session is gone.
     fn has_credit(&self) -> Result<bool>;
 
@@ -51,6 +56,8 @@ pub struct Traffic {
     pub bytes_sent: u64,
     /// Bytes of frames received.
     pub bytes_received: u64,
+    /// Times that the session has gone on over a new link.
+    pub reconnects: u64,
     /// Tensors that have arrived, by their [`Route`](tensor_ir::Route)'s tag.
     pub moves: [u64; 3],
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use tensor_ir::{
-    CheckedOp, Counters, Error, ErrorKind, Instruction, Meta, Op, Query, Request, Result, TensorId,
-    TensorIr, TensorStatus, infer,
+    CheckedOp, Counters, Error, ErrorKind, Instruction, Meta, Op, Query, Reply, Request, Result,
+    TensorId, TensorIr, TensorStatus, infer,
 };
 
 use crate::batch::Batch;
@@ -159,12 +159,21 @@ impl RunnerClient {
     }
 
     fn query<C: Collect>(&self, query: Query, collector: C) -> Pending<C::Output> {
+        self.ask(collector, |reply| self.0.channel.submit(Request::Query { query, reply }))
+    }
+
+    /// Sends the batch, and then the question that `submit` gives the channel with its reply.
+    pub fn ask<C: Collect>(
+        &self,
+        collector: C,
+        submit: impl FnOnce(Box<dyn Reply>),
+    ) -> Pending<C::Output> {
         if Arc::strong_count(&self.0.waiting) > MAX_WAITING {
             let message = format!("{MAX_WAITING} reads are unanswered on {self}; await some first");
             return Pending::failed(Error::new(ErrorKind::OutOfMemory, message));
         }
         let (pending, reply) = Pending::new(self, collector, Some(self.0.waiting.clone()));
-        self.after_batch(|channel| channel.submit(Request::Query { query, reply }));
+        self.after_batch(|_| submit(reply));
         pending
     }
 
@@ -201,10 +210,15 @@ impl RunnerClient {
         meta: Meta,
         request: impl FnOnce(TensorId) -> Request,
     ) -> Result<RouterTensor> {
+        self.make(meta, |id| self.0.channel.submit(request(id)))
+    }
+
+    /// Sends the batch, and then what `submit` gives the channel to make a new tensor.
+    pub fn make(&self, meta: Meta, submit: impl FnOnce(TensorId)) -> Result<RouterTensor> {
         let mut queue = self.queue_with_room(1)?;
         self.submit_batch(&mut queue);
         let id = queue.batch.new_id();
-        self.0.channel.submit(request(id));
+        submit(id);
         drop(queue);
         self.0.channel.flush();
         Ok(RouterTensor::new(id, meta, self.clone()))
@@ -253,7 +267,7 @@ impl RunnerClient {
 
     /// Waits for credit, holding no lock, so that other threads' drops and reads go on.
     #[inline]
-    pub(crate) fn wait_for_credit(&self) -> Result<()> {
+    pub fn wait_for_credit(&self) -> Result<()> {
         if self.0.channel.has_credit()? {
             return Ok(());
         }
@@ -269,7 +283,7 @@ impl RunnerClient {
     fn queue_with_room(&self, ids: usize) -> Result<MutexGuard<'_, Queue>> {
         self.wait_for_credit()?;
         let mut queue = self.0.queue.lock();
-        queue.batch.check_ids(ids)?;
+        queue.batch.check_ids(ids, || self.0.channel.max_tensors())?;
         // A full batch leaves before the next op and not after its last, whose inputs are
         // likely to be dropped next.
         if queue.batch.is_full() {

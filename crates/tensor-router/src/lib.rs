@@ -13,6 +13,7 @@ pub mod platform;
 mod tensor;
 mod transfer;
 mod upload;
+mod weight;
 
 pub use channel::{RunnerChannel, Traffic};
 pub use client::{RunnerClient, WeakClient};
@@ -22,3 +23,4 @@ pub use pending::{Collect, Pending};
 pub use tensor::RouterTensor;
 pub use transfer::Pinned;
 pub use upload::Upload;
+pub use weight::WeightData;

@@ -33,6 +33,22 @@ impl Collect for () {
     }
 }
 
+impl Collect for Vec<u8> {
+    type Output = Self;
+
+    fn data(&mut self, bytes: Bytes) -> Result<()> {
+        if self.len() + bytes.len() > 1 << 30 {
+            return Err(Error::new(ErrorKind::OutOfMemory, "the answer is longer than 1 GiB"));
+        }
+        self.extend_from_slice(&bytes);
+        Ok(())
+    }
+
+    fn finish(self, _: Answer) -> Result<Self> {
+        Ok(self)
+    }
+}
+
 impl Collect for Counters {
     type Output = Self;
 

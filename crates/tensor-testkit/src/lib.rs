@@ -2,6 +2,7 @@
 
 pub mod conformance;
 mod gpu;
+mod middlebox;
 mod process;
 mod proxy;
 #[cfg(feature = "relay")]
@@ -9,6 +10,7 @@ mod relay;
 mod server;
 
 pub use gpu::has_gpu;
+pub use middlebox::{Middlebox, Mischief};
 pub use process::{built, clean_command, error_line, eventually, status_field};
 pub use proxy::DelayProxy;
 #[cfg(feature = "relay")]

@@ -1,6 +1,8 @@
 //! A `teletensor serve` process on loopback.
 
+use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use teletensor::{Device, RemoteHost, RemoteOptions, ServerStatus};
@@ -71,7 +73,9 @@ pub struct Server {
     pub printed: Vec<String>,
     /// What [`options`](Self::options) shows it.
     pub token: Option<String>,
-    _home: Option<TempDir>,
+    home: Option<TempDir>,
+    /// What started it, without the environment's token.
+    command: Vec<OsString>,
 }
 
 impl Server {
@@ -105,7 +109,7 @@ impl Server {
     fn in_new_home(command: &mut Command, transport: Transport) -> Self {
         let home = tempfile::tempdir().expect("there is a temporary folder");
         let mut server = Self::from_command(command.env("TELETENSOR_HOME", home.path()), transport);
-        server._home = Some(home);
+        server.home = Some(home);
         server
     }
 
@@ -123,7 +127,56 @@ impl Server {
             printed.last().filter(|spec| spec.starts_with(transport.scheme())).cloned()
         });
         let spec = spec.expect("the server prints its device string");
-        Self { child, spec, printed, token: None, _home: None }
+        Self {
+            child,
+            spec,
+            printed,
+            token: None,
+            home: None,
+            command: command.get_args().map(Into::into).collect(),
+        }
+    }
+
+    /// Kills it, and starts it again with the same home, flags and addresses.
+    pub fn restart(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+        let transport = [Transport::Ws, Transport::Wss]
+            .into_iter()
+            .find(|it| self.spec.starts_with(it.scheme()));
+        let ticket = self
+            .spec
+            .trim_start_matches("iroh://")
+            .parse::<iroh_tickets::endpoint::EndpointTicket>();
+        let udp = ticket.ok().and_then(|ticket| ticket.endpoint_addr().ip_addrs().next().copied());
+        let mut command = clean_command(built("teletensor"));
+        for (place, word) in self.command.iter().enumerate() {
+            match self.command[place.saturating_sub(1)].to_str() {
+                Some("--listen") => command.arg(self.address()),
+                Some("--iroh-listen") => {
+                    command.arg(udp.expect("the ticket has its address").to_string())
+                }
+                _ => command.arg(word),
+            };
+        }
+        // With a port of its own, a server would look for other files than it has made.
+        if transport.is_none() {
+            command.arg("--identity").arg(self.home().join("iroh.key"));
+        }
+        if !self.command.contains(&"--open".into()) {
+            command.arg("--saved-tokens").arg(self.home().join("tokens.json"));
+        }
+        command
+            .env("TELETENSOR_HOME", self.home())
+            .envs(self.token.iter().map(|it| ("TELETENSOR_TOKEN", it)));
+        std::mem::swap(
+            &mut self.child,
+            &mut Self::from_command(&mut command, transport.unwrap_or(Transport::Iroh)).child,
+        );
+    }
+
+    /// Its `TELETENSOR_HOME`.
+    pub fn home(&self) -> &Path {
+        self.home.as_ref().expect("it was given a home").path()
     }
 
     /// How to connect to its first device.

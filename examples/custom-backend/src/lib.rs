@@ -18,10 +18,7 @@ pub fn device() -> Device {
     };
     let info = DeviceInfo::new("abacus", DeviceKind::Other, Capabilities::new(only_f32, runs));
     let budget = MemoryBudget::new(1 << 20);
-    Device::from_backend(
-        "abacus",
-        Backend::new(info, budget.clone(), move || Abacus(budget.clone())),
-    )
+    Device::from_backend("abacus", Backend::new(info, budget, Abacus))
 }
 
 struct Abacus(MemoryBudget);

@@ -1,10 +1,11 @@
 //! The folder that a run writes: its checkpoint, its loss curve, and at the end the model.
 
+use std::cell::Cell;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use language_model::Model;
+use language_model::{Model, Source};
 use serde_json::Value;
 use teletensor::nn::{Checkpoint, Optimizer};
 
@@ -21,31 +22,21 @@ const COMPANIONS: [&str; 5] = [
 /// Flags, each with a value that must not change when a run goes on.
 pub type Settings = Vec<(&'static str, String)>;
 
-/// What tells the weights in the model folder `source` from any others.
-pub fn fingerprint(source: &Path) -> Result<String> {
-    let hash = || {
-        let mut files = source
-            .read_dir()?
-            .map(|entry| Ok(entry?.path()))
-            .collect::<std::io::Result<Vec<_>>>()?;
-        files.retain(|path| {
-            path.extension().is_some_and(|it| it == "safetensors") && !path.ends_with(CHECKPOINT)
-        });
-        files.sort();
-        let mut hasher = blake3::Hasher::new();
-        files
-            .iter()
-            .try_for_each(|path| hasher.update_reader(fs::File::open(path)?).map(drop))
-            .map(|()| hasher.finalize())
-    };
-    Ok(format!(
-        "of weights {:.12}",
-        hash().with_context(|| format!("cannot read {}", source.display()))?.to_hex()
-    ))
+/// What tells the weights of `source` from any others.
+pub fn fingerprint(source: &Source) -> Result<String> {
+    let mut hasher = blake3::Hasher::new();
+    for (name, data) in
+        source.weights()?.iter().filter_map(|(name, it)| Some((name, it.data().ok()?)))
+    {
+        hasher.update(name.as_bytes()).update(&data.fingerprint()?);
+    }
+    Ok(format!("of weights {:.12}", hasher.finalize().to_hex()))
 }
 
 pub struct Folder {
     path: PathBuf,
+    /// How many checkpoints this process has written.
+    saves: Cell<usize>,
     resume: bool,
 }
 
@@ -72,12 +63,16 @@ impl Folder {
             taken.unwrap_or_default()
         );
         fs::create_dir_all(path).with_context(|| format!("cannot make {shown}"))?;
-        Ok(Self { path: path.into(), resume })
+        Ok(Self { path: path.into(), saves: Cell::new(0), resume })
+    }
+
+    pub fn saves(&self) -> usize {
+        self.saves.get()
     }
 
     /// The losses of the run that this one goes on from, once that is known to be the same run.
     pub fn earlier_losses(&self, settings: &Settings, steps: usize) -> Result<Vec<f32>> {
-        if !self.resume {
+        if !self.resume && self.saves() == 0 {
             return Ok(Vec::new());
         }
         let path = self.path.join(CHECKPOINT);
@@ -119,6 +114,7 @@ impl Folder {
             .extend(settings.iter().map(|(flag, value)| (flag.to_string(), value.clone())));
         checkpoint.notes.insert("losses".into(), serde_json::to_string(losses)?);
         checkpoint.save(self.path.join(CHECKPOINT), model, optimizer)?;
+        self.saves.set(self.saves() + 1);
         self.write("loss.svg", crate::curve::draw(losses).as_bytes())
     }
 

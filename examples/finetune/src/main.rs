@@ -3,17 +3,19 @@
 mod corpus;
 mod curve;
 mod folder;
+mod recover;
 mod run;
 
 use std::io::Write;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use language_model::program::{connect, exit_code, not_negative};
-use language_model::{Checkpoint, Generation, Model, Text, Tuning};
+use language_model::program::{exit_code, not_negative};
+use language_model::{Checkpoint, Generation, Model, Source, Text, Tuning};
 use teletensor::nn::DataParallel;
 use teletensor::{Device, DeviceStats};
 
@@ -24,7 +26,7 @@ use crate::run::Run;
 /// Trains a Llama, Qwen2 or GPT-2 model on a text file.
 #[derive(Parser)]
 struct Arguments {
-    /// A Hugging Face model id, or a model folder
+    /// A model folder, a checkpoint that the server publishes, or a Hugging Face model id
     #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// The text to learn from, in UTF-8
@@ -67,6 +69,9 @@ struct Arguments {
     /// Go on from the checkpoint in --out
     #[arg(long)]
     resume: bool,
+    /// After a lost session, how long to wait for its server before giving up
+    #[arg(long, value_name = "TIME", default_value = "10min", value_parser = humantime::parse_duration)]
+    patience: Duration,
     /// Print one JSON object, with each step's loss under `losses`
     #[arg(long)]
     json: bool,
@@ -103,16 +108,12 @@ impl Arguments {
     }
 }
 
-fn train(arguments: &Arguments) -> Result<()> {
-    // Whatever can be refused is refused before the download, or at least before the upload.
-    let (text, out) =
-        (corpus::read(&arguments.text)?, Folder::new(&arguments.out, arguments.resume)?);
-    let (_server, devices) = connect(&arguments.devices, arguments.token_file.as_deref())?;
-    let source = language_model::locate(&arguments.model)?;
+fn train(arguments: &Arguments, text: &str, out: &Folder, devices: &[Device]) -> Result<()> {
+    let source = Source::find(&arguments.model, devices)?;
     let tuning = arguments.lora.map_or(Tuning::Full, |rank| Tuning::LowRank(rank.into()));
-    let open = || Ok(Checkpoint::open(&source)?.with_tuning(tuning));
+    let open = || Ok(source.checkpoint()?.with_tuning(tuning));
     let corpus =
-        Corpus::new(Text::read(&source)?.encode_plain(&text)?, open()?.config(), arguments)?;
+        Corpus::new(Text::read(source.folder())?.encode_plain(text)?, open()?.config(), arguments)?;
 
     let mut settings = corpus.settings();
     settings.push(("--lora", arguments.lora.map_or("none".into(), |rank| rank.to_string())));
@@ -121,10 +122,10 @@ fn train(arguments: &Arguments) -> Result<()> {
         settings.push(("--model", folder::fingerprint(&source)?));
     }
     let losses = out.earlier_losses(&settings, arguments.steps.get())?;
-    let replicas = DataParallel::new(arguments.load(open, &devices, corpus.length())?)?;
-    let mut run = Run::new(replicas, arguments, &out, settings, losses)?;
-    run.train(&corpus, arguments.steps.get(), arguments.checkpoint_every.get())?;
-    out.write_model(&source, run.model())?;
+    let replicas = DataParallel::new(arguments.load(open, devices, corpus.length())?)?;
+    let mut run = Run::new(replicas, arguments, out, settings, losses)?;
+    run.train(&corpus, devices, arguments.steps.get(), arguments.checkpoint_every.get())?;
+    out.write_model(source.folder(), run.model())?;
 
     let (losses, stats) =
         (run.losses(), devices.iter().map(Device::stats).collect::<Result<Vec<_>, _>>()?);
@@ -135,6 +136,7 @@ fn train(arguments: &Arguments) -> Result<()> {
             "out": arguments.out.display().to_string(),
             "bytes_sent": total(|it| it.bytes_sent),
             "bytes_received": total(|it| it.bytes_received),
+            "reconnects": total(|it| it.reconnects),
             "moves_between_servers": total(|it| it.moves_direct + it.moves_in_server),
             "moves_through_client": total(|it| it.moves_through_client),
         })
@@ -149,6 +151,13 @@ fn train(arguments: &Arguments) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{report}")?)
 }
 
+fn run(arguments: &Arguments) -> Result<()> {
+    // Whatever can be refused is refused before the download, or at least before the upload.
+    let (text, out) =
+        (corpus::read(&arguments.text)?, Folder::new(&arguments.out, arguments.resume)?);
+    recover::persist(arguments, &out, |devices| train(arguments, &text, &out, devices))
+}
+
 fn main() -> ExitCode {
-    exit_code(train(&Arguments::parse()))
+    exit_code(run(&Arguments::parse()))
 }

@@ -7,11 +7,12 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use language_model::Model;
 use teletensor::nn::{AdamW, DataParallel, Module, Optimizer, clip_grad_norm};
-use teletensor::{Pending, Tensor, no_grad};
+use teletensor::{ConnectionState, Device, Pending, Tensor, no_grad};
 
 use crate::Arguments;
 use crate::corpus::Corpus;
 use crate::folder::{Folder, Settings};
+use crate::recover::ServerLeaves;
 
 /// How many steps are queued beyond the last loss that was read.
 const AHEAD: usize = 2;
@@ -64,13 +65,25 @@ impl<'a> Run<'a> {
         &self.losses
     }
 
-    pub fn train(&mut self, corpus: &Corpus, steps: usize, checkpoint_every: usize) -> Result<()> {
+    pub fn train(
+        &mut self,
+        corpus: &Corpus,
+        devices: &[Device],
+        steps: usize,
+        checkpoint_every: usize,
+    ) -> Result<()> {
         let style = ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}, {eta} left")?;
         let bar = ProgressBar::new(steps as u64).with_style(style).with_position(self.saved as u64);
+        let links = devices
+            .iter()
+            .filter_map(|it| it.watch_connection().transpose())
+            .collect::<Result<Vec<_>, _>>()?;
         let mut queued = VecDeque::new();
         let trained: Result<()> = (self.saved + 1..=steps).try_for_each(|step| {
             queued.push_back(self.queue_step(corpus, step)?);
-            let is_due = step % checkpoint_every == 0 || step == steps;
+            let must_leave =
+                links.iter().any(|link| matches!(link.state(), ConnectionState::Draining { .. }));
+            let is_due = step % checkpoint_every == 0 || step == steps || must_leave;
             for loss in queued.drain(..queued.len().saturating_sub(if is_due { 0 } else { AHEAD }))
             {
                 let loss = check(loss.wait()?[0])?;
@@ -84,7 +97,7 @@ impl<'a> Run<'a> {
                     eprintln!("step {step}/{steps}: {}", bar.message());
                 }
             }
-            Ok(())
+            if must_leave && step < steps { Err(ServerLeaves.into()) } else { Ok(()) }
         });
         bar.finish_and_clear();
         trained.with_context(|| match (self.losses.len(), self.saved) {

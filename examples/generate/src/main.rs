@@ -8,13 +8,13 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use indicatif::HumanBytes;
 use language_model::program::{connect, exit_code, not_negative};
-use language_model::{Checkpoint, Generation, Share, Text};
+use language_model::{Generation, Share, Source, Text};
 use teletensor::{DType, Device, DeviceStats};
 
 /// Runs a Llama, Qwen2 or GPT-2 model on a Teletensor device.
 #[derive(Parser)]
 struct Arguments {
-    /// A Hugging Face model id, or a model folder
+    /// A model folder, a checkpoint that the server publishes, or a Hugging Face model id
     #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// cpu, wgpu:N, or a server's device string; repeat it to split the model's layers over several
@@ -70,9 +70,9 @@ fn run(arguments: &Arguments) -> Result<()> {
         "the prompt is empty; give some text with --prompt"
     );
     let (_server, devices) = connect(&arguments.devices, arguments.token_file.as_deref())?;
-    let folder = language_model::locate(&arguments.model)?;
+    let source = Source::find(&arguments.model, &devices)?;
     let (checkpoint, text) =
-        (Checkpoint::open(&folder)?.with_dtype(arguments.dtype), Text::read(&folder)?);
+        (source.checkpoint()?.with_dtype(arguments.dtype), Text::read(source.folder())?);
     let prompt = text.encode(&arguments.prompt, arguments.raw)?;
     let longest = checkpoint.config().context;
     let context = arguments.context.unwrap_or(longest);
@@ -124,6 +124,7 @@ fn run(arguments: &Arguments) -> Result<()> {
             "decode_tokens_per_s": decode,
             "bytes_sent": sent,
             "bytes_received": received,
+            "reconnects": total(|it| it.reconnects),
             "moves_between_servers": between_servers,
             "moves_through_client": through_client,
         });

@@ -5,13 +5,14 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use teletensor::nn::WeightFiles;
 use teletensor::{DType, Device};
+use tensor_hub::progress;
 
 use crate::config::Config;
 use crate::decode::PROMPT_CHUNK;
 use crate::load::Loader;
 use crate::parts::{Expected, Part, Parts};
 use crate::split::{Needs, Share};
-use crate::{Model, Tuning, progress};
+use crate::{Model, Source, Tuning};
 
 /// A model's configuration and weights, known to fit each other.
 #[derive(Debug)]
@@ -27,10 +28,13 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Checks that `folder` has every tensor that its configuration calls for. Nothing is loaded.
     pub fn open(folder: &Path) -> Result<Self> {
-        let (config, files) = (Config::read(folder)?, WeightFiles::open(folder)?);
+        Source::Folder(folder.into()).checkpoint()
+    }
+
+    pub(crate) fn new(config: Config, files: WeightFiles, source: &str) -> Result<Self> {
         let parts = Parts::new(&config, &files);
         for (name, shape) in parts.tensors() {
-            let (stored, at) = (files.get(name)?, || format!("{name} in {}", folder.display()));
+            let (stored, at) = (files.get(name)?, || format!("{name} in {source}"));
             let dtype = stored.dtype().with_context(at)?;
             ensure!(dtype.is_float(), "{} is {dtype}; only float weights are supported", at());
             ensure!(

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use teletensor::{Device, RemoteOptions, RemoteServer, RunningServer, TokenFile};
+use teletensor::{ConnectionState, Device, RemoteOptions, RemoteServer, RunningServer, TokenFile};
 
 /// The devices that `specs` name, or else one on a server that this process starts.
 pub fn connect(
@@ -29,12 +30,45 @@ pub fn connect(
             );
         }
     }
+    devices.iter().try_for_each(report_trouble)?;
     if !devices.is_empty() {
         return Ok((None, devices));
     }
     let server = RemoteServer::new([Device::cpu()]).with_websocket("127.0.0.1:0").start()?;
     let devices = server.device_strings().iter().map(open).collect::<Result<_>>()?;
     Ok((Some(server), devices))
+}
+
+/// Says so when the link to `device` stays down for a while, or when its server is shutting down.
+fn report_trouble(device: &Device) -> Result<()> {
+    const WHILE: Duration = Duration::from_secs(3);
+    let (Some(mut watch), name) = (device.watch_connection()?, format!("{device:.48}")) else {
+        return Ok(());
+    };
+    std::thread::spawn(move || {
+        let (mut state, mut was_told) = (watch.state(), false);
+        loop {
+            match &state {
+                ConnectionState::Ended(_) => return,
+                ConnectionState::Reconnecting { cause, .. } => match watch.wait(WHILE) {
+                    Some(next) => {
+                        state = next;
+                        continue;
+                    }
+                    None => eprintln!("{name}: {cause}; trying to reconnect"),
+                },
+                ConnectionState::Draining { deadline, .. }
+                    if !std::mem::replace(&mut was_told, true) =>
+                {
+                    let left = deadline.saturating_duration_since(std::time::Instant::now());
+                    eprintln!("{name}: the server shuts down in {left:.0?}");
+                }
+                _ => {}
+            }
+            state = watch.wait(Duration::MAX).unwrap_or(state);
+        }
+    });
+    Ok(())
 }
 
 /// Parses a flag's number, which must not be negative.

@@ -5,14 +5,17 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use teletensor::{Credential, PeerPolicy, RemoteServer, TokenAuthorizer};
 
-use super::home;
+use crate::home;
 
 #[derive(clap::Args)]
 pub struct Access {
-    /// A file that is one token, or whose lines are `NAME TOKEN` or `NAME TOKEN devices=0,2`
+    /// A file that is one token, or whose lines are `NAME TOKEN [admin] [devices=0,2]`
     /// [default: TELETENSOR_TOKEN; without that, a server that other machines can reach makes one]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Where the hashes of tokens that admins add and revoke are kept [default: in TELETENSOR_HOME]
+    #[arg(long, value_name = "FILE", conflicts_with = "open")]
+    saved_tokens: Option<PathBuf>,
     /// Let in anyone who can reach the server, without a token
     #[arg(long, conflicts_with = "token_file")]
     open: bool,
@@ -32,6 +35,7 @@ impl Access {
     pub fn configure(
         &self,
         mut server: RemoteServer,
+        name: Option<&str>,
         exposed: bool,
     ) -> Result<(RemoteServer, Option<MadeToken>)> {
         for origin in &self.allow_origin {
@@ -57,20 +61,23 @@ impl Access {
             "TELETENSOR_TOKEN has more than {} bytes",
             Credential::MAX_LEN
         );
-        Ok(match (&self.token_file, given) {
-            _ if self.open => (server, None),
-            (Some(path), _) => (server.with_authorizer(TokenAuthorizer::from_file(path)?), None),
-            (None, Some(token)) => (server.with_authorizer(TokenAuthorizer::new(token)), None),
-            (None, None) if exposed => {
+        let (tokens, made) = match (&self.token_file, given) {
+            _ if self.open => return Ok((server, None)),
+            (Some(path), _) => (TokenAuthorizer::from_file(path)?, None),
+            (None, Some(token)) => (TokenAuthorizer::new(token), None),
+            (None, None) if exposed || self.saved_tokens.is_some() => {
                 let path = home::file("token")?;
                 let token = Credential::load_or_create(&path)?;
-                (
-                    server.with_authorizer(TokenAuthorizer::new(token.clone())),
-                    Some(MadeToken(token, path)),
-                )
+                (TokenAuthorizer::new(token.clone()), Some(MadeToken(token, path)))
             }
-            (None, None) => (server, None),
-        })
+            (None, None) => return Ok((server, None)),
+        };
+        let saved =
+            self.saved_tokens.clone().map_or_else(|| home::file_of(name, "tokens", "json"), Ok)?;
+        let tokens = tokens.saved_in(saved)?;
+        // The token that the server made may have been revoked since.
+        let made = made.filter(|MadeToken(token, _)| tokens.knows(token));
+        Ok((server.with_authorizer(tokens), made))
     }
 }
 

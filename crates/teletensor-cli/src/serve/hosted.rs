@@ -1,7 +1,6 @@
 //! The flags that say which devices a server hosts.
 
 use anyhow::{Result, ensure};
-use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use teletensor::{CpuOptions, Device, GpuAdapter, GpuOptions};
 
@@ -14,8 +13,8 @@ pub struct Hosted {
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(1..=CpuOptions::MAX_THREADS as u64))]
     threads: Option<usize>,
     /// The memory that each device hands out, such as 8GiB [default: nine tenths of it]
-    #[arg(long, value_name = "SIZE")]
-    memory_limit: Option<ByteSize>,
+    #[arg(long, value_name = "SIZE", value_parser = crate::units::size)]
+    memory_limit: Option<u64>,
 }
 
 impl Hosted {
@@ -25,7 +24,7 @@ impl Hosted {
             // Hardware that is hosted twice has no more memory for that.
             let share =
                 device.memory()?.limit / named.iter().filter(|it| *it == device).count() as u64;
-            let limit = self.memory_limit.map_or(share, |limit| limit.as_u64());
+            let limit = self.memory_limit.unwrap_or(share);
             Ok(match device.to_string().strip_prefix("wgpu:") {
                 Some(_) if limit == device.memory()?.limit => device.clone(),
                 Some(index) => {

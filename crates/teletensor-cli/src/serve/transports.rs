@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use teletensor::{IrohIdentity, IrohRelays, IrohTransport, RemoteServer, TlsCertificate};
 
-use super::home;
+use crate::home;
 
 #[derive(clap::Args)]
 pub struct Transports {
@@ -56,11 +56,9 @@ impl Transports {
         if !self.iroh {
             return Ok((server, None));
         }
-        // Servers on one machine differ in their ports, whichever of them starts first.
-        let port = self.listen.rsplit(':').next().filter(|port| !["0", "3000"].contains(port));
         let (identity, lock) = match &self.identity {
             Some(path) => (IrohIdentity::load_or_create(path)?, None),
-            None => home::identity(name.or(port).map(String::from))?,
+            None => home::identity(name)?,
         };
         let mut iroh =
             IrohTransport::new(identity).with_relays(self.relays.clone().unwrap_or_default());
@@ -68,6 +66,11 @@ impl Transports {
             iroh = iroh.with_address(address);
         }
         Ok((server.with_iroh(if self.relay_only { iroh.relay_only() } else { iroh }), lock))
+    }
+
+    /// The port, if it tells this server from others on the machine, whichever of them starts first.
+    pub fn own_port(&self) -> Option<&str> {
+        self.listen.rsplit(':').next().filter(|port| !["0", "3000"].contains(port))
     }
 
     /// An address that does not resolve counts as loopback, since nothing will listen on it.

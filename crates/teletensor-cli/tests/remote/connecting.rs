@@ -92,29 +92,13 @@ fn a_full_server_and_a_missing_device_are_told_apart(transport: Transport) {
 
 fn a_signal_ends_the_server_cleanly_and_clients_learn_why(transport: Transport) {
     for signal in ["INT", "TERM"] {
-        let mut server = Server::start(transport, &[]);
+        let mut server = Server::start(transport, &["--drain", "0s"]);
         let x = Tensor::ones([2], DType::U8, &server.connect()).unwrap();
         server.signal(signal);
         assert!(server.wait().success());
         assert_eq!(x.to_vec::<u8>().unwrap_err().kind(), ErrorKind::EndedByOperator);
         assert_eq!(x.neg().unwrap_err().kind(), ErrorKind::EndedByOperator);
     }
-}
-
-#[test]
-fn after_a_restart_old_tensors_are_lost_and_a_new_connect_works() {
-    let old = Server::start(Transport::Ws, &[]);
-    let (address, x) = (
-        old.address().to_owned(),
-        Tensor::ones([2], DType::U8, &old.options().init().unwrap()).unwrap(),
-    );
-    drop(old);
-    let error = x.to_vec::<u8>().unwrap_err();
-    assert!(
-        error.kind() == ErrorKind::SessionLost && error.to_string().contains("session lost"),
-        "{error:?}"
-    );
-    assert_works(&Server::start(Transport::Ws, &["--listen", &address]).options().init().unwrap());
 }
 
 #[test]

@@ -111,7 +111,7 @@ fn a_server_joins_the_router_of_an_application_and_a_client_dials_from_its_endpo
 
 #[test]
 fn an_endpoint_on_a_current_thread_runtime_fails_a_blocking_call_and_serves_an_async_one() {
-    let server = Server::start(Transport::Iroh, &[]);
+    let server = Server::start(Transport::Iroh, &["--keep-alive", "1s", "--grace", "1s"]);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
         let host =

@@ -2,13 +2,19 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod access;
+mod admin;
 mod command;
+mod config;
 mod connecting;
 mod custom_ops;
+mod flaky;
 mod gpu;
 mod iroh_links;
+mod limits;
 mod moves;
+mod resuming;
 mod sessions;
+mod store;
 mod tls;
 mod training;
 mod unchecked_peer;

@@ -22,12 +22,12 @@ pub fn moves(device: &Device) -> [u64; 3] {
     [stats.moves_in_server, stats.moves_direct, stats.moves_through_client]
 }
 
-fn counting(len: usize, device: &Device) -> Tensor {
+pub fn counting(len: usize, device: &Device) -> Tensor {
     Tensor::arange(0, len, 1, DType::I32, device).unwrap()
 }
 
 /// Compares where the tensor is, so that its bytes stay off the client's link.
-fn is_counting(x: &Tensor) -> bool {
+pub fn is_counting(x: &Tensor) -> bool {
     x.eq(&counting(x.numel(), &x.device())).unwrap().all().unwrap().item().unwrap()
 }
 
@@ -157,7 +157,7 @@ fn a_capability_that_has_expired_opens_nothing_and_the_client_steps_in() {
 
 #[test]
 fn a_move_returns_at_once_and_fails_alone_if_its_source_dies() {
-    let [source, destination] = [(); 2].map(|()| Server::start(Transport::Ws, &[]));
+    let [source, destination] = [(); 2].map(|()| Server::start(Transport::Ws, &["--grace", "1s"]));
     let (x, to) = (counting(9, &source.connect()), destination.connect());
     source.signal("STOP");
     let moved = x.to_device(&to).unwrap();

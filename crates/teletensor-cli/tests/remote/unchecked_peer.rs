@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
+use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
@@ -14,7 +15,7 @@ use tensor_ir::{
     TensorStatus, Ticket, Window, infer,
 };
 use tensor_remote::protocol::{Head, Hello, Message, Purpose, Versions, WINDOW};
-use tensor_remote::{Address, RemoteChannel, Target};
+use tensor_remote::{Address, RemoteChannel, SessionOptions, Target};
 use tensor_router::RunnerChannel;
 use tensor_testkit::{Server, Transport, eventually};
 
@@ -46,7 +47,7 @@ impl Peer {
 
     fn on(server: &Server, device: usize) -> Self {
         let target = Target { address: server.spec.parse::<Address>().unwrap(), credential: None };
-        Self(RemoteChannel::new(target, device, Target::CONNECT_TIMEOUT))
+        Self(RemoteChannel::new(target, device, SessionOptions::default()))
     }
 
     fn ask(&self, query: Query) -> Result<Vec<u8>> {
@@ -357,7 +358,12 @@ fn any_bytes_at_any_stage_end_that_link_at_most() {
     let hello = Hello {
         credential: None,
         features: Vec::new(),
-        purpose: Purpose::Session { device: 0, window: WINDOW },
+        purpose: Purpose::Session {
+            device: 0,
+            window: WINDOW,
+            grace: Some(Duration::ZERO),
+            label: String::new(),
+        },
     };
     let hello = message(&hello.encode(Versions::OURS));
     for round in 0..600 {

@@ -105,7 +105,7 @@ fn gated() -> (Device, impl Sized) {
     (
         Device::from_backend(
             "gated",
-            Backend::new(info, MemoryBudget::new(0), move || Gated(permits.clone())),
+            Backend::new(info, MemoryBudget::new(0), move |_| Gated(permits.clone())),
         ),
         gate,
     )

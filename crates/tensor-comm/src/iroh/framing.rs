@@ -102,6 +102,10 @@ impl FrameSource for Source {
         }
     }
 
+    fn partial(&self) -> usize {
+        self.frame.len()
+    }
+
     fn trust(&mut self) {
         self.connection.set_receive_window(WINDOW.into());
     }

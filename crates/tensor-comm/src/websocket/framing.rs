@@ -144,6 +144,10 @@ impl<R: AsyncRead + Unpin> Source<R> {
 }
 
 impl<R: AsyncRead + Unpin + Send> FrameSource for Source<R> {
+    fn partial(&self) -> usize {
+        self.message.as_ref().map_or(0, Vec::len)
+    }
+
     fn poll_frame(
         &mut self,
         cx: &mut Context<'_>,

@@ -53,11 +53,19 @@ impl<S: ComputeServer> Runner<S> {
     ) -> Result<Live<S::Tensor>> {
         let mut live = self.create(dims, dtype, None)?;
         let total = live.meta.bytes();
+        // Chunks on their way count too. Where memory is short, one comes at a time.
+        let in_flight = |chunks: usize| {
+            let bytes = total.min((chunks * Request::CHUNK) as u64);
+            self.backend.budget().reserve(bytes).map(|counted| (chunks, counted))
+        };
+        let (ahead, _counted) = in_flight(Request::CHUNKS_AHEAD)
+            .or_else(|_| in_flight(1))
+            .map_err(|cause| cause.context("to_device"))?;
         // An empty tensor is asked for too, since it may be poisoned.
         let mut offsets = (0..total.max(1)).step_by(Request::CHUNK);
         let mut asked = VecDeque::new();
         while !stopped.load(Ordering::Relaxed) {
-            for offset in offsets.by_ref().take(Request::CHUNKS_AHEAD - asked.len()) {
+            for offset in offsets.by_ref().take(ahead - asked.len()) {
                 let len = (total - offset).min(Request::CHUNK as u64) as u32;
                 asked.push_back((offset, len, source.fetch(offset, len)));
             }

@@ -7,7 +7,7 @@ use tensor_remote::{Address, Target};
 
 use super::remote::blocking;
 use super::{Device, Devices};
-use crate::{ConnectError, Credential, ServerStatus};
+use crate::{Admin, ConnectError, Credential, ServerStatus};
 
 /// A server, and the credential for it. Making one opens nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -66,6 +66,11 @@ impl RemoteHost {
                 (1..labels.len()).map(|index| options.clone().device_index(index).unconnected());
             Ok(Devices([first].into_iter().chain(others).collect()))
         }
+    }
+
+    /// Manages the server's tokens and sessions, if this host's credential is an admin's.
+    pub fn admin(&self) -> Admin {
+        self.0.admin()
     }
 
     /// The server's sessions, memory and traffic. This opens no session.

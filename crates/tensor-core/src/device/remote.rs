@@ -5,10 +5,13 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensor_remote::{Address, RemoteChannel, Target};
+use tensor_remote::{Address, RemoteChannel, RemoteStore, SessionOptions};
 use tensor_router::{RunnerClient, platform};
 
-use crate::{ConnectError, Credential, Device, Error, LinkPath, RemoteHost, TokenFile};
+use crate::{
+    ConnectError, ConnectionWatch, Credential, Device, Error, LinkPath, Published, RemoteHost,
+    TokenFile,
+};
 
 /// The place of a device in its server's list.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -42,7 +45,7 @@ pub(crate) fn blocking<T>(
 pub struct RemoteOptions {
     host: RemoteHost,
     index: usize,
-    connect_timeout: Duration,
+    session: SessionOptions,
     timeout: Option<Duration>,
     new_session: bool,
 }
@@ -53,7 +56,7 @@ impl Device {
         RemoteOptions {
             host: host.clone(),
             index: 0,
-            connect_timeout: Target::CONNECT_TIMEOUT,
+            session: SessionOptions::default(),
             timeout: None,
             new_session: false,
         }
@@ -64,6 +67,16 @@ impl Device {
     /// The way to the device's server just now; none for a device in this process.
     pub fn link_path(&self) -> Result<Option<LinkPath>, Error> {
         self.0.channel_as::<RemoteChannel>().map_or(Ok(None), RemoteChannel::path)
+    }
+
+    /// Follows the state of the link to the device's server; none for a device in this process.
+    pub fn watch_connection(&self) -> Result<Option<ConnectionWatch>, Error> {
+        self.0.channel_as::<RemoteChannel>().map(RemoteChannel::watch).transpose()
+    }
+
+    /// The checkpoint that the device's server publishes to this token as `name`, if it does.
+    pub fn published(&self, name: &str) -> Result<Option<Published>, Error> {
+        RemoteStore::of(&self.0)?.map_or(Ok(None), |store| store.published(name))
     }
 }
 
@@ -94,9 +107,23 @@ impl RemoteOptions {
         self.new_session()
     }
 
+    /// Opens a session of its own, which outlives its link for `grace`, or for as long as the
+    /// server allows. The default is the server's, usually 60 seconds.
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.session.grace = Some(grace);
+        self.new_session()
+    }
+
+    /// Opens a session of its own, which the server's status shows under the first 64 characters
+    /// of `label`. The default is `TELETENSOR_LABEL`, or else the program's name.
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.session.label = Some(label.into());
+        self.new_session()
+    }
+
     /// How long the connect may take. The default is 10 seconds.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-        self.connect_timeout = timeout;
+        self.session.connect_timeout = timeout;
         self
     }
 
@@ -129,7 +156,7 @@ impl RemoteOptions {
     }
 
     pub(crate) fn unconnected(&self) -> Device {
-        let channel = RemoteChannel::new(self.host.0.clone(), self.index, self.connect_timeout);
+        let channel = RemoteChannel::new(self.host.0.clone(), self.index, self.session.clone());
         Device(if self.new_session {
             RunnerClient::with_timeout(channel, self.timeout)
         } else {

@@ -4,7 +4,7 @@ use tensor_ir::{Counters, Route};
 
 use crate::{Device, Result};
 
-/// A device's memory, in bytes.
+/// A device's memory, in bytes; or its token's or its session's quota, where less is left of that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Memory {
@@ -40,6 +40,8 @@ pub struct DeviceStats {
     pub bytes_sent: u64,
     /// Bytes that it has received from the server.
     pub bytes_received: u64,
+    /// Times that the session has gone on over a new link.
+    pub reconnects: u64,
     /// Tensors that [`to_device`](crate::Tensor::to_device) has brought to this server's device
     /// from a session on the same server.
     pub moves_in_server: u64,
@@ -69,6 +71,7 @@ impl Device {
             kernel_compilations: count(Counters::COMPILATIONS),
             bytes_sent: traffic.bytes_sent,
             bytes_received: traffic.bytes_received,
+            reconnects: traffic.reconnects,
             moves_in_server: traffic.moves[Route::InServer as usize],
             moves_direct: traffic.moves[Route::Direct as usize],
             moves_through_client: traffic.moves[Route::ThroughClient as usize],

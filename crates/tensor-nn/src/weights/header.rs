@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
-use tensor_core::{DType, Error, ErrorKind, Result};
+use tensor_core::{DType, Error, ErrorKind, Result, WeightData};
 
 use super::{DTYPES, file_error};
 
@@ -19,10 +20,9 @@ const HEADER_LIMIT: u64 = 100_000_000;
 #[derive(Clone, Debug)]
 pub struct StoredTensor {
     shape: Vec<usize>,
-    stored_as: Dtype,
-    pub(super) file: Arc<Path>,
-    pub(super) offset: u64,
     len: u64,
+    /// An error if Teletensor has no such dtype or shape.
+    data: Result<WeightData>,
 }
 
 impl StoredTensor {
@@ -33,19 +33,34 @@ impl StoredTensor {
 
     /// The type of its elements; an error if Teletensor has no such dtype.
     pub fn dtype(&self) -> Result<DType> {
-        let known = DTYPES.iter().find(|(_, stored)| *stored == self.stored_as);
-        known.map(|(dtype, _)| *dtype).ok_or_else(|| {
-            Error::new(
-                ErrorKind::Unsupported,
-                format!("its dtype, {:?}, is not supported", self.stored_as),
-            )
-        })
+        self.data().map(|data| data.dtype())
     }
 
     /// The bytes that it takes in its file.
     pub fn bytes(&self) -> u64 {
         self.len
     }
+
+    /// The tensor, for [`Tensor::from_weights`](tensor_core::Tensor::from_weights).
+    pub fn data(&self) -> Result<WeightData> {
+        self.data.clone()
+    }
+}
+
+impl From<WeightData> for StoredTensor {
+    fn from(data: WeightData) -> Self {
+        Self { shape: data.shape().into(), len: data.bytes(), data: Ok(data) }
+    }
+}
+
+fn dtype_of(stored: Dtype) -> Result<DType> {
+    let unsupported =
+        || Error::new(ErrorKind::Unsupported, format!("its dtype, {stored:?}, is not supported"));
+    DTYPES
+        .iter()
+        .find(|(_, known)| *known == stored)
+        .map(|(dtype, _)| *dtype)
+        .ok_or_else(unsupported)
 }
 
 /// What a file says of itself.
@@ -84,20 +99,20 @@ pub fn read(path: &Path) -> Result<(Vec<(String, StoredTensor)>, Notes)> {
         return Err(cut_short(needed));
     }
 
-    let file: Arc<Path> = path.into();
+    // The file stays open, so a server can ask for a block again though the file was replaced.
+    let file = Arc::new((Mutex::new(file), path.to_owned()));
     let stored = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
-        let (from, to) = info.data_offsets;
-        let (offset, len) = (start + from as u64, (to - from) as u64);
-        (
-            name,
-            StoredTensor {
-                shape: info.shape.clone(),
-                stored_as: info.dtype,
-                file: file.clone(),
-                offset,
-                len,
-            },
-        )
+        let ((from, to), file) = (info.data_offsets, file.clone());
+        let read_at = move |offset, bytes: &mut [u8]| {
+            let (mut open, path) = (file.0.lock(), file.1.display());
+            let read = open
+                .seek(SeekFrom::Start(start + from as u64 + offset))
+                .and_then(|_| open.read_exact(bytes));
+            read.map_err(|e| std::io::Error::new(e.kind(), format!("{path}: {e}")))
+        };
+        let data =
+            dtype_of(info.dtype).and_then(|dtype| WeightData::new(&info.shape, dtype, read_at));
+        (name, StoredTensor { shape: info.shape.clone(), len: (to - from) as u64, data })
     };
     Ok((
         metadata.tensors().into_iter().map(stored).collect(),

@@ -2,28 +2,26 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use tensor_core::{DType, Device, Error, Result, Tensor};
+use tensor_core::{DType, Device, Result, Tensor, WeightData};
 
 use super::{StoredTensor, file_error, header};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
-/// How many elements are converted at once, which bounds what a conversion adds on the device.
-const SLAB: usize = 1 << 20;
 
 /// The tensors of a safetensors file, or of a model folder, sharded or not.
 ///
 /// Opening reads the headers and checks that each file is whole. A load streams from the file to
-/// the device, so this process needs little memory however large the tensor is.
+/// the device, so this process needs little memory however large the tensor is. The first load on a
+/// server with a store offers it every tensor's hashes, and then only what it lacks is sent.
 pub struct WeightFiles {
     path: PathBuf,
     tensors: BTreeMap<String, StoredTensor>,
     notes: header::Notes,
     progress: Box<dyn Fn(u64) + Send + Sync>,
+    uses_store: bool,
 }
 
 impl WeightFiles {
@@ -45,7 +43,29 @@ impl WeightFiles {
             tensors.extend(stored);
             notes.extend(noted);
         }
-        Ok(Self { path: path.to_owned(), tensors, notes, progress: Box::new(drop) })
+        Ok(Self { tensors, notes, ..Self::from_weights(path, []) })
+    }
+
+    /// Tensors from elsewhere, such as a checkpoint that a server publishes. Errors call them `name`.
+    pub fn from_weights<'a>(
+        name: impl Into<PathBuf>,
+        tensors: impl IntoIterator<Item = (&'a str, &'a WeightData)>,
+    ) -> Self {
+        Self {
+            path: name.into(),
+            tensors: tensors
+                .into_iter()
+                .map(|(name, data)| (name.into(), data.clone().into()))
+                .collect(),
+            notes: header::Notes::new(),
+            progress: Box::new(drop),
+            uses_store: true,
+        }
+    }
+
+    /// Keeps these tensors out of a server's store, as suits those that are loaded only once.
+    pub fn without_store(self) -> Self {
+        Self { uses_store: false, ..self }
     }
 
     /// The names of the files that a `model.safetensors.index.json` lists.
@@ -67,7 +87,7 @@ impl WeightFiles {
         }
     }
 
-    /// Calls `progress` with the number of bytes each time that some are read.
+    /// Calls `progress` with the number of bytes each time that some are loaded.
     pub fn on_progress(mut self, progress: impl Fn(u64) + Send + Sync + 'static) -> Self {
         self.progress = Box::new(progress);
         self
@@ -109,68 +129,19 @@ impl WeightFiles {
         device: &Device,
     ) -> Result<Tensor> {
         let parts = names.iter().map(|name| self.get(name.as_ref())).collect::<Result<Vec<_>>>()?;
+        let load = || {
+            let parts = parts.iter().map(|part| part.data()).collect::<Result<Vec<_>>>()?;
+            let all = || self.tensors.values().flat_map(StoredTensor::data).collect();
+            Tensor::load_weights(
+                &parts,
+                dtype,
+                device,
+                self.uses_store.then_some(&all),
+                &*self.progress,
+            )
+        };
         let names: Vec<_> = names.iter().map(AsRef::as_ref).collect();
-        self.join(&parts, dtype, device)
-            .map_err(|e| e.context(format_args!("loading {}", names.join(", "))))
-    }
-
-    fn join(&self, parts: &[&StoredTensor], dtype: DType, device: &Device) -> Result<Tensor> {
-        let (first, rest) =
-            parts.split_first().ok_or_else(|| Error::invalid("no name is given"))?;
-        let mut shape = first.shape().to_vec();
-        for part in rest {
-            match (&mut shape[..], part.shape()) {
-                ([rows, tail @ ..], [more, other @ ..]) if tail == other => {
-                    *rows = rows.saturating_add(*more)
-                }
-                _ => {
-                    return Err(Error::invalid(format!(
-                        "{:?} and {:?} do not join",
-                        first.shape(),
-                        part.shape()
-                    )));
-                }
-            }
-        }
-        if parts.iter().all(|part| part.dtype() == Ok(dtype)) {
-            let chain = |all: Box<dyn Read>, part| {
-                Ok(Box::new(all.chain(self.reader(part)?)) as Box<dyn Read>)
-            };
-            let bytes: Result<_> =
-                parts.iter().copied().try_fold(Box::new(io::empty()) as Box<dyn Read>, chain);
-            return Tensor::from_reader(bytes?, shape, dtype, device);
-        }
-
-        let (mut flat, mut filled) = (Tensor::zeros(&shape, dtype, device)?.reshape(-1)?, 0);
-        for part in parts {
-            let (mut reader, stored, count) =
-                (self.reader(part)?, part.dtype()?, part.shape().iter().product::<usize>());
-            for start in (0..count).step_by(SLAB) {
-                let slab =
-                    Tensor::from_reader(&mut reader, [SLAB.min(count - start)], stored, device)?;
-                flat.slice_assign_([filled + start], &slab.to_dtype(dtype)?)?;
-            }
-            filled += count;
-        }
-        flat.reshape(shape)
-    }
-
-    fn reader(&self, tensor: &StoredTensor) -> Result<impl Read + use<'_>> {
-        let opened = File::open(&tensor.file)
-            .and_then(|mut file| file.seek(SeekFrom::Start(tensor.offset)).map(|_| file));
-        let bytes = opened.map_err(|e| file_error(&tensor.file, e))?.take(tensor.bytes());
-        Ok(Counted { bytes, progress: &*self.progress })
-    }
-}
-
-struct Counted<'a, R> {
-    bytes: R,
-    progress: &'a dyn Fn(u64),
-}
-
-impl<R: Read> Read for Counted<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.bytes.read(buffer).inspect(|count| (self.progress)(*count as u64))
+        load().map_err(|e| e.context(format_args!("loading {}", names.join(", "))))
     }
 }
 

@@ -14,12 +14,42 @@ use tensor_ir::{DeviceInfo, Error, ErrorKind, Request, Result, Source, TensorId}
 use tensor_router::platform::{self, BoxFuture};
 use tensor_router::{RunnerChannel, RunnerClient, Traffic, WeakClient};
 
-use super::detached;
 use super::session::Session;
+use super::{ConnectionWatch, detached};
 use crate::{ConnectError, Target};
 
 /// A connect, which gives the labels of the server's devices.
 type Connecting = Shared<BoxFuture<Result<Arc<[String]>, ConnectError>>>;
+
+/// How a session is opened.
+#[derive(Clone, Debug)]
+pub struct SessionOptions {
+    /// How long a connect may take.
+    pub connect_timeout: Duration,
+    /// How long the session should outlive its link, if not as long as the server says.
+    pub grace: Option<Duration>,
+    /// What the server's status calls it, if not `TELETENSOR_LABEL` or the program's name.
+    pub label: Option<String>,
+}
+
+impl Default for SessionOptions {
+    fn default() -> Self {
+        Self { connect_timeout: Target::CONNECT_TIMEOUT, grace: None, label: None }
+    }
+}
+
+impl SessionOptions {
+    /// The most characters of a label. The rest is cut.
+    pub const LABEL_LEN: usize = 64;
+
+    pub(super) fn label(&self) -> String {
+        let program =
+            || Some(std::env::current_exe().ok()?.file_stem()?.to_string_lossy().into_owned());
+        let label =
+            self.label.clone().or_else(|| std::env::var("TELETENSOR_LABEL").ok()).or_else(program);
+        label.unwrap_or_default().chars().take(Self::LABEL_LEN).collect()
+    }
+}
 
 /// A session on a device of a server. It connects when asked to, or else on first use.
 pub struct RemoteChannel(Arc<Inner>);
@@ -27,19 +57,19 @@ pub struct RemoteChannel(Arc<Inner>);
 struct Inner {
     target: Target,
     index: usize,
-    timeout: Duration,
+    options: SessionOptions,
     session: OnceLock<Arc<Session>>,
     /// Cleared when a connect fails, so that the next use tries again.
     connecting: Mutex<Option<Connecting>>,
 }
 
 impl RemoteChannel {
-    /// A channel to device `index` of `target`, whose connect may take `timeout`.
-    pub fn new(target: Target, index: usize, timeout: Duration) -> Self {
+    /// A channel to device `index` of `target`.
+    pub fn new(target: Target, index: usize, options: SessionOptions) -> Self {
         Self(Arc::new(Inner {
             target,
             index,
-            timeout,
+            options,
             session: OnceLock::new(),
             connecting: Mutex::new(None),
         }))
@@ -72,7 +102,7 @@ impl RemoteChannel {
         let start = || {
             let inner = self.0.clone();
             let open = detached(async move {
-                let opened = Session::open(&inner.target, inner.index, inner.timeout).await;
+                let opened = Session::open(&inner.target, inner.index, &inner.options).await;
                 let session = opened.inspect_err(|_| *inner.connecting.lock() = None)?;
                 Ok(inner.session.get_or_init(|| session).devices.clone())
             });
@@ -86,6 +116,11 @@ impl RemoteChannel {
         Ok(self.session()?.connection().path())
     }
 
+    /// Follows the state of the session's link.
+    pub fn watch(&self) -> Result<ConnectionWatch> {
+        Ok(self.session()?.state.watch())
+    }
+
     #[cold]
     fn connect_now(&self) -> Result<&Arc<Session>> {
         platform::block_on(self.connect(), None, "use devices_async or init_async")??;
@@ -94,7 +129,7 @@ impl RemoteChannel {
     }
 
     #[inline]
-    fn session(&self) -> Result<&Arc<Session>> {
+    pub(super) fn session(&self) -> Result<&Arc<Session>> {
         self.0.session.get().map_or_else(|| self.connect_now(), Ok)
     }
 }
@@ -125,6 +160,13 @@ impl RunnerChannel for RemoteChannel {
         }
     }
 
+    fn max_tensors(&self) -> u32 {
+        self.0
+            .session
+            .get()
+            .map_or(TensorId::LIMIT, |session| session.connection().terms.max_tensors)
+    }
+
     fn has_credit(&self) -> Result<bool> {
         let Some(session) = self.0.session.get() else { return Ok(false) };
         session.connection().has_room().map_err(|cause| session.explain(&cause))
@@ -142,6 +184,7 @@ impl RunnerChannel for RemoteChannel {
     fn traffic(&self) -> Traffic {
         let Some(session) = self.0.session.get() else { return Traffic::default() };
         Traffic {
+            reconnects: session.reconnects.load(Ordering::Relaxed),
             moves: session.moves.each_ref().map(|count| count.load(Ordering::Relaxed)),
             ..session.connection().traffic()
         }

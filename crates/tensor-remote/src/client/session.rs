@@ -8,12 +8,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tensor_ir::{Capability, DeviceInfo, Error, Reply, Request, Result, Source, printable};
-use tensor_router::platform;
+use tensor_router::platform::{self, Instant};
 
+use super::reconnect::Reconnector;
+use super::watch::Watched;
+use super::weights::Held;
+use super::{ConnectionState, SessionOptions};
 use crate::connection::Connection;
 use crate::exchange::{Exchange, no_such_transfer};
 use crate::protocol::{Message, Purpose, Verdict, WINDOW, violation};
-use crate::{Address, ConnectError, Target};
+use crate::{ConnectError, Target};
 
 /// The most devices that a client believes a server to have.
 const MAX_DEVICES: usize = 1024;
@@ -23,7 +27,11 @@ const MAX_FETCHES: usize = 16 * Request::CHUNKS_AHEAD;
 
 pub struct Session {
     pub exchange: Arc<Exchange>,
-    pub address: Address,
+    pub target: Target,
+    pub(super) state: Arc<Watched>,
+    pub reconnects: AtomicU64,
+    /// What the server's store holds, if it has one. A load keeps this locked.
+    pub(super) store: Option<Mutex<Held>>,
     pub info: DeviceInfo,
     /// The number by which the server knows itself.
     pub server: u128,
@@ -49,20 +57,29 @@ impl Session {
     pub async fn open(
         target: &Target,
         index: usize,
-        timeout: Duration,
+        options: &SessionOptions,
     ) -> Result<Arc<Self>, ConnectError> {
-        let purpose = Purpose::Session { device: index as u64, window: WINDOW };
-        let (link, Verdict::Welcome { window, server, devices, info, .. }) =
-            target.greet(purpose, timeout).await?
+        let SessionOptions { connect_timeout, grace, .. } = *options;
+        let purpose = Purpose::Session {
+            device: index as u64,
+            window: WINDOW,
+            grace,
+            label: options.label(),
+        };
+        let (link, Verdict::Welcome { features, terms, key, server, devices, info, .. }) =
+            target.greet(purpose, connect_timeout).await?
         else {
             return Err(target.stranger());
         };
-        if index >= devices.len() || devices.len() > MAX_DEVICES {
+        if index >= devices.len() || devices.len() > MAX_DEVICES || !terms.are_valid() {
             return Err(target.stranger());
         }
         let session = Arc::new(Self {
-            exchange: Exchange::new(link.sink, window),
-            address: target.address.clone(),
+            exchange: Exchange::new(Connection::new(link.sink, terms, [WINDOW, terms.window])),
+            target: target.clone(),
+            state: Watched::new(),
+            reconnects: AtomicU64::new(0),
+            store: features.iter().any(|name| name == Verdict::STORE).then(Mutex::default),
             info,
             server,
             devices: devices.iter().map(|label| printable(label)).collect(),
@@ -72,16 +89,9 @@ impl Session {
             goodbye: Mutex::default(),
         });
 
-        let (shared, mut source) = (session.clone(), link.source);
-        platform::spawn(async move {
-            let connection = shared.connection();
-            let cause = connection
-                .run(&mut *source, |message, payload| shared.receive(message, payload))
-                .await;
-            shared.fail(&shared.explain(&cause));
-            connection.linger(&mut *source).await;
-        })
-        .map_err(ConnectError::invalid)?;
+        let (shared, reconnector) = (session.clone(), Reconnector::new(key, connect_timeout));
+        platform::spawn(async move { reconnector.run(&shared, link.source).await })
+            .map_err(ConnectError::invalid)?;
         Ok(session)
     }
 
@@ -96,7 +106,8 @@ impl Session {
 
     /// The cause of the session's end, with the server that it was on.
     pub fn explain(&self, cause: &Error) -> Error {
-        Error::new(cause.kind(), format_args!("{}: {cause}{}", self.address, self.address.hint))
+        let address = &self.target.address;
+        Error::new(cause.kind(), format_args!("{address}: {cause}{}", address.hint))
     }
 
     pub fn submit(self: &Arc<Self>, request: Request) {
@@ -113,21 +124,31 @@ impl Session {
                 (Message::Write { id, offset, len: length(&data) }, data)
             }
             Request::Query { query, reply } => {
-                let Some(request) = self.await_answer(reply) else { return };
-                (Message::Query { request, query }, Bytes::new())
+                return self.ask(reply, |request| Message::Query { request, query });
             }
             Request::Import { id, dims, dtype, source, routes, reply } => {
                 // Bytes that no server holds can only come from here.
                 let through_client = routes.through_client || source.ticket().is_none();
                 let (ticket, offered, reply) = self.offer(source, routes, reply);
-                let Some(request) = self.await_answer(reply) else { return };
-                (
-                    Message::Import { request, id, dims, dtype, ticket, offered, through_client },
-                    Bytes::new(),
-                )
+                return self.ask(reply, |request| Message::Import {
+                    request,
+                    id,
+                    dims,
+                    dtype,
+                    ticket,
+                    offered,
+                    through_client,
+                });
             }
         };
         self.connection().queue(message, payload);
+    }
+
+    /// Queues the message that `question` makes of the number under which `reply` awaits its answer.
+    pub(super) fn ask(&self, reply: Box<dyn Reply>, question: impl FnOnce(u64) -> Message) {
+        if let Some(request) = self.await_answer(reply) {
+            self.connection().queue(question(request), Bytes::new());
+        }
     }
 
     /// The number under which `reply` now waits; none if the session has ended, and it was told.
@@ -144,7 +165,7 @@ impl Session {
         None
     }
 
-    fn receive(&self, message: Message, payload: Bytes) -> Result<()> {
+    pub(super) fn receive(&self, message: Message, payload: Bytes) -> Result<()> {
         let cost = message.cost();
         match message {
             Message::Data { request, .. } => {
@@ -156,6 +177,10 @@ impl Session {
                 }
             }
             Message::Done { request, answer } => self.take(request)?.finish(answer),
+            Message::Draining { millis } => {
+                let deadline = Instant::now() + Duration::from_millis(millis.min(u32::MAX.into()));
+                self.state.set(ConnectionState::Draining { deadline });
+            }
             message => self.exchange.receive(
                 message,
                 payload,
@@ -183,7 +208,9 @@ impl Session {
         reply.ok_or_else(|| violation("it answered what was not asked"))
     }
 
-    fn fail(&self, cause: &Error) {
+    pub(super) fn fail(&self, cause: &Error) {
+        let cause = self.explain(cause);
+        self.state.set(ConnectionState::Ended(cause.clone()));
         let queries = std::mem::replace(&mut *self.queries.lock(), Err(cause.clone()));
         for reply in queries.into_iter().flat_map(|queries| queries.unanswered.into_values()) {
             reply.finish(Err(cause.clone()));

@@ -29,7 +29,7 @@ impl Target {
         let target = self.clone();
         detached(async move {
             match target.greet(Purpose::Status, Self::CONNECT_TIMEOUT).await? {
-                (_, Verdict::Status { json }) => {
+                (_, Verdict::Report { json }) => {
                     ServerStatus::from_json(&json).map_err(|_| target.stranger())
                 }
                 _ => Err(target.stranger()),
@@ -39,6 +39,21 @@ impl Target {
 
     /// Opens a link and shakes hands. A refusal is an error.
     pub(crate) async fn greet(
+        &self,
+        purpose: Purpose,
+        timeout: Duration,
+    ) -> Result<(Link, Verdict), ConnectError> {
+        let index = if let Purpose::Session { device, .. } = purpose { device as usize } else { 0 };
+        match self.shake_hands(purpose, timeout).await? {
+            (_, Verdict::Refused { refusal }) => {
+                Err(ConnectError::from_refusal(&self.address.to_string(), index, refusal))
+            }
+            agreed => Ok(agreed),
+        }
+    }
+
+    /// Opens a link, and gives the server's verdict, whatever that is.
+    pub(crate) async fn shake_hands(
         &self,
         purpose: Purpose,
         timeout: Duration,
@@ -54,7 +69,6 @@ impl Target {
                 Credential::MAX_LEN
             )));
         }
-        let index = if let Purpose::Session { device, .. } = purpose { device as usize } else { 0 };
         let rule = if let Purpose::Transfers { .. } = purpose {
             DialRule::ForClient
         } else {
@@ -66,13 +80,8 @@ impl Target {
                 connector.connect(rule).await.map_err(|e| ConnectError::from_link(host, e))?;
             let broken = |cause| ConnectError::unreachable(host, cause);
             link.send(hello.encode(Versions::OURS)).await.map_err(broken)?;
-            match Verdict::decode(&link.receive(VERDICT_LIMIT).await.map_err(broken)?) {
-                Some(Verdict::Refused { refusal }) => {
-                    Err(ConnectError::from_refusal(host, index, refusal))
-                }
-                Some(verdict) => Ok((link, verdict)),
-                None => Err(self.stranger()),
-            }
+            let verdict = Verdict::decode(&link.receive(VERDICT_LIMIT).await.map_err(broken)?);
+            Ok((link, verdict.ok_or_else(|| self.stranger())?))
         };
         let late = || ConnectError::TimedOut {
             host: host.clone(),

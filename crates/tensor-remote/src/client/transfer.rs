@@ -31,7 +31,7 @@ impl Source for Exported {
     }
 
     fn ticket(&self) -> Option<Ticket> {
-        let address = self.session.address.to_string();
+        let address = self.session.target.address.to_string();
         let ticket = Ticket { address, server: self.session.server, capability: self.capability };
         Some(ticket).filter(|ticket| ticket.address.len() <= crate::address::MAX_LEN)
     }

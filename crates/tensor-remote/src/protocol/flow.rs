@@ -1,64 +1,94 @@
-//! One side's state in a session: sequence numbers, acknowledgements, credit and signs of life.
+//! One side's state in a session: sequence numbers, resending, credit and signs of life.
 
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use tensor_ir::{Error, ErrorKind, Result};
+use tensor_ir::{Error, Result};
 
-use super::{Frame, Head, Message, violation};
+use super::{Head, Message, violation};
 
-/// The unconsumed cost that each side takes. Over a round trip of 50 ms it carries 640 MiB/s.
-pub const WINDOW: u64 = 32 << 20;
-/// The smallest window that a peer may offer: several of the largest message.
-const LEAST_WINDOW: u64 = 4 << 20;
 /// How many ticks a peer may stay silent.
-const SILENT_TICKS: u32 = 6;
+const SILENT_TICKS: u32 = 4;
+/// Raw bytes are kept until they are acknowledged, and may hold a whole tensor in memory meanwhile.
+/// So this many are acknowledged at once, and fewer are kept as a copy.
+const ACK_BYTES: usize = 64 << 10;
+
+/// A coded [`Head`] with the raw bytes that follow it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Frame {
+    /// The coded part.
+    pub head: Bytes,
+    /// Empty unless the message has a `len`.
+    pub payload: Bytes,
+}
+
+impl Frame {
+    /// The frames that this makes on a link that cuts raw bytes at `frame_limit`.
+    pub fn pieces(self, frame_limit: usize) -> impl Iterator<Item = Bytes> {
+        let Self { head, mut payload } = self;
+        let cut =
+            move || (!payload.is_empty()).then(|| payload.split_to(payload.len().min(frame_limit)));
+        [head].into_iter().chain(std::iter::from_fn(cut))
+    }
+}
 
 /// One side of a session. Its owner moves the frames and tells it when time passes.
 #[derive(Debug, Default)]
 pub struct Flow {
     queue: VecDeque<(Message, Bytes, u64)>,
     queued_cost: u64,
-    transfers: VecDeque<(Message, Bytes)>,
+    /// The messages that take no credit, and so never wait.
+    free: VecDeque<(Message, Bytes)>,
     close: Option<Message>,
     ack_due: bool,
 
+    /// What was sent and is not acknowledged, with its cost. Credit bounds it.
+    kept: VecDeque<(Frame, u64)>,
+    /// How many of those cost nothing.
+    kept_free: usize,
+    /// How many, at their end, this link has yet to carry.
+    resend: usize,
     sent: u64,
     sent_cost: u64,
-    peer_ack: u64,
+    acked: u64,
+    acked_cost: u64,
     peer_consumed: u64,
     peer_window: u64,
 
+    window: u64,
     received: u64,
     received_cost: u64,
+    bytes_unacked: usize,
     consumed: u64,
     consumed_told: u64,
 
-    spoke: bool,
     silent_ticks: u32,
 }
 
 impl Flow {
-    /// The state at the start of a session with a peer that offered `peer_window`.
-    pub fn new(peer_window: u64) -> Self {
-        Self { peer_window: peer_window.clamp(LEAST_WINDOW, 4 * WINDOW), ..Self::default() }
+    /// The state at the start of a session in which this side takes `window` of unconsumed cost,
+    /// and the peer `peer_window`.
+    pub fn new(window: u64, peer_window: u64) -> Self {
+        Self { window, peer_window, ..Self::default() }
     }
 
     /// Queues a message, which leaves when there is credit for it.
     pub fn send(&mut self, message: Message, payload: Bytes) {
-        if message.is_transfer() {
-            return self.transfers.push_back((message, payload));
+        let is_small = (1..ACK_BYTES).contains(&payload.len());
+        let payload = if is_small { Bytes::copy_from_slice(&payload) } else { payload };
+        match message.cost() {
+            0 => self.free.push_back((message, payload)),
+            cost => {
+                self.queued_cost += cost;
+                self.queue.push_back((message, payload, cost));
+            }
         }
-        let cost = message.cost();
-        self.queued_cost += cost;
-        self.queue.push_back((message, payload, cost));
     }
 
-    /// Drops what is queued, and makes `Close` the next frame.
+    /// Drops what is queued or kept, and makes `Close` the next frame.
     pub fn close(&mut self, cause: Error) {
-        self.queue.clear();
-        self.transfers.clear();
-        self.queued_cost = 0;
+        (self.queue, self.free, self.kept) = Default::default();
+        (self.queued_cost, self.kept_free, self.resend) = (0, 0, 0);
         self.close = Some(Message::Close { cause });
     }
 
@@ -67,38 +97,62 @@ impl Flow {
         self.queued_cost
     }
 
-    /// How many messages of transfers have not left yet.
-    pub fn transfer_backlog(&self) -> usize {
-        self.transfers.len()
+    /// How many messages that take no credit are not acknowledged yet.
+    pub fn free_backlog(&self) -> usize {
+        self.free.len() + self.kept_free
+    }
+
+    /// The last sequence number that has arrived.
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    /// Goes on over a new link, to a peer whose [`received`](Self::received) is `peer_received`.
+    /// Neither side may have taken a frame from the old link since it gave that number.
+    pub fn resume(&mut self, peer_received: u64) -> Result<()> {
+        self.acknowledge(peer_received)?;
+        if peer_received != self.acked {
+            return Err(violation("it lacks a message that it has acknowledged"));
+        }
+        (self.resend, self.ack_due, self.silent_ticks) = (self.kept.len(), true, 0);
+        Ok(())
     }
 
     /// The next frame to put on the link.
     pub fn next_frame(&mut self) -> Option<Frame> {
         let credit = self.peer_window - (self.sent_cost - self.peer_consumed);
-        let (sequence, message, payload) = if let Some(close) = self.close.take() {
-            (0, close, Bytes::new())
-        } else if let Some((message, payload)) = self.transfers.pop_front() {
-            self.sent += 1;
-            (self.sent, message, payload)
-        } else if self.queue.front().is_some_and(|(_, _, cost)| *cost <= credit) {
-            let (message, payload, cost) = self.queue.pop_front()?;
-            self.queued_cost -= cost;
-            self.sent_cost += cost;
-            self.sent += 1;
-            (self.sent, message, payload)
-        } else if self.ack_due {
-            (0, Message::Ack, Bytes::new())
+        let (message, payload, cost) = if let Some(close) = self.close.take() {
+            return Some(self.frame(0, close, Bytes::new()));
+        } else if self.resend > 0 && !self.ack_due {
+            // It goes as it went, with the numbers of that time.
+            self.resend -= 1;
+            return Some(self.kept[self.kept.len() - self.resend - 1].0.clone());
+        } else if self.resend == 0
+            && let Some((message, payload)) = self.free.pop_front()
+        {
+            (message, payload, 0)
+        } else if self.resend == 0 && self.queue.front().is_some_and(|(_, _, cost)| *cost <= credit)
+        {
+            self.queue.pop_front()?
         } else {
-            return None;
+            return self.ack_due.then(|| self.frame(0, Message::Ack, Bytes::new()));
         };
-        (self.ack_due, self.spoke, self.consumed_told) = (false, true, self.consumed);
-        Some(Frame {
-            head: Head { sequence, ack: self.received, consumed: self.consumed, message },
-            payload,
-        })
+        self.queued_cost -= cost;
+        self.sent_cost += cost;
+        self.sent += 1;
+        self.kept_free += usize::from(cost == 0);
+        let frame = self.frame(self.sent, message, payload);
+        self.kept.push_back((frame.clone(), cost));
+        Some(frame)
     }
 
-    /// Takes in a head from the peer. An error ends the session.
+    fn frame(&mut self, sequence: u64, message: Message, payload: Bytes) -> Frame {
+        (self.ack_due, self.bytes_unacked, self.consumed_told) = (false, 0, self.consumed);
+        let head = Head { sequence, ack: self.received, consumed: self.consumed, message };
+        Frame { head: head.encode(), payload }
+    }
+
+    /// Takes in a whole message from the peer. An error ends the session.
     pub fn receive(&mut self, head: &Head) -> Result<()> {
         let expected = if head.message.is_control() { 0 } else { self.received + 1 };
         if head.sequence != expected {
@@ -107,17 +161,36 @@ impl Flow {
                 head.sequence
             )));
         }
-        if !(self.peer_ack..=self.sent).contains(&head.ack)
-            || !(self.peer_consumed..=self.sent_cost).contains(&head.consumed)
+        self.acknowledge(head.ack)?;
+        if head.consumed > self.acked_cost && !self.kept.is_empty()
+            || head.consumed > self.sent_cost
         {
-            return Err(violation("it acknowledged what was not sent"));
+            return Err(violation("it consumed what it has not acknowledged"));
         }
         self.received_cost += head.message.cost();
-        if self.received_cost - self.consumed > WINDOW {
+        if self.received_cost - self.consumed > self.window {
             return Err(violation("it sent more than its credit"));
         }
         self.received = self.received.max(expected);
-        (self.peer_ack, self.peer_consumed, self.silent_ticks) = (head.ack, head.consumed, 0);
+        self.peer_consumed = self.peer_consumed.max(head.consumed);
+        self.bytes_unacked += head.message.payload_len();
+        self.ack_due |= self.bytes_unacked >= ACK_BYTES;
+        self.hear();
+        Ok(())
+    }
+
+    fn acknowledge(&mut self, ack: u64) -> Result<()> {
+        if ack > self.sent {
+            return Err(violation("it acknowledged what was not sent"));
+        }
+        while self.acked < ack {
+            self.acked += 1;
+            if let Some((_, cost)) = self.kept.pop_front() {
+                self.acked_cost += cost;
+                self.kept_free -= usize::from(cost == 0);
+            }
+        }
+        self.resend = self.resend.min(self.kept.len());
         Ok(())
     }
 
@@ -125,27 +198,27 @@ impl Flow {
     /// now enough for a frame of its own.
     pub fn consume(&mut self, cost: u64) -> bool {
         self.consumed = (self.consumed + cost).min(self.received_cost);
-        self.ack_due |= self.consumed - self.consumed_told >= LEAST_WINDOW / 2;
+        self.ack_due |= self.consumed - self.consumed_told >= self.window / 16;
         self.ack_due
     }
 
-    /// Says that a few seconds have passed. An error means that the peer is gone.
-    pub fn tick(&mut self) -> Result<()> {
-        self.ack_due |= !std::mem::take(&mut self.spoke);
+    /// Says that bytes have come from the peer.
+    pub fn hear(&mut self) {
+        self.silent_ticks = 0;
+    }
+
+    /// Says that the keep-alive period has passed. Returns whether the link still counts as alive.
+    pub fn tick(&mut self) -> bool {
+        self.ack_due = true;
         self.silent_ticks += 1;
-        if self.silent_ticks > SILENT_TICKS {
-            return Err(Error::new(
-                ErrorKind::SessionLost,
-                "session lost: the link has gone silent",
-            ));
-        }
-        Ok(())
+        self.silent_ticks <= SILENT_TICKS
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::WINDOW;
 
     fn chunk() -> Message {
         Message::Data { request: 0, len: 1 << 20 }
@@ -154,15 +227,16 @@ mod tests {
     /// Moves every frame that may leave, and counts them.
     fn carry(from: &mut Flow, to: &mut Flow) -> usize {
         std::iter::from_fn(|| from.next_frame())
-            .map(|frame| to.receive(&frame.head).unwrap())
+            .map(|frame| to.receive(&Head::decode(&frame.head).unwrap()).unwrap())
             .count()
     }
 
     #[test]
     fn a_sender_stops_at_the_window_and_goes_on_with_credit() {
-        let (mut a, mut b) = (Flow::new(WINDOW), Flow::new(WINDOW));
+        let (mut a, mut b) = (Flow::new(WINDOW, WINDOW), Flow::new(WINDOW, WINDOW));
         (0..40).for_each(|_| a.send(chunk(), Bytes::new()));
         assert_eq!(carry(&mut a, &mut b), 31);
+        assert_eq!(carry(&mut b, &mut a), 1);
         assert!(!b.consume(chunk().cost()));
         assert!(b.consume(4 * chunk().cost()));
         assert_eq!(carry(&mut b, &mut a), 1);
@@ -172,20 +246,20 @@ mod tests {
 
     #[test]
     fn signs_of_life_pass_a_queue_that_has_no_credit() {
-        let (mut a, mut b) = (Flow::new(WINDOW), Flow::new(WINDOW));
+        let (mut a, mut b) = (Flow::new(WINDOW, WINDOW), Flow::new(WINDOW, WINDOW));
         (0..40).for_each(|_| a.send(chunk(), Bytes::new()));
         for _ in 0..100 {
             carry(&mut a, &mut b);
             carry(&mut b, &mut a);
-            a.tick().and(b.tick()).unwrap();
+            assert!(a.tick() && b.tick());
         }
         assert!(a.backlog() > 0);
-        assert!((0..=SILENT_TICKS).try_for_each(|_| a.tick()).is_err());
+        assert!(!(0..=SILENT_TICKS).all(|_| a.tick()));
     }
 
     #[test]
     fn a_transfer_passes_a_queue_that_has_no_credit() {
-        let (mut a, mut b) = (Flow::new(WINDOW), Flow::new(WINDOW));
+        let (mut a, mut b) = (Flow::new(WINDOW, WINDOW), Flow::new(WINDOW, WINDOW));
         (0..40).for_each(|_| a.send(chunk(), Bytes::new()));
         carry(&mut a, &mut b);
         (0..50).for_each(|fetch| a.send(Message::Chunk { fetch, len: 1 << 20 }, Bytes::new()));
@@ -193,11 +267,22 @@ mod tests {
     }
 
     #[test]
+    fn a_peer_gets_no_credit_back_without_acknowledging_so_what_is_kept_stays_bounded() {
+        let mut flow = Flow::new(WINDOW, WINDOW);
+        flow.send(chunk(), Bytes::new());
+        flow.next_frame().unwrap();
+        let head = |ack| Head { sequence: 0, ack, consumed: chunk().cost(), message: Message::Ack };
+        assert!(flow.receive(&head(0)).is_err());
+        assert!(flow.receive(&head(1)).is_ok() && flow.kept.is_empty());
+        assert!(flow.resume(0).is_err() && flow.resume(2).is_err());
+    }
+
+    #[test]
     fn a_gap_a_false_acknowledgement_and_an_overrun_end_the_session() {
         let head = |sequence, ack| Head { sequence, ack, consumed: 0, message: chunk() };
-        assert!(Flow::new(WINDOW).receive(&head(2, 0)).is_err());
-        assert!(Flow::new(WINDOW).receive(&head(1, 1)).is_err());
-        let mut flow = Flow::new(WINDOW);
+        assert!(Flow::new(WINDOW, WINDOW).receive(&head(2, 0)).is_err());
+        assert!(Flow::new(WINDOW, WINDOW).receive(&head(1, 1)).is_err());
+        let mut flow = Flow::new(WINDOW, WINDOW);
         assert_eq!((1..=32).position(|n| flow.receive(&head(n, 0)).is_err()), Some(31));
     }
 }

@@ -3,12 +3,13 @@
 //! Bytes after the known fields are ignored, so a later release can add fields at the end.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tensor_ir::{Capability, DeviceInfo, wire_enum};
+use tensor_ir::{Capability, DeviceInfo, Error, Request, TensorId, wire_enum};
 
-use super::encode;
+use super::{HEAD_LIMIT, encode};
 use crate::Credential;
 
 const MAGIC: &[u8] = b"TLTN";
@@ -16,6 +17,54 @@ const MAGIC: &[u8] = b"TLTN";
 pub const HELLO_LIMIT: usize = 4 << 10;
 /// The most bytes of a [`Verdict`].
 pub const VERDICT_LIMIT: usize = 4 << 20;
+
+/// The unconsumed cost that a side takes by default. Over a round trip of 50 ms it carries 640 MiB/s.
+pub const WINDOW: u64 = 32 << 20;
+/// The windows that a side may offer. The smallest holds several of the largest message.
+pub const WINDOWS: RangeInclusive<u64> = 4 << 20..=1 << 30;
+
+/// What a server sets for a session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    /// The unconsumed cost that the server takes.
+    pub window: u64,
+    /// The most bytes of a frame, in either direction.
+    pub frame_limit: u32,
+    /// The most tensors that the session may hold.
+    pub max_tensors: u32,
+    /// How often each side sends a sign of life.
+    pub keep_alive: Duration,
+    /// How long the session outlives its link.
+    pub grace: Duration,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self {
+            window: WINDOW,
+            frame_limit: Request::CHUNK as u32,
+            max_tensors: TensorId::LIMIT,
+            keep_alive: Duration::from_secs(5),
+            grace: Duration::ZERO,
+        }
+    }
+}
+
+impl Terms {
+    /// The limits that a side may set on frames. No head is longer than the least.
+    pub const FRAME_LIMITS: RangeInclusive<u64> = HEAD_LIMIT as u64..=Request::CHUNK as u64;
+    /// The keep-alive periods that a server may set.
+    pub const KEEP_ALIVES: RangeInclusive<Duration> =
+        Duration::from_millis(10)..=Duration::from_secs(3600);
+
+    /// Whether a session can run on these.
+    pub fn are_valid(&self) -> bool {
+        WINDOWS.contains(&self.window)
+            && Self::FRAME_LIMITS.contains(&self.frame_limit.into())
+            && Self::KEEP_ALIVES.contains(&self.keep_alive)
+            && self.max_tensors <= TensorId::LIMIT
+    }
+}
 
 /// The protocol versions that one side speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,13 +105,34 @@ wire_enum! {
     /// What a link is for.
     #[derive(Clone, Debug, PartialEq)]
     pub enum Purpose {
-        /// A session on `device`, in which the client takes `window` of unconsumed cost.
-        Session { device: u64, window: u64 } = 0,
-        /// One [`Verdict::Status`].
+        /// A session on `device`, in which the client takes `window` of unconsumed cost. It may ask
+        /// for a `grace` period, and `label` is what the status calls it.
+        Session { device: u64, window: u64, grace: Option<Duration>, label: String } = 0,
+        /// One [`Verdict::Report`] of a [`ServerStatus`](crate::ServerStatus).
         Status = 1,
         /// Fetching for transfers, by another server. It shows the `capability` of one, and says
         /// which `server` it expects here.
         Transfers { server: u128, capability: Capability } = 2,
+        /// Going on with the session of this `key`, in which the client has `received` so many
+        /// messages. Each `attempt` has a higher number, so one that comes late displaces no link.
+        Resume { key: Capability, attempt: u64, received: u64 } = 3,
+        /// One `command` of an admin, and its [`Verdict::Report`].
+        Admin { command: Command } = 4,
+    }
+}
+
+wire_enum! {
+    /// What only an admin may do.
+    #[derive(Clone, Debug, PartialEq)]
+    pub enum Command {
+        /// Makes a token, which the report gives.
+        AddToken { name: String, admin: bool, devices: Option<Vec<usize>> } = 0,
+        /// The report is a list of [`TokenInfo`](crate::TokenInfo).
+        ListTokens = 1,
+        /// Ends a token, and its sessions; the report is their number.
+        RevokeToken { name: String } = 2,
+        /// Ends a session.
+        Kill { session: u64 } = 3,
     }
 }
 
@@ -73,12 +143,15 @@ wire_enum! {
         /// The link ends here.
         Refused { refusal: Refusal } = 0,
         /// The session is open. `server` is a random number by which this run of the server knows
-        /// itself, and `devices` are what its own machine calls its devices.
-        Welcome { version: u16, features: Vec<String>, window: u64, server: u128, devices: Vec<String>, info: DeviceInfo } = 1,
-        /// A [`ServerStatus`](crate::ServerStatus) as JSON, to which fields can be added.
-        Status { json: String } = 2,
+        /// itself, `devices` are what its own machine calls its devices, and `key` is the secret that
+        /// resumes the session.
+        Welcome { version: u16, features: Vec<String>, terms: Terms, key: Capability, server: u128, devices: Vec<String>, info: DeviceInfo } = 1,
+        /// An answer as JSON, to which fields can be added.
+        Report { json: String } = 2,
         /// The link is open for fetches.
-        Transfers { version: u16 } = 3,
+        Transfers { version: u16, terms: Terms } = 3,
+        /// The session goes on. The server has `received` so many messages.
+        Resumed { received: u64 } = 4,
     }
 }
 
@@ -96,6 +169,8 @@ wire_enum! {
         Full = 3,
         /// The credential, or the capability, is not good for this.
         Unauthorized = 4,
+        /// The session is over, or the command has failed.
+        Failed { cause: Error } = 5,
     }
 }
 
@@ -119,6 +194,9 @@ impl Hello {
 }
 
 impl Verdict {
+    /// The feature of a server that has a weight store.
+    pub const STORE: &str = "store";
+
     /// The frame.
     pub fn encode(&self) -> Bytes {
         encode(MAGIC.to_vec(), self)

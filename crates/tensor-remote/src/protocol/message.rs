@@ -13,7 +13,7 @@ use super::{encode, violation};
 pub const HEAD_LIMIT: usize = 256 << 10;
 
 wire_enum! {
-    /// What one side tells the other. One with a `len` is followed by a frame of that many raw bytes.
+    /// What one side tells the other. One with a `len` is followed by that many raw bytes.
     #[derive(Clone, Debug, PartialEq)]
     pub enum Message {
         /// Nothing but the head's numbers, and a sign of life.
@@ -47,18 +47,54 @@ Import { request: u64, id: TensorId, dims: Dims, dtype: DType, ticket: Option<Ti
         Chunk { fetch: u64, len: u32 } = 13,
         /// Why a `Fetch` gets none.
         NoChunk { fetch: u64, cause: Error } = 14,
+        /// The server is shutting down, and will end the session in `millis`.
+        Draining { millis: u64 } = 15,
+        /// Asks which `blocks` the store holds. The `Data` has a byte for each, 1 if it does.
+        Offer { request: u64, blocks: Vec<Block> } = 16,
+        /// Starts a weight whose blocks have this `digest`. Those that the server then lacks it takes
+        /// from the checkpoint `published`, or fetches from what the client has `offered`.
+        Load { dims: Dims, dtype: DType, digest: [u8; 32], offered: Option<Capability>, published: Option<String> } = 17,
+        /// The weight's next `block`, of `dtype`. Its bytes follow, unless `len` is 0.
+        Block { block: Block, dtype: DType, len: u32 } = 18,
+        /// Makes the weight tensor `id`, and ends with a `Done`.
+        Loaded { request: u64, id: TensorId } = 19,
+        /// Asks for a `block` of the checkpoint that is published as `name`, or for its catalogue.
+        /// If there is no such checkpoint, no `Data` comes.
+        Published { request: u64, name: String, block: Option<Block> } = 20,
+    }
+}
+
+/// Up to [`Request::CHUNK`] bytes of a weight, by their BLAKE3 hash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Block {
+    /// The hash.
+    pub hash: [u8; 32],
+    /// How many bytes it has.
+    pub len: u32,
+}
+
+impl Block {
+    /// The block that is `bytes`.
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { hash: blake3::hash(bytes).into(), len: bytes.len() as u32 }
+    }
+
+    /// Adds this block, of `dtype`, to a weight's digest.
+    pub fn add_to(&self, digest: &mut blake3::Hasher, dtype: DType) {
+        digest.update(&encode(Vec::new(), &(self, dtype)));
     }
 }
 
 impl Message {
-    /// The length of the raw frame that follows, if one does.
-    pub fn payload_len(&self) -> Option<usize> {
+    /// How many raw bytes follow.
+    pub fn payload_len(&self) -> usize {
         match self {
             Self::Create { len, .. }
             | Self::Write { len, .. }
             | Self::Data { len, .. }
-            | Self::Chunk { len, .. } => Some(*len as usize),
-            _ => None,
+            | Self::Block { len, .. }
+            | Self::Chunk { len, .. } => *len as usize,
+            _ => 0,
         }
     }
 
@@ -67,21 +103,21 @@ impl Message {
         matches!(self, Self::Ack | Self::Close { .. })
     }
 
-    /// Whether this belongs to a fetch. Such a message takes no credit, and passes those that wait
-    /// for some: they may be waiting for the very bytes that it brings.
-    pub fn is_transfer(&self) -> bool {
-        matches!(self, Self::Fetch { .. } | Self::Chunk { .. } | Self::NoChunk { .. })
-    }
-
-    /// The credit that this takes: the [`Request::cost`] of what it stands for.
+    /// The credit that this takes: the [`Request::cost`] of what it stands for. Fetches and their
+    /// answers take none, and pass those that wait for some: they may be waiting for the very bytes
+    /// that these bring.
     pub fn cost(&self) -> u64 {
         match self {
-            _ if self.is_control() || self.is_transfer() => 0,
-            Self::Import { .. } => Request::BASE_COST + Request::IMPORT_COST,
+            Self::Ack | Self::Close { .. } | Self::Draining { .. } => 0,
+            Self::Fetch { .. } | Self::Chunk { .. } | Self::NoChunk { .. } => 0,
+            Self::Import { .. } | Self::Load { .. } | Self::Published { .. } => {
+                Request::BASE_COST + Request::IMPORT_COST
+            }
+            Self::Offer { blocks, .. } => Request::BASE_COST + 40 * blocks.len() as u64,
             Self::Execute { batch } => {
                 Request::BASE_COST + batch.iter().map(Instruction::cost).sum::<u64>()
             }
-            _ => Request::BASE_COST + self.payload_len().unwrap_or(0) as u64,
+            _ => Request::BASE_COST + self.payload_len() as u64,
         }
     }
 }
@@ -99,15 +135,6 @@ pub struct Head {
     pub message: Message,
 }
 
-/// A head with the raw bytes that follow it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Frame {
-    /// The coded part.
-    pub head: Head,
-    /// Empty unless the message has a `len`.
-    pub payload: Bytes,
-}
-
 impl Head {
     /// The head's bytes.
     pub fn encode(&self) -> Bytes {
@@ -123,13 +150,19 @@ impl Head {
             return Err(violation("bytes follow a message"));
         }
         match &head.message {
-            message if message.payload_len() > Some(Request::CHUNK) => {
+            message if message.payload_len() > Request::CHUNK => {
                 Err(violation("a chunk is too long"))
+            }
+            Message::Block { block, .. } | Message::Published { block: Some(block), .. }
+                if block.len as usize > Request::CHUNK =>
+            {
+                Err(violation("a block is too long"))
             }
             // Its cost would not cover the memory that such a shape takes in the queue.
             Message::Create { dims, .. }
             | Message::Empty { dims, .. }
             | Message::Import { dims, .. }
+            | Message::Load { dims, .. }
                 if dims.len() > 32 =>
             {
                 Err(violation("a shape is too long"))
@@ -153,7 +186,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
-        fn whatever_decodes_encodes_to_the_same_message(tag in 0u8..16, body in prop::collection::vec(0u8..6, 0..10)) {
+        fn whatever_decodes_encodes_to_the_same_message(tag in 0u8..22, body in prop::collection::vec(0u8..6, 0..10)) {
             if let Ok(head) = Head::decode(&[&[1, 0, 0, tag], &body[..]].concat()) {
                 prop_assert_eq!(Head::decode(&head.encode()).unwrap(), head);
             }

@@ -7,25 +7,34 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tensor_comm::{Link, Listener, Opening, Peer};
 use tensor_router::platform;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use super::registry::{Registry, Seat};
-use super::{AccessRequest, Grant, session};
-use crate::Credential;
-use crate::protocol::{HELLO_LIMIT, Hello, Purpose, Refusal, Verdict};
+use super::registry::Registry;
+use super::seat::{Entry, NewLink, Seat};
+use super::{AccessRequest, Grant, admin, links};
+use crate::protocol::{HELLO_LIMIT, Hello, Purpose, Refusal, Terms, Verdict, lost};
 
 /// How long a peer has for its handshake, and for taking an answer that ends the link.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
-/// How many links may be short of a session at once. More wait in the system's own queue.
-const HANDSHAKES: usize = 512;
+
+/// What becomes of a link that is let in.
+enum Admitted {
+    Report(String),
+    Session { seat: Seat, new_links: mpsc::Receiver<NewLink>, terms: Terms, window: u64 },
+    Resume { entry: Arc<Entry>, attempt: u64, received: u64 },
+    Transfers(Seat),
+}
 
 /// Takes links for ever.
 pub async fn links(listeners: Vec<Box<dyn Listener>>, registry: &Arc<Registry>) {
-    let turns = Arc::new(Semaphore::new(HANDSHAKES));
+    let turns = Arc::new(Semaphore::new(registry.settings.limits.handshakes));
     let listen = async |mut listener: Box<dyn Listener>| {
-        while let Ok(turn) = turns.clone().acquire_owned().await {
+        loop {
             match poll_fn(|cx| listener.poll_accept(cx)).await {
-                Ok(opening) => drop(platform::spawn(greet(opening, registry.clone(), turn))),
+                Ok(opening) => {
+                    let Ok(turn) = turns.clone().acquire_owned().await else { return };
+                    drop(platform::spawn(greet(opening, registry.clone(), turn)));
+                }
                 Err(cause) => {
                     // Most often there are no file descriptors left, which passes as links close.
                     tracing::warn!(%cause, "cannot take a link");
@@ -54,60 +63,96 @@ async fn greet(opening: Opening, registry: Arc<Registry>, turn: OwnedSemaphorePe
     };
     let peer = link.peer.clone();
     let admitted = async {
-        let (version, Hello { credential, purpose, .. }) = hello?;
-        admit(&registry, &peer, credential, &purpose).await.map(|seat| (version, purpose, seat))
+        let (version, hello) = hello?;
+        Ok((version, admit(&registry, &peer, hello).await?))
     };
-    match admitted.await {
+    let (version, admitted) = match admitted.await {
+        Ok((_, Admitted::Report(json))) => return answer(link, Verdict::Report { json }).await,
+        Ok(admitted) => admitted,
         Err(refusal) => {
             tracing::info!(%peer, ?refusal, "refused");
-            answer(link, Verdict::Refused { refusal }).await;
+            return answer(link, Verdict::Refused { refusal }).await;
         }
-        Ok((_, _, None)) => {
-            let json = serde_json::to_string(&registry.status()).unwrap_or_default();
-            answer(link, Verdict::Status { json }).await;
+    };
+    drop(turn);
+    link.source.trust();
+    match admitted {
+        Admitted::Report(_) => {}
+        Admitted::Session { seat, new_links, terms, window } => {
+            links::serve_session(link, new_links, seat, version, terms, window).await
         }
-        Ok((version, purpose, Some(seat))) => {
-            drop(turn);
-            link.source.trust();
-            match purpose {
-                Purpose::Session { window, .. } => {
-                    session::serve(link, seat, version, window).await
-                }
-                _ => session::serve_transfers(link, seat, version).await,
-            }
+        // If the session has ended meanwhile, the client's next attempt learns why.
+        Admitted::Resume { entry, attempt, received } => {
+            drop(
+                entry
+                    .session
+                    .as_ref()
+                    .map(|it| it.new_links.try_send(NewLink { link, attempt, received })),
+            );
         }
+        Admitted::Transfers(seat) => links::serve_transfers(link, seat, version).await,
     }
 }
 
-/// The seat for a link that is let in; a question for the status needs none.
-async fn admit(
-    registry: &Arc<Registry>,
-    peer: &Peer,
-    credential: Option<Credential>,
-    purpose: &Purpose,
-) -> Result<Option<Seat>, Refusal> {
-    let device_index = match *purpose {
-        Purpose::Session { device, .. } => Some(usize::try_from(device).unwrap_or(usize::MAX)),
-        Purpose::Status => None,
+async fn admit(registry: &Arc<Registry>, peer: &Peer, hello: Hello) -> Result<Admitted, Refusal> {
+    let (authorizer, failed) =
+        (registry.settings.authorizer.as_ref(), |cause| Refusal::Failed { cause });
+    let authorize = |device_index| {
+        let request = AccessRequest {
+            peer: peer.clone(),
+            credential: hello.credential.clone(),
+            device_index,
+        };
+        authorizer
+            .map_or(Some(Grant::new("")), |it| it.authorize(&request))
+            .ok_or(Refusal::Unauthorized)
+    };
+    match hello.purpose {
+        Purpose::Status => {
+            let status = registry.status(Some(&authorize(None)?));
+            Ok(Admitted::Report(serde_json::to_string(&status).unwrap_or_default()))
+        }
+        Purpose::Admin { command } => {
+            let (grant, registry) = (authorize(None)?, registry.clone());
+            let done =
+                tokio::task::spawn_blocking(move || admin::run(&registry, &grant, command)).await;
+            let report =
+                done.map_err(|e| Refusal::Other { reason: e.to_string() })?.map_err(failed)?;
+            Ok(Admitted::Report(report.to_string()))
+        }
+        Purpose::Session { device, window, grace, label } => {
+            let device = usize::try_from(device).unwrap_or(usize::MAX);
+            let (seat, new_links) =
+                registry.admit_session(device, &label, authorize(Some(device))?, peer.clone())?;
+            // A token that was revoked just now has not seen this seat.
+            if authorizer.is_some_and(|it| it.tokens().is_some()) {
+                authorize(Some(device))?;
+            }
+            tracing::info!(session = seat.entry.id, %peer, device, user = seat.entry.grant.name, "session opened");
+            Ok(Admitted::Session {
+                seat,
+                new_links,
+                terms: registry.settings.limits.terms(grace),
+                window,
+            })
+        }
+        Purpose::Resume { key, attempt, received } => {
+            let entry = registry.find(key).map_err(failed)?;
+            match authorize(entry.session.as_ref().map(|it| it.device)) {
+                Ok(grant) if grant.user == entry.grant.user => {
+                    Ok(Admitted::Resume { entry, attempt, received })
+                }
+                _ => Err(failed(lost("the server does not let this credential resume it"))),
+            }
+        }
         Purpose::Transfers { server, .. } if server != registry.id => {
-            return Err(Refusal::Other { reason: "another server is at this address".into() });
+            Err(Refusal::Other { reason: "another server is at this address".into() })
         }
         Purpose::Transfers { capability, .. } => {
             registry.exports.for_bearer(capability).await.map_err(|_| Refusal::Unauthorized)?;
-            return registry.admit(None, peer.clone()).map(Some);
+            registry.admit_server(peer.clone()).map(Admitted::Transfers)
         }
-    };
-    let request = AccessRequest { peer: peer.clone(), credential, device_index };
-    let grant = registry
-        .settings
-        .authorizer
-        .as_ref()
-        .map_or(Some(Grant::default()), |it| it.authorize(&request));
-    let Grant { name } = grant.ok_or(Refusal::Unauthorized)?;
-    let Some(device) = device_index else { return Ok(None) };
-    let seat = registry.admit(device_index, peer.clone())?;
-    tracing::info!(session = seat.entry.id, %peer, device, user = name, "session opened");
-    Ok(Some(seat))
+    }
 }
 
 /// Sends a verdict that ends the link.

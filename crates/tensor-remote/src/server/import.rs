@@ -14,6 +14,9 @@ use super::registry::Registry;
 use crate::ConnectError;
 use crate::exchange::{Exchange, no_such_transfer};
 
+/// How many links to the source may break under one chunk, before that way is given up.
+const LINKS_PER_CHUNK: usize = 20;
+
 /// Tries the ticket, and turns to the client for good once that fails.
 #[derive(Clone)]
 pub struct Import(Arc<Ways>);
@@ -57,9 +60,18 @@ impl Ways {
         if ticket.server == *id {
             return exports.for_bearer(ticket.capability).await?.fetch(offset, len).await;
         }
-        match peers.link(&settings.peers, ticket)?.await {
-            Err(ConnectError::Unauthorized { .. }) => Err(no_such_transfer()),
-            link => link?.fetch(ticket.capability, offset, len).await,
+        // A fetch changes nothing, so one whose link breaks is asked again on a new one.
+        let mut tries = 0;
+        loop {
+            let link = match peers.link(&settings.peers, ticket)?.await {
+                Err(ConnectError::Unauthorized { .. }) => return Err(no_such_transfer()),
+                link => link?,
+            };
+            tries += 1;
+            match link.fetch(ticket.capability, offset, len).await {
+                Err(_) if tries < LINKS_PER_CHUNK && link.connection.has_room().is_err() => {}
+                fetched => return fetched,
+            }
         }
     }
 

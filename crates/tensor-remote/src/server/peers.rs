@@ -11,8 +11,9 @@ use tensor_ir::{Error, ErrorKind, Result, Ticket};
 use tensor_router::platform;
 
 use crate::client::detached;
+use crate::connection::Connection;
 use crate::exchange::{Exchange, no_such_transfer};
-use crate::protocol::{Purpose, Verdict, WINDOW};
+use crate::protocol::{Purpose, Verdict, lost};
 use crate::{Address, ConnectError, Target};
 
 /// How long a dial may take. The move that waits for it then goes through its client.
@@ -122,18 +123,29 @@ impl Peers {
 }
 
 async fn open(target: Target, purpose: Purpose) -> Result<Arc<Exchange>, ConnectError> {
-    let (link, Verdict::Transfers { .. }) = target.greet(purpose, DIAL_TIME).await? else {
+    let (link, Verdict::Transfers { terms, .. }) = target.greet(purpose, DIAL_TIME).await? else {
         return Err(target.stranger());
     };
-    let (exchange, mut source) = (Exchange::new(link.sink, WINDOW), link.source);
+    if !terms.are_valid() {
+        return Err(target.stranger());
+    }
+    let (exchange, mut source) =
+        (Exchange::new(Connection::new(link.sink, terms, [0, 0])), link.source);
     let shared = exchange.clone();
     platform::spawn(async move {
-        let receive = |message, payload| shared.receive(message, payload, 0, |_, _, _| Box::pin(async { Err(no_such_transfer()) }));
+        let receive = |message, payload| {
+            shared
+                .receive(message, payload, 0, |_, _, _| Box::pin(async { Err(no_such_transfer()) }))
+        };
+        let close_when_idle = async {
+            idle(&shared).await;
+            shared.connection.end(lost("the link was idle"));
+            std::future::pending().await
+        };
         tokio::select! {
-            _ = shared.connection.run(&mut *source, receive) => {}
-            () = idle(&shared) => shared.connection.end(Error::new(ErrorKind::SessionLost, "the link was idle")),
+            () = shared.connection.run_once(&mut *source, receive) => {}
+            () = close_when_idle => {}
         }
-        shared.connection.linger(&mut *source).await;
     })
     .map_err(ConnectError::invalid)?;
     Ok(exchange)

@@ -1,25 +1,32 @@
 //! A running server's devices and sessions.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use event_listener::Event;
 use parking_lot::Mutex;
 use tensor_comm::Peer;
-use tensor_compute::Backend;
-use tensor_ir::{Error, ErrorKind};
+use tensor_compute::{Backend, MemoryBudget};
+use tensor_ir::{Capability, Error, ErrorKind};
+use tensor_router::platform;
+use tokio::sync::mpsc;
 
 use super::exports::Exports;
 use super::peers::Peers;
-use super::{Authorizer, PeerPolicy};
+use super::seat::{Entry, NewLink, Seat, SessionEntry};
+use super::{Authorizer, Grant, Limits, PeerPolicy};
 use crate::exchange::Exchange;
-use crate::protocol::Refusal;
-use crate::{DeviceStatus, ServerStatus, SessionStatus};
+use crate::protocol::{Message, Refusal, lost};
+use crate::{DeviceStatus, ServerStatus, SessionOptions, SessionStatus, WeightStore};
+
+/// For how many sessions the server remembers why they ended, to tell a client that comes back.
+const REMEMBERED_ENDS: usize = 4096;
 
 pub struct Settings {
-    pub max_sessions: usize,
+    pub limits: Limits,
+    pub store: Option<WeightStore>,
     pub authorizer: Option<Box<dyn Authorizer>>,
     pub peers: PeerPolicy,
     pub capability_lifetime: Duration,
@@ -35,33 +42,27 @@ pub struct Registry {
     pub peers: Peers,
     started: Instant,
     state: Mutex<State>,
-    session_ended: Event,
+    /// A session has ended, or a drain has begun.
+    changed: Event,
 }
 
 #[derive(Default)]
 struct State {
-    sessions: BTreeMap<u64, Arc<Entry>>,
+    entries: BTreeMap<u64, Arc<Entry>>,
     admitted: u64,
+    user_budgets: HashMap<String, MemoryBudget>,
     /// The counts of the sessions that have ended.
     past: ServerStatus,
+    /// The latest of those, by key, with their causes.
+    ends: VecDeque<(Capability, Error)>,
+    draining_since: Option<Instant>,
     closing: bool,
 }
 
-/// What the server knows of one session, or of one link from another server.
-pub struct Entry {
-    pub id: u64,
-    /// None for a link from another server.
-    pub device: Option<usize>,
-    pub peer: Peer,
-    pub ops: AtomicU64,
-    opened: Instant,
-    exchange: OnceLock<Arc<Exchange>>,
-}
-
-/// A session's place on the server, given up on drop.
-pub struct Seat {
-    pub registry: Arc<Registry>,
-    pub entry: Arc<Entry>,
+impl State {
+    fn sessions(&self) -> impl Iterator<Item = &Arc<Entry>> {
+        self.entries.values().filter(|entry| entry.session.is_some())
+    }
 }
 
 fn shutting_down() -> Error {
@@ -82,61 +83,197 @@ impl Registry {
             settings,
             started: Instant::now(),
             state: Mutex::default(),
-            session_ended: Event::new(),
+            changed: Event::new(),
         })
     }
 
-    /// Seats a session on `device`, or a link from another server. Each kind has the same limit.
-    pub fn admit(self: &Arc<Self>, device: Option<usize>, peer: Peer) -> Result<Seat, Refusal> {
-        let mut state = self.state.lock();
+    /// Seats a session on `device`. The second result gives the links on which it goes on.
+    pub fn admit_session(
+        self: &Arc<Self>,
+        device: usize,
+        label: &str,
+        grant: Grant,
+        peer: Peer,
+    ) -> Result<(Seat, mpsc::Receiver<NewLink>), Refusal> {
+        let (_, backend) = self
+            .devices
+            .get(device)
+            .ok_or(Refusal::NoSuchDevice { count: self.devices.len() as u64 })?;
+        let Limits { token_memory, session_memory, .. } = self.settings.limits;
+        let key = Capability(crate::random().map_err(|cause| Refusal::Failed { cause })?);
+        let (mut state, (new_links, links)) = (self.state.lock(), mpsc::channel(2));
+        state.user_budgets.retain(|_, budget| !budget.is_alone());
+        let user = state
+            .user_budgets
+            .entry(grant.user.clone())
+            .or_insert_with(|| MemoryBudget::of("token", token_memory, &[]));
+        let session = SessionEntry {
+            device,
+            label: tensor_ir::printable(&String::from_iter(
+                label.chars().take(SessionOptions::LABEL_LEN),
+            )),
+            key,
+            budget: MemoryBudget::of("session", session_memory, &[user, backend.budget()]),
+            new_links,
+            connected: true.into(),
+            ops: 0.into(),
+            channel: OnceLock::new(),
+        };
+        Ok((self.admit(&mut state, Some(session), grant, peer)?, links))
+    }
+
+    /// Seats a link from another server. There may be as many as there may be sessions.
+    pub fn admit_server(self: &Arc<Self>, peer: Peer) -> Result<Seat, Refusal> {
+        let nobody = Grant { user: String::new(), ..Grant::new("") };
+        self.admit(&mut self.state.lock(), None, nobody, peer)
+    }
+
+    fn admit(
+        self: &Arc<Self>,
+        state: &mut State,
+        session: Option<SessionEntry>,
+        grant: Grant,
+        peer: Peer,
+    ) -> Result<Seat, Refusal> {
         let alike =
-            state.sessions.values().filter(|entry| entry.device.is_some() == device.is_some());
-        if device.is_some_and(|index| index >= self.devices.len()) {
-            return Err(Refusal::NoSuchDevice { count: self.devices.len() as u64 });
-        } else if state.closing {
+            state.entries.values().filter(|entry| entry.session.is_some() == session.is_some());
+        // During a drain, the sessions that are left may still move their tensors away.
+        if state.closing || (state.draining_since.is_some() && session.is_some()) {
             return Err(Refusal::Other { reason: "the server is shutting down".into() });
-        } else if alike.count() >= self.settings.max_sessions {
+        } else if alike.count() >= self.settings.limits.sessions {
             return Err(Refusal::Full);
         }
         state.admitted += 1;
-        let (id, ops) = (state.admitted, AtomicU64::new(0));
+        let (id, peer, opened) = (state.admitted, Mutex::new(peer), Instant::now());
         let entry = Arc::new(Entry {
             id,
-            device,
+            grant,
             peer,
-            ops,
-            opened: Instant::now(),
+            session,
+            opened,
             exchange: OnceLock::new(),
+            ended: OnceLock::new(),
         });
-        state.sessions.insert(id, entry.clone());
+        state.entries.insert(id, entry.clone());
         Ok(Seat { registry: self.clone(), entry })
+    }
+
+    /// Gives `entry` its exchange, and tells that what it has missed.
+    pub fn attach(&self, entry: &Entry, exchange: &Arc<Exchange>) {
+        let state = self.state.lock();
+        entry.exchange.get_or_init(|| exchange.clone());
+        entry.ended.get().into_iter().for_each(|cause| exchange.connection.end(cause.clone()));
+        state.draining_since.into_iter().for_each(|since| self.tell_deadline(entry, since));
+    }
+
+    pub fn leave(&self, entry: &Entry) {
+        let mut state = self.state.lock();
+        let _dropped_after_the_lock = state.entries.remove(&entry.id);
+        add_counts(&mut state.past, &entry.status());
+        if state.ends.len() == REMEMBERED_ENDS {
+            state.ends.pop_front();
+        }
+        state.ends.extend(entry.session.as_ref().map(|it| it.key).zip(entry.end_cause()));
+        drop(state);
+        self.changed.notify(usize::MAX);
+    }
+
+    /// The open session that has this key, or why there is none.
+    pub fn find(&self, key: Capability) -> Result<Arc<Entry>, Error> {
+        // As numbers, two keys are compared in constant time.
+        let is_it =
+            |other: &Capability| u128::from_ne_bytes(other.0) ^ u128::from_ne_bytes(key.0) == 0;
+        let state = self.state.lock();
+        if let Some(entry) =
+            state.entries.values().find(|it| it.session.as_ref().is_some_and(|it| is_it(&it.key)))
+        {
+            return entry.end_cause().map_or(Ok(entry.clone()), Err);
+        }
+        let cause = state.ends.iter().find(|(key, _)| is_it(key)).map(|(_, cause)| cause.clone());
+        Err(cause
+            .unwrap_or_else(|| lost("the server no longer knows it, and may have been restarted")))
+    }
+
+    /// Ends the entries that are `chosen`, and counts them.
+    pub fn end(&self, cause: &Error, chosen: impl Fn(&Entry) -> bool) -> usize {
+        let state = self.state.lock();
+        let entries: Vec<_> = state
+            .entries
+            .values()
+            .filter(|it| chosen(it) && it.end_cause().is_none())
+            .cloned()
+            .collect();
+        entries.iter().for_each(|entry| drop(entry.ended.set(cause.clone())));
+        drop(state);
+        entries
+            .iter()
+            .filter_map(|entry| entry.exchange.get())
+            .for_each(|it| it.connection.end(cause.clone()));
+        entries.len()
+    }
+
+    /// Refuses new sessions from now on, and tells the others their deadline.
+    pub fn drain(&self) {
+        let mut state = self.state.lock();
+        let since = *state.draining_since.get_or_insert_with(Instant::now);
+        tracing::info!(sessions = state.sessions().count(), deadline = ?self.settings.limits.drain, "draining");
+        state.sessions().for_each(|entry| self.tell_deadline(entry, since));
+        self.changed.notify(usize::MAX);
+    }
+
+    fn tell_deadline(&self, entry: &Entry, since: Instant) {
+        if let Some(exchange) = entry.exchange.get().filter(|_| entry.session.is_some()) {
+            let left = self.settings.limits.drain.saturating_sub(since.elapsed());
+            let millis = left.as_millis().try_into().unwrap_or(u64::MAX);
+            exchange.connection.queue(Message::Draining { millis }, Bytes::new());
+            exchange.connection.flush();
+        }
+    }
+
+    /// Resolves once a drain has left no session, or has reached its deadline.
+    pub async fn drained(&self) {
+        self.until(|state| state.draining_since.is_some()).await;
+        platform::within(
+            self.settings.limits.drain,
+            self.until(|state| state.sessions().next().is_none()),
+        )
+        .await;
     }
 
     /// Ends every session, and resolves when all are gone.
     pub async fn close(&self) {
         self.state.lock().closing = true;
         self.peers.close(&shutting_down());
+        self.end(&shutting_down(), |_| true);
+        self.until(|state| state.entries.is_empty()).await;
+    }
+
+    async fn until(&self, holds: fn(&State) -> bool) {
         loop {
-            let ended = self.session_ended.listen();
-            let open: Vec<_> = self.state.lock().sessions.values().cloned().collect();
-            if open.is_empty() {
+            let changed = self.changed.listen();
+            if holds(&self.state.lock()) {
                 return;
             }
-            open.iter()
-                .filter_map(|entry| entry.exchange.get())
-                .for_each(|link| link.connection.end(shutting_down()));
-            ended.await;
+            changed.await;
         }
     }
 
-    pub fn status(&self) -> ServerStatus {
+    /// The status as `viewer` may see it; all of it for none.
+    pub fn status(&self, viewer: Option<&Grant>) -> ServerStatus {
         let state = self.state.lock();
         let mut status = state.past.clone();
-        for entry in state.sessions.values() {
+        for entry in state.entries.values() {
             let session = entry.status();
             add_counts(&mut status, &session);
-            status.session_list.extend(entry.device.map(|_| session));
+            if entry.session.is_some()
+                && viewer.is_none_or(|it| it.admin || it.user == entry.grant.user)
+            {
+                status.session_list.push(session);
+            }
         }
+        status.sessions = state.sessions().count() as u64;
+        status.server_links = state.entries.len() as u64 - status.sessions;
+        drop(state);
         let devices = self.devices.iter().map(|(_, device)| DeviceStatus {
             name: device.info().name().to_owned(),
             memory_used_bytes: device.budget().used(),
@@ -145,8 +282,8 @@ impl Registry {
         status.devices = devices.collect();
         status.memory_used_bytes =
             status.devices.iter().map(|device| device.memory_used_bytes).sum();
-        status.sessions = status.session_list.len() as u64;
-        status.server_links = state.sessions.len() as u64 - status.sessions;
+        (status.store_used_bytes, status.store_limit_bytes) =
+            self.settings.store.as_ref().map_or((0, 0), |store| (store.used(), store.limit()));
         status.version = env!("CARGO_PKG_VERSION").into();
         status.uptime_seconds = self.started.elapsed().as_secs_f64();
         status
@@ -157,40 +294,4 @@ fn add_counts(total: &mut ServerStatus, session: &SessionStatus) {
     total.ops += session.ops;
     total.bytes_received += session.bytes_received;
     total.bytes_sent += session.bytes_sent;
-}
-
-impl Entry {
-    fn status(&self) -> SessionStatus {
-        let traffic = self.exchange.get().map(|it| it.connection.traffic()).unwrap_or_default();
-        SessionStatus {
-            id: self.id,
-            device: self.device.unwrap_or_default(),
-            peer: self.peer.to_string(),
-            age_seconds: self.opened.elapsed().as_secs_f64(),
-            ops: self.ops.load(Ordering::Relaxed),
-            bytes_received: traffic.bytes_received,
-            bytes_sent: traffic.bytes_sent,
-        }
-    }
-}
-
-impl Seat {
-    /// Lets the server end the session.
-    pub fn attach(&self, exchange: &Arc<Exchange>) {
-        let state = self.registry.state.lock();
-        self.entry.exchange.get_or_init(|| exchange.clone());
-        if state.closing {
-            exchange.connection.end(shutting_down());
-        }
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        let mut state = self.registry.state.lock();
-        state.sessions.remove(&self.entry.id);
-        add_counts(&mut state.past, &self.entry.status());
-        drop(state);
-        self.registry.session_ended.notify(usize::MAX);
-    }
 }

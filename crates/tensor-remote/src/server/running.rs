@@ -45,12 +45,19 @@ impl RunningServer {
 
     /// Its sessions, memory and traffic.
     pub fn status(&self) -> ServerStatus {
-        self.registry.status()
+        self.registry.status(None)
     }
 
     /// Ends every session, telling its client why, and blocks until they are closed.
     pub fn shutdown(mut self) {
         self.stop = None;
+        self.wait();
+    }
+
+    /// Refuses new sessions, tells the open ones their deadline, and blocks until they have ended
+    /// or [`Limits::drain`](super::Limits::drain) has passed.
+    pub fn drain(self) {
+        self.registry.drain();
         self.wait();
     }
 

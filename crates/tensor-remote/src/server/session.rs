@@ -1,98 +1,67 @@
-//! An open session, on the server: turns messages into requests, and replies into messages.
+//! An open session, on the server: turns messages into work for its thread.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
-use tensor_comm::Link;
-use tensor_compute::ComputeChannel;
-use tensor_ir::{Answer, Query, Reply, Request, Result, Routes, Source};
-use tensor_router::platform;
+use parking_lot::Mutex;
+use tensor_compute::{ComputeChannel, MpscComputeChannel};
+use tensor_ir::{Query, Request, Result, Routes};
 
 use super::exports::OwnExports;
 use super::import::Import;
-use super::registry::Seat;
+use super::reply::WireReply;
+use super::seat::{Seat, SessionEntry};
+use super::weights::Loads;
 use crate::exchange::Exchange;
-use crate::protocol::{Message, Verdict, WINDOW};
+use crate::protocol::{Message, violation};
 
-/// How many chunks a peer may ask for at once. Answers are slices of pinned bytes, not copies.
-const MAX_FETCHES: usize = 4096;
+/// How many chunks a peer may ask for at once. Large answers are slices of pinned bytes, not copies.
+pub const MAX_FETCHES: usize = 1024;
 
-pub async fn serve(link: Link, seat: Seat, version: u16, peer_window: u64) {
-    let (Link { mut sink, mut source, .. }, registry) = (link, &seat.registry);
-    let backend = &registry.devices[seat.entry.device.unwrap_or_default()].1;
-    let (devices, info) =
-        (registry.devices.iter().map(|(label, _)| label.clone()).collect(), backend.info().clone());
-    sink.push(
-        Verdict::Welcome {
-            version,
-            features: Vec::new(),
-            window: WINDOW,
-            server: registry.id,
-            devices,
-            info,
-        }
-        .encode(),
-    );
-    let exchange = Exchange::new(sink, peer_window);
-    seat.attach(&exchange);
-
-    let (credit, connection) = (exchange.clone(), &exchange.connection);
-    match backend.open(move |cost| credit.connection.consume(cost)) {
-        Ok(channel) => {
-            let mut session = Session {
-                seat: &seat,
-                exchange: &exchange,
-                exports: OwnExports::new(&registry.exports, seat.entry.id),
-            };
-            // The client's credit bounds the channel's queue, so the link is always read.
-            let handle = |message, payload| {
-                session
-                    .request_for(message, payload)
-                    .map(|it| it.into_iter().for_each(|it| channel.push(it)))
-            };
-            let cause = connection.run(&mut *source, handle).await;
-            channel.stop();
-            tracing::info!(session = seat.entry.id, %cause, "session ended");
-        }
-        Err(cause) => connection.end(cause),
-    }
-    connection.linger(&mut *source).await;
-}
-
-/// Gives another server the pinned bytes that it has capabilities for, and nothing else.
-pub async fn serve_transfers(link: Link, seat: Seat, version: u16) {
-    let Link { mut sink, mut source, .. } = link;
-    sink.push(Verdict::Transfers { version }.encode());
-    let exchange = Exchange::new(sink, WINDOW);
-    seat.attach(&exchange);
-    let handle = |message, payload| {
-        exchange.receive(message, payload, MAX_FETCHES, |capability, offset, len| {
-            let registry = seat.registry.clone();
-            Box::pin(async move {
-                registry.exports.for_bearer(capability).await?.fetch(offset, len).await
-            })
-        })
-    };
-    exchange.connection.run(&mut *source, handle).await;
-    exchange.connection.linger(&mut *source).await;
-}
-
-struct Session<'a> {
+pub struct Session<'a> {
     seat: &'a Seat,
+    entry: &'a SessionEntry,
     exchange: &'a Arc<Exchange>,
+    channel: &'a MpscComputeChannel,
     exports: OwnExports<'a>,
+    loads: Option<Arc<Mutex<Loads>>>,
 }
 
-impl Session<'_> {
+impl<'a> Session<'a> {
+    pub fn new(
+        seat: &'a Seat,
+        entry: &'a SessionEntry,
+        exchange: &'a Arc<Exchange>,
+        channel: &'a MpscComputeChannel,
+    ) -> Self {
+        let loads = |store| {
+            Arc::new(Mutex::new(Loads::new(store, seat.entry.grant.clone(), exchange.clone())))
+        };
+        let loads = seat.registry.settings.store.clone().map(loads);
+        Self {
+            seat,
+            entry,
+            exchange,
+            channel,
+            exports: OwnExports::new(&seat.registry.exports, seat.entry.id),
+            loads,
+        }
+    }
+
+    /// Takes a message. The client's credit bounds the channel's queue, so this never waits.
+    pub fn handle(&mut self, message: Message, data: Bytes) -> Result<()> {
+        self.request_for(message, data)
+            .map(|it| it.into_iter().for_each(|it| self.channel.push(it)))
+    }
+
     /// What the session's thread has to do for a message, if anything.
     fn request_for(&mut self, message: Message, data: Bytes) -> Result<Option<Request>> {
         let (Seat { registry, entry }, exchange) = (self.seat, self.exchange);
-        let reply =
-            |request| Box::new(WireReply { exchange: exchange.clone(), request, admitted: false });
+        let reply = |request| WireReply::new(exchange, request);
         Ok(Some(match message {
             Message::Execute { batch } => {
-                entry.ops.fetch_add(batch.len() as u64, Ordering::Relaxed);
+                self.entry.ops.fetch_add(batch.len() as u64, Ordering::Relaxed);
                 Request::Execute(batch)
             }
             Message::Create { id, dims, dtype, .. } => Request::Create { id, dims, dtype, data },
@@ -120,6 +89,20 @@ impl Session<'_> {
                     reply,
                 }
             }
+            Message::Offer { .. }
+            | Message::Load { .. }
+            | Message::Block { .. }
+            | Message::Loaded { .. }
+            | Message::Published { .. } => {
+                let loads = self
+                    .loads
+                    .clone()
+                    .ok_or_else(|| violation("it asked for a store, and there is none"))?;
+                self.channel.push_load(message.cost(), move |loader| {
+                    loads.lock().handle(message, data, loader)
+                });
+                return Ok(None);
+            }
             Message::Release { capability } => {
                 self.exports.release(capability);
                 exchange.connection.consume(Request::BASE_COST);
@@ -135,44 +118,5 @@ impl Session<'_> {
                 return Ok(None);
             }
         }))
-    }
-}
-
-/// Answers a query from the session's own thread.
-struct WireReply {
-    exchange: Arc<Exchange>,
-    request: u64,
-    admitted: bool,
-}
-
-impl WireReply {
-    /// Holds the session up while earlier replies have not left, so a client that never reads
-    /// makes nothing grow.
-    fn wait_for_turn(&mut self) {
-        if !std::mem::replace(&mut self.admitted, true)
-            && self.exchange.connection.has_room() == Ok(false)
-        {
-            let _ = platform::block_on(self.exchange.connection.room(), None, "");
-        }
-    }
-}
-
-impl Reply for WireReply {
-    fn data(&mut self, mut bytes: Bytes) {
-        self.wait_for_turn();
-        while !bytes.is_empty() {
-            let chunk = bytes.split_to(bytes.len().min(Request::CHUNK));
-            self.exchange
-                .connection
-                .queue(Message::Data { request: self.request, len: chunk.len() as u32 }, chunk);
-        }
-    }
-
-    fn finish(mut self: Box<Self>, answer: Result<Answer>) {
-        self.wait_for_turn();
-        self.exchange
-            .connection
-            .queue(Message::Done { request: self.request, answer }, Bytes::new());
-        self.exchange.connection.flush();
     }
 }

@@ -7,7 +7,9 @@ use language_model::{Checkpoint, Text};
 use serde_json::Value;
 use teletensor::{CpuOptions, Device, Tensor, nn};
 use tempfile::TempDir;
-use tensor_testkit::{Server, Transport, built, clean_command, error_line, eventually};
+use tensor_testkit::{
+    Middlebox, Mischief, Server, Transport, built, clean_command, error_line, eventually,
+};
 
 use crate::{assert_follows, tiny};
 
@@ -258,4 +260,58 @@ fn each_bad_input_is_one_line_and_overwrites_nothing() {
         desk.refusal(&desk.path("out"), "out", "").contains("give another --out")
             && desk.weights("out") == weights
     );
+}
+
+#[test]
+fn a_run_whose_link_is_cut_again_and_again_ends_with_the_same_weights() {
+    let (desk, server) = (Desk::with(TEXT.repeat(9)), Server::start(Transport::Ws, &[]));
+    let proxy = Middlebox::start(server.address(), Mischief::ResetAfter(1_500_000));
+    let flags =
+        |spec: &str| format!("--steps 200 --checkpoint-every 20 --length 16 --device {spec}");
+    let cut = desk.report("llama3", "cut", &flags(&proxy.before(&server.spec)));
+    assert!(cut["reconnects"].as_u64().unwrap() >= 2, "{cut}");
+    assert_eq!(losses(&cut), desk.losses("llama3", "whole", &flags(&server.spec)));
+    assert!(desk.weights("cut") == desk.weights("whole"));
+}
+
+#[test]
+fn a_run_goes_on_from_its_checkpoint_after_a_crash_and_after_a_drain() {
+    let (desk, mut server) = (Desk::with(TEXT.repeat(9)), Server::start(Transport::Ws, &[]));
+    let flags = format!(
+        "--steps 600 --checkpoint-every 20 --length 16 --lora --json --device {}",
+        server.spec
+    );
+    let mut run = desk.command(&tiny("llama3"), "troubled", &flags);
+    let run = run.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    eventually("there is a checkpoint", || desk.saved_step("troubled") >= 20);
+    server.restart();
+    let step = desk.saved_step("troubled");
+    eventually("it goes on", || desk.saved_step("troubled") > step + 20);
+    server.signal("TERM");
+    assert!(server.wait().success());
+    server.restart();
+
+    let output = run.wait_with_output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.success() && log.contains("session lost") && log.contains("is shutting down"),
+        "{log}"
+    );
+    let expected = desk.losses("llama3", "calm", &flags.replace("--json", ""));
+    assert_eq!(losses(&serde_json::from_slice(&output.stdout).unwrap()), expected);
+    assert!(desk.weights("troubled") == desk.weights("calm"));
+}
+
+#[test]
+fn a_published_model_trains_as_its_folder_does() {
+    let (desk, server) = (Desk::with(TEXT), Server::start(Transport::Ws, &[]));
+    let mut add = clean_command(built("teletensor"));
+    add.env("TELETENSOR_HOME", server.home())
+        .args(["store", "add", "--name", "tiny"])
+        .arg(tiny("qwen2"));
+    assert!(add.output().unwrap().status.success());
+    let flags = format!("--steps 3 --device {}", server.spec);
+    assert!(desk.command("tiny".as_ref(), "named", &flags).output().unwrap().status.success());
+    desk.losses("qwen2", "folder", &flags);
+    assert!(desk.weights("named") == desk.weights("folder"));
 }

@@ -49,7 +49,7 @@ pub fn check(case: &Value, arguments: &[&str]) -> Value {
 }
 
 fn check_model(model: &str) {
-    let server = Server::start(Transport::Ws, &[]);
+    let server = Server::start(Transport::Ws, &["--no-store"]);
     for case in cases(model) {
         for dtype in [&[][..], &["--dtype", "f32"]] {
             assert_eq!(check(&case, &[&["--device", "cpu"], dtype].concat())["bytes_sent"], 0);

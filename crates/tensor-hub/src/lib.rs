@@ -4,17 +4,17 @@
 //! certificates, which a company proxy needs, and its current one builds a whole storage client.
 
 mod cache;
+pub mod progress;
 mod remote;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 pub use remote::Refused;
-use teletensor::nn::WeightFiles;
+use tensor_nn::WeightFiles;
 
 use self::cache::Cache;
 use self::remote::Hub;
-use crate::Config;
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
@@ -28,7 +28,12 @@ fn is_plain(text: &str) -> bool {
 }
 
 /// The folder of `model`, which is a folder or a hub id. What the cache lacks is downloaded.
-pub fn locate(model: &str) -> Result<PathBuf> {
+///
+/// Before the weights are, `vet` may refuse the model. It gets a way to fetch a file that it needs.
+pub fn locate(
+    model: &str,
+    vet: impl FnOnce(&mut dyn FnMut(&str) -> Result<PathBuf>) -> Result<()>,
+) -> Result<PathBuf> {
     let path = Path::new(model);
     if path.is_dir() {
         return Ok(path.to_owned());
@@ -43,10 +48,10 @@ pub fn locate(model: &str) -> Result<PathBuf> {
     let mut repository =
         Repository { id: model, cache: Cache::open(model)?, hub: Hub::from_env(model) };
     let folder = repository.require("config.json")?.with_file_name("");
-    // A model that cannot be run is refused before its weights are fetched.
-    Config::read(&folder)?;
-    repository.require("tokenizer.json")?;
-    for name in ["tokenizer_config.json", "generation_config.json", "chat_template.jinja"] {
+    vet(&mut |name| repository.require(name))?;
+    for name in
+        ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
+    {
         repository.fetch(name)?;
     }
     if repository.fetch("model.safetensors")?.is_none() {

@@ -1,0 +1,110 @@
+//! Keeps a session going over one link after another.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tensor_comm::FrameSource;
+use tensor_ir::{Capability, Result};
+use tensor_router::platform::{self, Instant};
+
+use super::ConnectionState;
+use super::session::Session;
+use crate::ConnectError;
+use crate::connection::Stop;
+use crate::protocol::{Purpose, Refusal, Verdict, lost};
+
+/// The pause before the second attempt. It doubles up to the longest.
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// After a link that has lasted this long, the first attempt is made at once.
+const STEADY: Duration = Duration::from_millis(100);
+
+pub struct Reconnector {
+    key: Capability,
+    connect_timeout: Duration,
+    attempts: u64,
+    pause: Duration,
+}
+
+impl Reconnector {
+    pub fn new(key: Capability, connect_timeout: Duration) -> Self {
+        Self { key, connect_timeout, attempts: 0, pause: Duration::ZERO }
+    }
+
+    /// Reads the session's links, from `source` on, until the session has ended.
+    pub async fn run(mut self, session: &Session, mut source: Box<dyn FrameSource>) {
+        let connection = session.connection();
+        let cause = loop {
+            let since = Instant::now();
+            let broken = match connection
+                .run(&mut *source, |message, payload| session.receive(message, payload))
+                .await
+            {
+                Stop::Ended(cause) => break cause,
+                Stop::Broken(cause) => tensor_ir::printable(&cause),
+            };
+            let (received, before) = (connection.detach(), session.state.get());
+            drop(source);
+            // Links that break at once must not be made as fast as they can be.
+            self.pause =
+                if since.elapsed() < STEADY { self.pause.min(STEADY) } else { Duration::ZERO };
+            session.state.set(ConnectionState::Reconnecting { cause: broken.clone() });
+            match connection.while_open(self.new_link(session, received, &broken)).await {
+                Ok(new) => source = new,
+                Err(cause) => {
+                    connection.end(cause.clone());
+                    return session.fail(&cause);
+                }
+            }
+            session.reconnects.fetch_add(1, Ordering::Relaxed);
+            session.state.set(before);
+        };
+        session.fail(&cause);
+        connection.linger(&mut *source).await;
+    }
+
+    async fn new_link(
+        &mut self,
+        session: &Session,
+        received: u64,
+        broken: &str,
+    ) -> Result<Box<dyn FrameSource>> {
+        let (grace, mut last_failure) = (session.connection().terms.grace, String::new());
+        let attempts = async {
+            loop {
+                self.back_off().await;
+                self.attempts += 1;
+                let purpose = Purpose::Resume { key: self.key, attempt: self.attempts, received };
+                let failure = match session.target.shake_hands(purpose, self.connect_timeout).await
+                {
+                    Ok((link, Verdict::Resumed { received })) => {
+                        session.connection().resume(link.sink, received);
+                        return Ok(link.source);
+                    }
+                    Ok((_, Verdict::Refused { refusal: Refusal::Failed { cause } })) => {
+                        return Err(cause);
+                    }
+                    Ok((_, Verdict::Refused { refusal })) => {
+                        return Err(lost(ConnectError::from_refusal("the server", 0, refusal)));
+                    }
+                    Ok(_) => session.target.stranger(),
+                    Err(failure) => failure,
+                };
+                last_failure = format!(" ({failure})");
+            }
+        };
+        let linked = platform::within(grace, attempts).await;
+        linked.unwrap_or_else(|| {
+            Err(lost(format_args!("{broken}, and no new link came within {grace:?}{last_failure}")))
+        })
+    }
+
+    /// Waits between a half and all of the pause, so that a server's clients do not come at once.
+    async fn back_off(&mut self) {
+        if !self.pause.is_zero() {
+            let [share] = crate::random().unwrap_or([0]);
+            platform::sleep(self.pause * (256 + u32::from(share)) / 512).await;
+        }
+        self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+    }
+}

@@ -1,0 +1,138 @@
+//! Serves a link that was let in; and a session on one link after another, until it ends.
+
+use std::sync::atomic::Ordering;
+
+use tensor_comm::{FrameSource, Link};
+use tensor_ir::Source;
+use tensor_router::platform;
+use tokio::sync::mpsc::Receiver;
+
+use super::seat::{NewLink, Seat, SessionEntry};
+use super::session::{MAX_FETCHES, Session};
+use crate::connection::{Connection, Stop};
+use crate::exchange::Exchange;
+use crate::protocol::{Terms, Verdict, WINDOWS, lost};
+
+/// Serves a new session, whose client takes `window`.
+pub async fn serve_session(
+    link: Link,
+    new_links: Receiver<NewLink>,
+    seat: Seat,
+    version: u16,
+    terms: Terms,
+    window: u64,
+) {
+    let (Link { mut sink, source, .. }, registry) = (link, &seat.registry);
+    let Some(entry) = &seat.entry.session else { return };
+    let backend = registry.devices[entry.device].1.limited(entry.budget.clone(), terms.max_tensors);
+    let welcome = Verdict::Welcome {
+        version,
+        features: registry.settings.store.iter().map(|_| Verdict::STORE.into()).collect(),
+        terms,
+        key: entry.key,
+        server: registry.id,
+        devices: registry.devices.iter().map(|(label, _)| label.clone()).collect(),
+        info: backend.info().clone(),
+    };
+    sink.push(welcome.encode());
+    let windows = [terms.window, window.clamp(*WINDOWS.start(), terms.window)];
+    let exchange = Exchange::new(Connection::new(sink, terms, windows));
+    registry.attach(&seat.entry, &exchange);
+
+    let (credit, connection, mut source) = (exchange.clone(), &exchange.connection, Some(source));
+    match backend.open(move |cost| credit.connection.consume(cost)) {
+        Ok(channel) => {
+            let channel = entry.channel.get_or_init(|| channel);
+            let mut links = Links { seat: &seat, entry, connection, new_links, attempt: 0 };
+            links.run(&mut Session::new(&seat, entry, &exchange, channel), &mut source).await;
+            channel.stop();
+        }
+        Err(cause) => connection.end(cause),
+    }
+    let cause = connection.ended().await;
+    tracing::info!(session = seat.entry.id, %cause, "session ended");
+    if let Some(mut source) = source {
+        connection.linger(&mut *source).await;
+    }
+}
+
+struct Links<'a> {
+    seat: &'a Seat,
+    entry: &'a SessionEntry,
+    connection: &'a Connection,
+    new_links: Receiver<NewLink>,
+    /// That of the latest link.
+    attempt: u64,
+}
+
+impl Links<'_> {
+    /// Returns once the session has ended, with its last link's `source` if that is still up.
+    async fn run(&mut self, session: &mut Session<'_>, source: &mut Option<Box<dyn FrameSource>>) {
+        let (connection, id) = (self.connection, self.seat.entry.id);
+        while let Some(current) = source {
+            // A client may give a link up before this side sees anything wrong with it.
+            let new = tokio::select! {
+                stop = connection.run(&mut **current, |message, payload| session.handle(message, payload)) => {
+                    let Stop::Broken(cause) = stop else { return };
+                    tracing::debug!(session = id, cause = tensor_ir::printable(&cause), "link lost");
+                    None
+                }
+                new = self.next() => Some(new),
+            };
+            let received = connection.detach();
+            *source = None;
+            self.entry.connected.store(false, Ordering::Relaxed);
+            let grace = connection.terms.grace;
+            let waited = async {
+                let expired = || {
+                    lost(format_args!(
+                        "its link was down for longer than the grace period of {grace:?}"
+                    ))
+                };
+                match new {
+                    Some(new) => Ok(new),
+                    None => platform::within(grace, self.next()).await.ok_or_else(expired),
+                }
+            };
+            match connection.while_open(waited).await {
+                Ok(NewLink { mut link, received: peer_received, .. }) => {
+                    link.sink.push(Verdict::Resumed { received }.encode());
+                    connection.resume(link.sink, peer_received);
+                    (*source, *self.seat.entry.peer.lock()) = (Some(link.source), link.peer);
+                    self.entry.connected.store(true, Ordering::Relaxed);
+                    tracing::debug!(session = id, "session resumed");
+                }
+                Err(cause) => connection.end(cause),
+            }
+        }
+    }
+
+    /// The next link that is newer than any so far.
+    async fn next(&mut self) -> NewLink {
+        while let Some(new) = self.new_links.recv().await {
+            if new.attempt > self.attempt {
+                self.attempt = new.attempt;
+                return new;
+            }
+        }
+        std::future::pending().await
+    }
+}
+
+/// Gives another server the pinned bytes that it has capabilities for, and nothing else.
+pub async fn serve_transfers(link: Link, seat: Seat, version: u16) {
+    let (Link { mut sink, mut source, .. }, terms) =
+        (link, seat.registry.settings.limits.terms(None));
+    sink.push(Verdict::Transfers { version, terms }.encode());
+    let exchange = Exchange::new(Connection::new(sink, terms, [0, 0]));
+    seat.registry.attach(&seat.entry, &exchange);
+    let handle = |message, payload| {
+        exchange.receive(message, payload, MAX_FETCHES, |capability, offset, len| {
+            let registry = seat.registry.clone();
+            Box::pin(async move {
+                registry.exports.for_bearer(capability).await?.fetch(offset, len).await
+            })
+        })
+    };
+    exchange.connection.run_once(&mut *source, handle).await;
+}

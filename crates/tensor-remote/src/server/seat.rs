@@ -1,0 +1,96 @@
+//! One session's place on a server.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tensor_comm::{Link, Peer};
+use tensor_compute::{MemoryBudget, MpscComputeChannel};
+use tensor_ir::{Capability, Error};
+use tokio::sync::mpsc;
+
+use super::Grant;
+use super::registry::Registry;
+use crate::SessionStatus;
+use crate::exchange::Exchange;
+
+/// What the server knows of one session, or of one link from another server.
+pub struct Entry {
+    pub id: u64,
+    pub grant: Grant,
+    pub peer: Mutex<Peer>,
+    /// None for a link from another server.
+    pub session: Option<SessionEntry>,
+    pub opened: Instant,
+    pub exchange: OnceLock<Arc<Exchange>>,
+    /// Why the operator has ended it, which may be before it has an exchange.
+    pub ended: OnceLock<Error>,
+}
+
+pub struct SessionEntry {
+    pub device: usize,
+    pub label: String,
+    /// The secret that resumes it.
+    pub key: Capability,
+    pub budget: MemoryBudget,
+    pub new_links: mpsc::Sender<NewLink>,
+    pub connected: AtomicBool,
+    pub ops: AtomicU64,
+    pub channel: OnceLock<MpscComputeChannel>,
+}
+
+/// A link on which a client asks to go on, with the numbers of its `Purpose::Resume`.
+pub struct NewLink {
+    pub link: Link,
+    pub attempt: u64,
+    pub received: u64,
+}
+
+/// A place on the server, given up on drop.
+pub struct Seat {
+    pub registry: Arc<Registry>,
+    pub entry: Arc<Entry>,
+}
+
+impl Entry {
+    /// Why it has ended, if it has.
+    pub fn end_cause(&self) -> Option<Error> {
+        self.exchange
+            .get()
+            .and_then(|it| it.connection.has_room().err())
+            .or_else(|| self.ended.get().cloned())
+    }
+
+    pub fn status(&self) -> SessionStatus {
+        let traffic = self.exchange.get().map(|it| it.connection.traffic()).unwrap_or_default();
+        let link = SessionStatus {
+            id: self.id,
+            peer: self.peer.lock().to_string(),
+            age_seconds: self.opened.elapsed().as_secs_f64(),
+            bytes_received: traffic.bytes_received,
+            bytes_sent: traffic.bytes_sent,
+            ..SessionStatus::default()
+        };
+        let Some(session) = &self.session else { return link };
+        let channel = session.channel.get();
+        let idle = channel.and_then(MpscComputeChannel::idle_time);
+        SessionStatus {
+            device: session.device,
+            token: self.grant.name.clone(),
+            label: session.label.clone(),
+            connected: session.connected.load(Ordering::Relaxed),
+            memory_used_bytes: session.budget.used(),
+            device_seconds: channel.map_or(0.0, |it| it.busy_time().as_secs_f64()),
+            idle_seconds: idle.map_or(link.age_seconds, |it| it.as_secs_f64()),
+            ops: session.ops.load(Ordering::Relaxed),
+            ..link
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.registry.leave(&self.entry);
+    }
+}

@@ -1,0 +1,71 @@
+//! Starts again from the last checkpoint when a session is lost.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use language_model::program::connect;
+use teletensor::{ConnectError, Device, ErrorKind};
+
+use crate::Arguments;
+use crate::folder::Folder;
+
+/// How many sessions may be lost with no new checkpoint between them.
+const LOSSES: usize = 10;
+const PAUSE: Duration = Duration::from_millis(500);
+
+/// A run has saved a checkpoint and stopped, because a server is shutting down.
+#[derive(Debug)]
+pub struct ServerLeaves;
+
+impl std::fmt::Display for ServerLeaves {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a server is shutting down")
+    }
+}
+
+impl std::error::Error for ServerLeaves {}
+
+/// Whether a new session may get further. One that an admin has ended is not opened again.
+fn is_lost(error: &anyhow::Error) -> bool {
+    let lost = |error: &teletensor::Error| error.kind() == ErrorKind::SessionLost;
+    error.chain().any(|cause| cause.is::<ServerLeaves>() || cause.downcast_ref().is_some_and(lost))
+}
+
+/// Calls `train` with the devices, and again with new sessions on them whenever one is lost.
+pub fn persist(
+    arguments: &Arguments,
+    out: &Folder,
+    train: impl Fn(&[Device]) -> Result<()>,
+) -> Result<()> {
+    let open = || connect(&arguments.devices, arguments.token_file.as_deref());
+    let (mut connected, mut losses, mut saves) = (open()?, 0, 0);
+    loop {
+        let error = match train(&connected.1) {
+            Err(error) if is_lost(&error) => error,
+            result => return result,
+        };
+        losses = if std::mem::replace(&mut saves, out.saves()) == saves { losses + 1 } else { 1 };
+        if losses == LOSSES || arguments.patience.is_zero() {
+            return Err(error);
+        }
+        drop(connected);
+        eprintln!("{}; connecting again", format!("{error:#}").replace(char::is_control, " "));
+        let start = Instant::now();
+        connected = loop {
+            match open() {
+                Err(failure) if may_pass(&failure) && start.elapsed() < arguments.patience => {
+                    std::thread::sleep(PAUSE)
+                }
+                opened => break opened.with_context(|| format!("{error:#}"))?,
+            }
+        };
+    }
+}
+
+fn may_pass(error: &anyhow::Error) -> bool {
+    use ConnectError::{NoAddress, ServerFull, TimedOut, Unreachable};
+    matches!(
+        error.downcast_ref(),
+        Some(NoAddress { .. } | Unreachable { .. } | TimedOut { .. } | ServerFull { .. })
+    )
+}
