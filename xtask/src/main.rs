@@ -75,7 +75,7 @@ fn chore(name: &str, rest: &[String]) -> Result {
             run(Command::new(build_bench()?).arg("--peers").arg(peers::folder()?).args(rest))
         }
         "soak" => {
-            run(&mut cargo(&["build", "--workspace", "--all-targets"]))?;
+            run(&mut cargo(&["build", "--workspace", "--tests", "--bin", "soak"]))?;
             run(Command::new(target_folder()?.join(format!("debug/soak{EXE_SUFFIX}"))).args(rest))
         }
         "gpu-check" => gpu_check::pack(),

@@ -27,20 +27,12 @@ pub fn store() -> Result<PathBuf> {
     place("store", ["LOCALAPPDATA", "XDG_DATA_HOME"], ".local/share")
 }
 
-/// A file that each server on this machine has its own of, such as `iroh-SERVER.key`.
-pub fn file_of(server: Option<&str>, stem: &str, extension: &str) -> Result<PathBuf> {
-    let plain =
-        |name: &str| name.replace(|c: char| !c.is_alphanumeric() && !"-_.".contains(c), "_");
-    file(&format!(
-        "{stem}{}.{extension}",
-        server.map(|name| format!("-{}", plain(name))).unwrap_or_default()
-    ))
-}
-
 /// The Iroh key for the server called `name`, with the lock that says that it runs. Two servers
 /// under one key would take each other's place at a relay, so a second gets a passing one.
 pub fn identity(name: Option<&str>) -> Result<(IrohIdentity, Option<File>)> {
-    let path = file_of(name, "iroh", "key")?;
+    let plain =
+        |name: &str| name.replace(|c: char| !c.is_alphanumeric() && !"-_.".contains(c), "_");
+    let path = file(&name.map_or("iroh.key".into(), |name| format!("iroh-{}.key", plain(name))))?;
     let identity = IrohIdentity::load_or_create(&path)?;
     let lock = File::create(path.with_extension("lock"));
     let lock = lock.with_context(|| format!("cannot write beside {}", path.display()))?;

@@ -61,7 +61,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let name = arguments.name.as_deref().or(arguments.transports.own_port());
     let (server, _identity_lock) = arguments.transports.configure(server, name)?;
     let (server, made_token) =
-        arguments.access.configure(server, name, arguments.transports.reach_beyond_loopback())?;
+        arguments.access.configure(server, arguments.transports.reach_beyond_loopback())?;
     let server = server.start()?;
     let strings = server.device_strings();
     let announce = arguments.announce.as_ref().zip(arguments.name.as_ref());

@@ -110,7 +110,8 @@ pub fn run(command: &Command, out: &mut impl Write) -> Result<()> {
             publication.tokens =
                 to.as_ref().map(|names| names.iter().map(|it| it.trim().into()).collect());
             let total = publication.tensors.values().map(|tensor| tensor.bytes()).sum();
-            let bar = tensor_hub::progress::bar("publishing", total);
+            // A refusal comes before any progress.
+            let bar = std::cell::LazyCell::new(|| tensor_hub::progress::bar("publishing", total));
             store.publish(&publication, move |bytes| bar.inc(bytes))?;
             writeln!(
                 out,

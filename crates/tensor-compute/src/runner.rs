@@ -33,7 +33,8 @@ pub struct Runner<S: ComputeServer> {
 
 impl<S: ComputeServer> Runner<S> {
     pub fn new(server: S, backend: Backend) -> Self {
-        let (table, inputs, outputs) = (Table::new(backend.max_tensors), Vec::new(), Vec::new());
+        let (table, inputs, outputs) =
+            (Table::new(backend.max_tensors, backend.budget().clone()), Vec::new(), Vec::new());
         let loading = Err(load::not_begun());
         Self {
             table,

@@ -17,8 +17,6 @@ use crate::view::{Storage, View, too_large};
 pub struct Context {
     pub gpu: Arc<Gpu>,
     pub budget: MemoryBudget,
-    /// What reads that have not left yet may hold of the host's memory.
-    pub host: MemoryBudget,
     pub stream: Stream,
     pub faults: Faults,
     pub deferred: Deferred,
@@ -41,7 +39,6 @@ impl Context {
     pub fn new(gpu: Arc<Gpu>, budget: MemoryBudget) -> Self {
         let (stream, allocator) = (Stream::new(gpu.clone()), Allocator::new(gpu.clone()));
         Self {
-            host: MemoryBudget::of("session", budget.tightest().1, &[&gpu.host]),
             budget,
             gpu,
             stream,

@@ -21,8 +21,6 @@ pub struct Gpu {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub budget: MemoryBudget,
-    /// What their reads may hold of the host's memory: as much again.
-    pub host: MemoryBudget,
     /// What all sessions together may keep of freed buffers.
     pub spare: MemoryBudget,
     /// The bytes of the largest buffer that a kernel can take.
@@ -53,7 +51,7 @@ impl Gpu {
             device,
             queue,
             budget: MemoryBudget::new(memory),
-            host: MemoryBudget::of("host", memory, &[]),
+
             spare: MemoryBudget::new(memory / 16),
             buffer_limit: buffer_limit.min(options.buffer_limit.unwrap_or(u64::MAX)).max(256) / 16
                 * 16,

@@ -78,7 +78,7 @@ impl Context {
             if view.layout.is_contiguous() { view.clone() } else { copy::pack(self, view)? };
         let size = view.dtype.size() as u64;
         let len = view.numel() as u64 * size;
-        let counted = self.host.reserve(len).map_err(|cause| cause.context("read"))?;
+        let counted = self.budget.reserve_on_host(len).map_err(|cause| cause.context("read"))?;
         let bytes =
             self.fetch(spans(&packed, packed.layout.offset as u64 * size, len).collect())?;
         Ok(Bytes::from_owner(Downloaded { bytes, _counted: counted }))

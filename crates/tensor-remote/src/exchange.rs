@@ -15,6 +15,9 @@ use tensor_router::platform;
 use crate::connection::Connection;
 use crate::protocol::{Message, lost, violation};
 
+/// More fetches than any peer takes at once.
+const MAX_ASKED: usize = 8192;
+
 /// A connection with the fetches that are under way on it.
 pub struct Exchange {
     pub connection: Connection,
@@ -40,7 +43,11 @@ impl Exchange {
         asked.count += 1;
         let fetch = asked.count;
         asked.unanswered.insert(fetch, sender);
+        let open = asked.unanswered.len().max(self.connection.free_backlog());
         drop(asked);
+        if open > MAX_ASKED {
+            self.connection.end(violation("it leaves fetches unanswered"));
+        }
         self.connection.queue(Message::Fetch { fetch, capability, offset, len }, Bytes::new());
         self.connection.flush();
 

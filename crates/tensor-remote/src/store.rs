@@ -117,21 +117,20 @@ impl WeightStore {
         };
         let remove = || {
             let (_turn, mut ledger) = (self.publishers_turn()?, self.ledger()?);
-            self.discard(&folder)?;
+            self.replace(&folder, None)?;
             self.recount(&mut ledger)
         };
         remove().map_err(|e| self.error(e))
     }
 
-    /// Removes `folder`, which is first moved out of sight as a whole.
-    fn discard(&self, folder: &Path) -> io::Result<()> {
+    /// Removes `folder`, which is first moved out of sight as a whole, and gives `new` its place.
+    fn replace(&self, folder: &Path, new: Option<&Path>) -> io::Result<()> {
         let doomed = self.root.join("removed");
         remove_folder(&doomed)?;
         if folder.exists() {
-            fs::rename(folder, &doomed).and_then(|()| remove_folder(&doomed))
-        } else {
-            Ok(())
+            fs::rename(folder, &doomed)?;
         }
+        new.map_or(Ok(()), |new| fs::rename(new, folder)).and_then(|()| remove_folder(&doomed))
     }
 
     fn error(&self, what: impl std::fmt::Display) -> Error {

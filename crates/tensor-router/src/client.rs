@@ -210,12 +210,15 @@ impl RunnerClient {
         meta: Meta,
         request: impl FnOnce(TensorId) -> Request,
     ) -> Result<RouterTensor> {
+        self.wait_for_credit()?;
         self.make(meta, |id| self.0.channel.submit(request(id)))
     }
 
-    /// Sends the batch, and then what `submit` gives the channel to make a new tensor.
+    /// Sends the batch, and then what `submit` gives the channel to make a new tensor. This does
+    /// not wait for credit.
     pub fn make(&self, meta: Meta, submit: impl FnOnce(TensorId)) -> Result<RouterTensor> {
-        let mut queue = self.queue_with_room(1)?;
+        let mut queue = self.0.queue.lock();
+        queue.batch.check_ids(1, || self.0.channel.max_tensors())?;
         self.submit_batch(&mut queue);
         let id = queue.batch.new_id();
         submit(id);

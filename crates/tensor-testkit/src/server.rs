@@ -158,12 +158,9 @@ impl Server {
                 _ => command.arg(word),
             };
         }
-        // With a port of its own, a server would look for other files than it has made.
+        // With a port of its own, a server would look for another key than it has made.
         if transport.is_none() {
             command.arg("--identity").arg(self.home().join("iroh.key"));
-        }
-        if !self.command.contains(&"--open".into()) {
-            command.arg("--saved-tokens").arg(self.home().join("tokens.json"));
         }
         command
             .env("TELETENSOR_HOME", self.home())

@@ -27,7 +27,12 @@ impl std::error::Error for ServerLeaves {}
 
 /// Whether a new session may get further. One that an admin has ended is not opened again.
 fn is_lost(error: &anyhow::Error) -> bool {
-    let lost = |error: &teletensor::Error| error.kind() == ErrorKind::SessionLost;
+    // A server that an operator shuts down says this too, with another kind.
+    let lost = |error: &teletensor::Error| {
+        error.kind() == ErrorKind::SessionLost
+            || (error.kind() == ErrorKind::EndedByOperator
+                && error.to_string().contains("session lost"))
+    };
     error.chain().any(|cause| cause.is::<ServerLeaves>() || cause.downcast_ref().is_some_and(lost))
 }
 

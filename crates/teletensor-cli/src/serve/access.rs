@@ -35,7 +35,6 @@ impl Access {
     pub fn configure(
         &self,
         mut server: RemoteServer,
-        name: Option<&str>,
         exposed: bool,
     ) -> Result<(RemoteServer, Option<MadeToken>)> {
         for origin in &self.allow_origin {
@@ -72,8 +71,7 @@ impl Access {
             }
             (None, None) => return Ok((server, None)),
         };
-        let saved =
-            self.saved_tokens.clone().map_or_else(|| home::file_of(name, "tokens", "json"), Ok)?;
+        let saved = self.saved_tokens.clone().map_or_else(|| home::file("tokens.json"), Ok)?;
         let tokens = tokens.saved_in(saved)?;
         // The token that the server made may have been revoked since.
         let made = made.filter(|MadeToken(token, _)| tokens.knows(token));

@@ -2,8 +2,7 @@
 //! finds its way round one.
 
 use std::io;
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -19,7 +18,7 @@ pub fn connector(server: &Server) -> Box<dyn Connector> {
     }
 }
 
-/// Each link carries the next of `allowances`, and then fails; if `silently`, without a word.
+/// Each link carries the next of `allowances` each way, and then fails; if `silently`, without a word.
 pub fn flaky(
     server: &Server,
     allowances: impl Iterator<Item = i64> + Send + 'static,
@@ -38,12 +37,11 @@ struct Flaky {
 
 impl Connector for Flaky {
     fn connect(&self, rule: DialRule) -> Opening {
-        let left =
-            Arc::new(AtomicI64::new(self.allowances.lock().unwrap().next().unwrap_or(i64::MAX)));
+        let left = self.allowances.lock().unwrap().next().unwrap_or(i64::MAX);
         let (opening, silently) = (self.real.connect(rule), self.silently);
         Box::pin(async move {
             let Link { sink, source, peer } = opening.await?;
-            let sink = Box::new(Half { real: sink, left: left.clone(), silently });
+            let sink = Box::new(Half { real: sink, left, silently });
             Ok(Link { sink, source: Box::new(Half { real: source, left, silently }), peer })
         })
     }
@@ -51,31 +49,25 @@ impl Connector for Flaky {
 
 struct Half<T> {
     real: T,
-    left: Arc<AtomicI64>,
+    left: i64,
     silently: bool,
-}
-
-impl<T> Half<T> {
-    /// Counts `bytes`, and fails if they are past the allowance.
-    fn spend(&self, bytes: usize) -> Poll<io::Result<()>> {
-        match self.left.fetch_sub(bytes as i64, SeqCst) >= bytes as i64 {
-            true => Poll::Ready(Ok(())),
-            false if self.silently => Poll::Pending,
-            false => Poll::Ready(Err(io::ErrorKind::ConnectionReset.into())),
-        }
-    }
 }
 
 impl FrameSink for Half<Box<dyn FrameSink>> {
     fn push(&mut self, frame: Bytes) {
-        if matches!(self.spend(frame.len()), Poll::Ready(Ok(()))) {
+        self.left -= frame.len() as i64;
+        if self.left >= 0 {
             self.real.push(frame);
         }
     }
 
+    /// What came before the cut still arrives, and the server then drops the link.
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.real.poll_flush(cx))?;
-        self.spend(0)
+        if self.left < 0 && !self.silently {
+            self.real.poll_close(cx)
+        } else {
+            self.real.poll_flush(cx)
+        }
     }
 
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -89,7 +81,17 @@ impl FrameSource for Half<Box<dyn FrameSource>> {
         cx: &mut Context<'_>,
         limit: usize,
     ) -> Poll<io::Result<Option<Bytes>>> {
-        let frame = ready!(self.real.poll_frame(cx, limit));
-        self.spend(frame.iter().flatten().map(Bytes::len).sum()).map(|spent| spent.and(frame))
+        if self.left >= 0 {
+            let frame = ready!(self.real.poll_frame(cx, limit))?;
+            self.left -= frame.as_ref().map_or(0, Bytes::len) as i64;
+            if self.left >= 0 {
+                return Poll::Ready(Ok(frame));
+            }
+        }
+        if self.silently {
+            Poll::Pending
+        } else {
+            Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()))
+        }
     }
 }

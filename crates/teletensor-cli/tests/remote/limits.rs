@@ -99,6 +99,16 @@ fn a_tensor_past_the_limit_is_refused_at_its_call() {
     assert_works(&device);
 }
 
+#[test]
+fn views_take_no_bytes_and_their_table_still_keeps_to_the_quota() {
+    let server = Server::start(Transport::Ws, &["--token-memory-limit", "8MiB"]);
+    let x = counting(9, &server.connect());
+    let mut views: Vec<_> = (0..200_000).map(|_| x.narrow(0, 0, 5).unwrap()).collect();
+    assert_fails(views[199_999].to_vec::<i32>(), "too many tensors: out of memory");
+    views.drain(1..).rev().for_each(drop);
+    assert!(is_counting(&views[0]));
+}
+
 fn send(link: &mut tensor_comm::Link, sequence: u64, message: Message) -> std::io::Result<()> {
     block_on(link.send(Head { sequence, ack: 0, consumed: 0, message }.encode()))
 }

@@ -55,7 +55,7 @@ fn a_link_that_drops_in_a_step_an_upload_or_a_read_changes_no_bit(transport: Tra
 
 fn a_link_that_swallows_its_bytes_is_noticed_and_replaced(transport: Transport) {
     let server = Server::start(transport, &["--keep-alive", "500ms"]);
-    let device = flaky(&server, [5 << 20, 16 << 20].into_iter(), true).init().unwrap();
+    let device = flaky(&server, [5 << 20, 9 << 20].into_iter(), true).init().unwrap();
     assert!(work(&device) == work(&server.connect()));
     assert!(device.stats().unwrap().reconnects >= 2);
 }
@@ -146,17 +146,26 @@ fn after_a_restart_old_tensors_are_lost_and_a_new_connect_works(transport: Trans
 
 /// Sends one handshake, and keeps the link.
 pub fn greet(server: &Server, token: &str, purpose: Purpose) -> (tensor_comm::Link, Verdict) {
+    try_greet(server, token, purpose).unwrap()
+}
+
+fn try_greet(
+    server: &Server,
+    token: &str,
+    purpose: Purpose,
+) -> Option<(tensor_comm::Link, Verdict)> {
     let (opening, (sender, answer)) =
         (connector(server).connect(tensor_comm::DialRule::Any), std::sync::mpsc::channel());
     let hello = Hello { credential: Some(token.into()), features: Vec::new(), purpose };
     let shake = async move {
         let mut link = opening.await.unwrap();
         link.send(hello.encode(Versions::OURS)).await.unwrap();
-        let verdict = Verdict::decode(&link.receive(VERDICT_LIMIT).await.unwrap()).unwrap();
+        let Ok(frame) = link.receive(VERDICT_LIMIT).await else { return };
+        let verdict = Verdict::decode(&frame).unwrap();
         sender.send((link, verdict)).ok().unwrap();
     };
     tensor_router::platform::spawn(shake).unwrap();
-    answer.recv().unwrap()
+    answer.recv().ok()
 }
 
 pub fn new_session(grace: Option<Duration>) -> Purpose {
@@ -182,6 +191,11 @@ fn only_its_key_and_its_token_together_resume_a_session_and_its_grace_is_capped(
         assert!(matches!(resume(token, key), Verdict::Refused { refusal: Refusal::Failed { .. } }));
     }
     assert_eq!(resume("one", key), Verdict::Resumed { received: 0 });
+
+    // An attempt that was overtaken by a later one gets no answer, and displaces no link.
+    let (_latest, _) = greet(&server, "one", Purpose::Resume { key, attempt: 3, received: 0 });
+    assert!(try_greet(&server, "one", Purpose::Resume { key, attempt: 2, received: 0 }).is_none());
+    assert!(server.options().credential("one").host().status().unwrap().session_list[0].connected);
 }
 
 #[test]
@@ -232,5 +246,6 @@ fn a_drain_ends_at_its_deadline_or_at_a_second_signal() {
         second.into_iter().for_each(|signal| server.signal(signal));
         assert!(server.wait().success());
         assert_eq!(device.sync().unwrap_err().kind(), ErrorKind::EndedByOperator);
+        assert_fails(device.sync(), "session lost: the server was shut down");
     }
 }

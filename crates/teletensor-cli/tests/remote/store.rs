@@ -119,6 +119,15 @@ fn the_store_keeps_to_its_limit_and_evicts_what_was_used_least_recently() {
     assert_eq!(disk_use(&server), 9 * MIB);
 }
 
+#[test]
+fn blocks_that_a_power_cut_has_emptied_are_counted_again_as_they_come() {
+    let (mut server, weight) = (Server::start(Transport::Ws, &[]), Weight::new(1, 4 * MIB));
+    weight.sent(&server);
+    blocks(&server).iter().for_each(|block| std::fs::write(block, []).unwrap());
+    server.restart();
+    assert_eq!((weight.sent(&server), server.status().store_used_bytes), (4, 4 * MIB));
+}
+
 #[cfg(unix)]
 #[test]
 fn a_disk_that_takes_no_more_fails_no_load() {

@@ -10,7 +10,7 @@ use super::{Head, Message, violation};
 /// How many ticks a peer may stay silent.
 const SILENT_TICKS: u32 = 4;
 /// Raw bytes are kept until they are acknowledged, and may hold a whole tensor in memory meanwhile.
-/// So this many are acknowledged at once, and fewer are kept as a copy.
+/// So this many are acknowledged at once, and fewer are kept as a copy if credit bounds them.
 const ACK_BYTES: usize = 64 << 10;
 
 /// A coded [`Head`] with the raw bytes that follow it.
@@ -74,11 +74,11 @@ impl Flow {
 
     /// Queues a message, which leaves when there is credit for it.
     pub fn send(&mut self, message: Message, payload: Bytes) {
-        let is_small = (1..ACK_BYTES).contains(&payload.len());
-        let payload = if is_small { Bytes::copy_from_slice(&payload) } else { payload };
         match message.cost() {
             0 => self.free.push_back((message, payload)),
             cost => {
+                let is_small = (1..ACK_BYTES).contains(&payload.len());
+                let payload = if is_small { Bytes::copy_from_slice(&payload) } else { payload };
                 self.queued_cost += cost;
                 self.queue.push_back((message, payload, cost));
             }
@@ -174,7 +174,8 @@ impl Flow {
         self.received = self.received.max(expected);
         self.peer_consumed = self.peer_consumed.max(head.consumed);
         self.bytes_unacked += head.message.payload_len();
-        self.ack_due |= self.bytes_unacked >= ACK_BYTES;
+        self.ack_due |=
+            self.bytes_unacked >= ACK_BYTES || matches!(head.message, Message::Chunk { .. });
         self.hear();
         Ok(())
     }

@@ -149,8 +149,9 @@ async fn admit(registry: &Arc<Registry>, peer: &Peer, hello: Hello) -> Result<Ad
             Err(Refusal::Other { reason: "another server is at this address".into() })
         }
         Purpose::Transfers { capability, .. } => {
-            registry.exports.for_bearer(capability).await.map_err(|_| Refusal::Unauthorized)?;
-            registry.admit_server(peer.clone()).map(Admitted::Transfers)
+            let exporter =
+                registry.exports.exporter(capability).await.map_err(|_| Refusal::Unauthorized)?;
+            registry.admit_server(peer.clone(), exporter).map(Admitted::Transfers)
         }
     }
 }

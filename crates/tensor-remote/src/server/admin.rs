@@ -8,7 +8,7 @@ use super::registry::Registry;
 use crate::TokenInfo;
 use crate::protocol::Command;
 
-pub fn revoked() -> Error {
+fn revoked() -> Error {
     Error::new(ErrorKind::EndedByOperator, "the session was ended: an admin has revoked its token")
 }
 
@@ -47,12 +47,11 @@ pub fn run(registry: &Registry, grant: &Grant, command: Command) -> Result<Value
             Ok(json!(secret))
         }
         Command::RevokeToken { name } => {
-            let grants = tokens()?.revoke(&name)?;
+            let (grants, saved) = tokens()?.revoke(&name)?;
             tracing::info!(by = grant.name, token = name, "token revoked");
-            Ok(json!(
-                registry
-                    .end(&revoked(), |entry| grants.iter().any(|it| it.user == entry.grant.user))
-            ))
+            let sessions = registry
+                .end(&revoked(), |entry| grants.iter().any(|it| it.user == entry.grant.user));
+            saved.map(|()| json!(sessions))
         }
         Command::Kill { session } => {
             let cause = Error::new(ErrorKind::EndedByOperator, "the session was ended by an admin");

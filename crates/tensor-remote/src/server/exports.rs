@@ -53,11 +53,20 @@ impl Exports {
 
     /// The bytes for anyone who holds the capability, until it expires.
     pub async fn for_bearer(&self, capability: Capability) -> Result<Pinned> {
+        self.unexpired(capability).await.map(|export| export.bytes)
+    }
+
+    /// The session that has pinned those.
+    pub async fn exporter(&self, capability: Capability) -> Result<u64> {
+        self.unexpired(capability).await.map(|export| export.session)
+    }
+
+    async fn unexpired(&self, capability: Capability) -> Result<Export> {
         let export = platform::within(OVERTAKING, self.find(capability)).await;
         let unexpired = |export: &Export| {
             export.ready_since.get().map_or(Duration::ZERO, Instant::elapsed) < self.lifetime
         };
-        export.filter(unexpired).map(|export| export.bytes).ok_or_else(no_such_transfer)
+        export.filter(unexpired).ok_or_else(no_such_transfer)
     }
 
     /// A chunk for the session that pinned it, however late that or its export comes.

@@ -1,5 +1,6 @@
 //! Serves a link that was let in; and a session on one link after another, until it ends.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use tensor_comm::{FrameSource, Link};
@@ -22,6 +23,7 @@ pub async fn serve_session(
     terms: Terms,
     window: u64,
 ) {
+    let seat = Arc::new(seat);
     let (Link { mut sink, source, .. }, registry) = (link, &seat.registry);
     let Some(entry) = &seat.entry.session else { return };
     let backend = registry.devices[entry.device].1.limited(entry.budget.clone(), terms.max_tensors);
@@ -40,7 +42,13 @@ pub async fn serve_session(
     registry.attach(&seat.entry, &exchange);
 
     let (credit, connection, mut source) = (exchange.clone(), &exchange.connection, Some(source));
-    match backend.open(move |cost| credit.connection.consume(cost)) {
+    // The session's thread keeps the seat, so the limit on sessions bounds those threads too.
+    let kept = seat.clone();
+    let done = move |cost| {
+        let _ = &kept;
+        credit.connection.consume(cost);
+    };
+    match backend.open(done) {
         Ok(channel) => {
             let channel = entry.channel.get_or_init(|| channel);
             let mut links = Links { seat: &seat, entry, connection, new_links, attempt: 0 };
@@ -54,6 +62,8 @@ pub async fn serve_session(
     if let Some(mut source) = source {
         connection.linger(&mut *source).await;
     }
+    entry.connected.store(false, Ordering::Relaxed);
+    registry.served(&seat.entry);
 }
 
 struct Links<'a> {

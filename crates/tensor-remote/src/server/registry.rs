@@ -1,6 +1,7 @@
 //! A running server's devices and sessions.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -65,8 +66,12 @@ impl State {
     }
 }
 
+fn is_served(entry: &Arc<Entry>) -> bool {
+    entry.is_served.load(Ordering::SeqCst)
+}
+
 fn shutting_down() -> Error {
-    Error::new(ErrorKind::EndedByOperator, "the server was shut down")
+    Error::new(ErrorKind::EndedByOperator, "session lost: the server was shut down")
 }
 
 impl Registry {
@@ -122,10 +127,12 @@ impl Registry {
         Ok((self.admit(&mut state, Some(session), grant, peer)?, links))
     }
 
-    /// Seats a link from another server. There may be as many as there may be sessions.
-    pub fn admit_server(self: &Arc<Self>, peer: Peer) -> Result<Seat, Refusal> {
-        let nobody = Grant { user: String::new(), ..Grant::new("") };
-        self.admit(&mut self.state.lock(), None, nobody, peer)
+    /// Seats a link from another server, which has a capability of the session `exporter` and ends
+    /// with that one's token. There may be as many as there may be sessions.
+    pub fn admit_server(self: &Arc<Self>, peer: Peer, exporter: u64) -> Result<Seat, Refusal> {
+        let mut state = self.state.lock();
+        let grant = state.entries.get(&exporter).ok_or(Refusal::Unauthorized)?.grant.clone();
+        self.admit(&mut state, None, grant, peer)
     }
 
     fn admit(
@@ -153,6 +160,7 @@ impl Registry {
             opened,
             exchange: OnceLock::new(),
             ended: OnceLock::new(),
+            is_served: true.into(),
         });
         state.entries.insert(id, entry.clone());
         Ok(Seat { registry: self.clone(), entry })
@@ -164,6 +172,12 @@ impl Registry {
         entry.exchange.get_or_init(|| exchange.clone());
         entry.ended.get().into_iter().for_each(|cause| exchange.connection.end(cause.clone()));
         state.draining_since.into_iter().for_each(|since| self.tell_deadline(entry, since));
+    }
+
+    /// Says that `entry` has no link any more, though its last op may still run.
+    pub fn served(&self, entry: &Entry) {
+        entry.is_served.store(false, Ordering::SeqCst);
+        self.changed.notify(usize::MAX);
     }
 
     pub fn leave(&self, entry: &Entry) {
@@ -194,7 +208,7 @@ impl Registry {
             .unwrap_or_else(|| lost("the server no longer knows it, and may have been restarted")))
     }
 
-    /// Ends the entries that are `chosen`, and counts them.
+    /// Ends the entries that are `chosen`, and counts the sessions among them.
     pub fn end(&self, cause: &Error, chosen: impl Fn(&Entry) -> bool) -> usize {
         let state = self.state.lock();
         let entries: Vec<_> = state
@@ -209,7 +223,7 @@ impl Registry {
             .iter()
             .filter_map(|entry| entry.exchange.get())
             .for_each(|it| it.connection.end(cause.clone()));
-        entries.len()
+        entries.iter().filter(|entry| entry.session.is_some()).count()
     }
 
     /// Refuses new sessions from now on, and tells the others their deadline.
@@ -235,7 +249,7 @@ impl Registry {
         self.until(|state| state.draining_since.is_some()).await;
         platform::within(
             self.settings.limits.drain,
-            self.until(|state| state.sessions().next().is_none()),
+            self.until(|state| !state.sessions().any(is_served)),
         )
         .await;
     }
@@ -245,7 +259,7 @@ impl Registry {
         self.state.lock().closing = true;
         self.peers.close(&shutting_down());
         self.end(&shutting_down(), |_| true);
-        self.until(|state| state.entries.is_empty()).await;
+        self.until(|state| !state.entries.values().any(is_served)).await;
     }
 
     async fn until(&self, holds: fn(&State) -> bool) {

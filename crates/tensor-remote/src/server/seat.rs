@@ -26,6 +26,8 @@ pub struct Entry {
     pub exchange: OnceLock<Arc<Exchange>>,
     /// Why the operator has ended it, which may be before it has an exchange.
     pub ended: OnceLock<Error>,
+    /// Until its last link is closed. A server that stops waits for that, and for no op.
+    pub is_served: AtomicBool,
 }
 
 pub struct SessionEntry {

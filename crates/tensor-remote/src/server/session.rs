@@ -16,8 +16,8 @@ use super::weights::Loads;
 use crate::exchange::Exchange;
 use crate::protocol::{Message, violation};
 
-/// How many chunks a peer may ask for at once. Large answers are slices of pinned bytes, not copies.
-pub const MAX_FETCHES: usize = 1024;
+/// How many chunks a peer may ask for at once. Answers are slices of pinned bytes, not copies.
+pub const MAX_FETCHES: usize = 4096;
 
 pub struct Session<'a> {
     seat: &'a Seat,

@@ -99,8 +99,9 @@ impl TokenAuthorizer {
         Ok(secret)
     }
 
-    /// Ends the tokens called `name`, and gives the grants that they had.
-    pub(super) fn revoke(&self, name: &str) -> Result<Vec<Grant>> {
+    /// Ends the tokens called `name`, and gives the grants that they had. They end even if
+    /// that cannot be saved, which the second result says.
+    pub(super) fn revoke(&self, name: &str) -> Result<(Vec<Grant>, Result<()>)> {
         let path = self.saved_in.lock();
         let (ended, kept): (Vec<_>, Vec<_>) =
             self.tokens.read().iter().cloned().partition(|it| it.info.name == name);
@@ -114,9 +115,12 @@ impl TokenAuthorizer {
             )));
         }
         let revoke = |saved: &mut Saved| ended.iter().for_each(|token| saved.revoke(token));
-        path.iter().try_for_each(|path| Saved::change(path, revoke))?;
         *self.tokens.write() = kept;
-        Ok(ended.iter().map(Token::grant).collect())
+        let saved = path.iter().try_for_each(|path| Saved::change(path, revoke));
+        let saved = saved.map_err(|cause| {
+            cause.context(format_args!("{name:?} is revoked only until the server restarts"))
+        });
+        Ok((ended.iter().map(Token::grant).collect(), saved))
     }
 }
 

@@ -8,6 +8,9 @@ use std::time::SystemTime;
 use super::{WeightStore, block_path, children, on_disk, verified};
 use crate::protocol::Block;
 
+/// What is freed when the disk is full.
+const HEADROOM: u64 = 64 << 20;
+
 /// When each block in `folder` was last used, where it is, and what it takes.
 pub fn blocks_in(folder: &Path) -> impl Iterator<Item = (SystemTime, PathBuf, u64)> + use<> {
     children(folder).into_iter().filter_map(|path| {
@@ -48,8 +51,10 @@ impl WeightStore {
         let (folder, draft, size) =
             (self.cache_of(namespace), self.root.join("draft"), on_disk(bytes.len() as u64));
         let (path, mut ledger) = (block_path(&folder, block), self.ledger()?);
-        if fs::remove_file(&path).is_ok() {
-            ledger.set(ledger.used.saturating_sub(size))?;
+        if let Ok(damaged) = fs::metadata(&path) {
+            // It was counted as it is now, or as it was written.
+            fs::remove_file(&path)?;
+            ledger.set(ledger.used.saturating_sub(size.min(on_disk(damaged.len()))))?;
         }
         if !self.make_room(&mut ledger, size, spare_since)? {
             return Ok(());
@@ -61,9 +66,14 @@ impl WeightStore {
             file.write_all(bytes).and_then(|()| file.set_modified(SystemTime::now()))?;
             fs::create_dir_all(&folder).and_then(|()| fs::rename(&draft, &path))
         };
-        write().inspect_err(|_| {
+        write().inspect_err(|cause| {
             let _ = fs::remove_file(&draft);
             let _ = ledger.set(ledger.used - size);
+            // Older blocks make way on a full disk as they do at the limit.
+            if matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {
+                let room = (self.limit - ledger.used).saturating_add(HEADROOM);
+                let _ = self.make_room(&mut ledger, room, spare_since);
+            }
         })
     }
 }

@@ -123,7 +123,7 @@ impl WeightStore {
                 write(&draft.join(CATALOGUE), &serde_json::to_vec(&catalogue)?)?;
                 let (folder, _ledger) = (self.folder_of(name), self.ledger()?);
                 fs::create_dir_all(self.root.join("published"))?;
-                self.discard(&folder).and_then(|()| fs::rename(&draft, &folder))
+                self.replace(&folder, Some(&draft))
             };
             finish().map_err(|e| self.error(e))
         });
