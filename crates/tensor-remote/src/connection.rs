@@ -35,6 +35,8 @@ pub struct Connection {
     sink: Mutex<Option<Box<dyn FrameSink>>>,
     /// Why a write to this link has failed.
     write_failure: Mutex<Option<io::Error>>,
+    /// The last link ended in the middle of a message from the peer.
+    cut_short: AtomicBool,
     /// There may be frames that whoever holds `sink` has not seen.
     dirty: AtomicBool,
     /// The waker of the task in `run`.
@@ -63,6 +65,7 @@ impl Connection {
             flow: Mutex::new(Flow::new(window, peer_window)),
             sink: Mutex::new(Some(sink)),
             write_failure: Mutex::new(None),
+            cut_short: AtomicBool::new(false),
             dirty: AtomicBool::new(false),
             task: Mutex::new(None),
             backlog: AtomicU64::new(0),
@@ -86,6 +89,12 @@ impl Connection {
         let resumed = self.flow.lock().resume(peer_received);
         resumed.unwrap_or_else(|cause| self.end(cause));
         *self.sink.lock() = Some(sink);
+    }
+
+    /// After `resume`: how many messages have crossed, if the last link has lost one.
+    pub fn stuck_at(&self) -> Option<u64> {
+        let flow = self.flow.lock();
+        (self.cut_short.load(Ordering::Relaxed) || !flow.is_settled()).then(|| flow.crossed())
     }
 
     /// Queues a message. It leaves with the next [`flush`](Self::flush).
@@ -193,7 +202,7 @@ impl Connection {
         let (mut assembler, mut tick) =
             (Assembler::new(frame_limit as usize), platform::sleep(keep_alive));
         let mut partial = 0;
-        poll_fn(|cx| {
+        let stop = poll_fn(|cx| {
             self.task.lock().get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
             let mut broken = None;
             match self.read(cx, source, &mut assembler, &mut handle) {
@@ -216,7 +225,9 @@ impl Connection {
             let stop = self.ended.get().cloned().map(Stop::Ended).or(broken.map(Stop::Broken));
             stop.map_or(Poll::Pending, Poll::Ready)
         })
-        .await
+        .await;
+        self.cut_short.store(assembler.is_waiting() || source.partial() > 0, Ordering::Relaxed);
+        stop
     }
 
     /// As `run` and then `linger`, for a link that no other replaces.

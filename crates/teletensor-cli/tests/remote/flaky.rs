@@ -41,8 +41,9 @@ impl Connector for Flaky {
         let (opening, silently) = (self.real.connect(rule), self.silently);
         Box::pin(async move {
             let Link { sink, source, peer } = opening.await?;
-            let sink = Box::new(Half { real: sink, left, silently });
-            Ok(Link { sink, source: Box::new(Half { real: source, left, silently }), peer })
+            let sink = Box::new(Half { real: sink, left, silently, closed: false });
+            let source = Box::new(Half { real: source, left, silently, closed: false });
+            Ok(Link { sink, source, peer })
         })
     }
 }
@@ -51,6 +52,7 @@ struct Half<T> {
     real: T,
     left: i64,
     silently: bool,
+    closed: bool,
 }
 
 impl FrameSink for Half<Box<dyn FrameSink>> {
@@ -63,15 +65,16 @@ impl FrameSink for Half<Box<dyn FrameSink>> {
 
     /// What came before the cut still arrives, and the server then drops the link.
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.left < 0 && !self.silently {
-            self.real.poll_close(cx)
-        } else {
-            self.real.poll_flush(cx)
-        }
+        if self.left < 0 && !self.silently { self.poll_close(cx) } else { self.real.poll_flush(cx) }
     }
 
+    /// Closing a QUIC stream twice is an error, which would drop the link with what it still holds.
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.real.poll_close(cx)
+        if !self.closed {
+            ready!(self.real.poll_close(cx))?;
+            self.closed = true;
+        }
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -16,6 +16,7 @@ use crate::{assert_fails, assert_works};
 tensor_testkit::on_every_transport!(
     a_link_that_drops_in_a_step_an_upload_or_a_read_changes_no_bit,
     a_link_that_swallows_its_bytes_is_noticed_and_replaced,
+    links_that_never_last_for_a_chunk_lose_the_session,
     after_a_restart_old_tensors_are_lost_and_a_new_connect_works,
     a_move_through_the_client_outlives_the_links_of_both_sessions,
     sigterm_refuses_new_sessions_and_lets_the_open_ones_finish,
@@ -58,6 +59,16 @@ fn a_link_that_swallows_its_bytes_is_noticed_and_replaced(transport: Transport) 
     let device = flaky(&server, [5 << 20, 9 << 20].into_iter(), true).init().unwrap();
     assert!(work(&device) == work(&server.connect()));
     assert!(device.stats().unwrap().reconnects >= 2);
+}
+
+fn links_that_never_last_for_a_chunk_lose_the_session(transport: Transport) {
+    let server = Server::start(transport, &["--grace", "3s"]);
+    let [up, down] =
+        [(); 2].map(|()| flaky(&server, std::iter::repeat(20_000), false).init().unwrap());
+    let cause = "each link broke before a whole message had crossed";
+    let upload = Tensor::from_vec(vec![7u8; 1 << 20], [1 << 20], &up);
+    assert_fails(upload.and_then(|_| up.sync()), cause);
+    assert_fails(counting(1 << 20, &down).to_vec::<i32>(), cause);
 }
 
 fn through(proxy: &Middlebox, server: &Server) -> RemoteOptions {

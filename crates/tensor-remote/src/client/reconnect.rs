@@ -10,7 +10,7 @@ use tensor_router::platform::{self, Instant};
 use super::ConnectionState;
 use super::session::Session;
 use crate::ConnectError;
-use crate::connection::Stop;
+use crate::connection::{Connection, Stop};
 use crate::protocol::{Purpose, Refusal, Verdict, lost};
 
 /// The pause before the second attempt. It doubles up to the longest.
@@ -18,17 +18,27 @@ const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// After a link that has lasted this long, the first attempt is made at once.
 const STEADY: Duration = Duration::from_millis(100);
+/// So many links in a row that carry no whole message, over the grace period, end the session.
+const FUTILE_LINKS: u32 = 5;
 
 pub struct Reconnector {
     key: Capability,
     connect_timeout: Duration,
     attempts: u64,
     pause: Duration,
+    stuck: Option<Stuck>,
+}
+
+/// A run of links that have all broken within the same message.
+struct Stuck {
+    at: u64,
+    since: Instant,
+    links: u32,
 }
 
 impl Reconnector {
     pub fn new(key: Capability, connect_timeout: Duration) -> Self {
-        Self { key, connect_timeout, attempts: 0, pause: Duration::ZERO }
+        Self { key, connect_timeout, attempts: 0, pause: Duration::ZERO, stuck: None }
     }
 
     /// Reads the session's links, from `source` on, until the session has ended.
@@ -56,11 +66,30 @@ impl Reconnector {
                     return session.fail(&cause);
                 }
             }
+            if self.is_futile(connection) {
+                let grace = connection.terms.grace;
+                let cause = lost(format_args!(
+                    "for {grace:?}, each link broke before a whole message had crossed ({broken})"
+                ));
+                connection.end(cause.clone());
+                break cause;
+            }
             session.reconnects.fetch_add(1, Ordering::Relaxed);
             session.state.set(before);
         };
         session.fail(&cause);
         connection.linger(&mut *source).await;
+    }
+
+    /// Counts the link that has just been replaced.
+    fn is_futile(&mut self, connection: &Connection) -> bool {
+        self.stuck = connection.stuck_at().map(|at| match self.stuck.take() {
+            Some(stuck) if stuck.at == at => Stuck { links: stuck.links + 1, ..stuck },
+            _ => Stuck { at, since: Instant::now(), links: 0 },
+        });
+        self.stuck.as_ref().is_some_and(|stuck| {
+            stuck.links >= FUTILE_LINKS && stuck.since.elapsed() > connection.terms.grace
+        })
     }
 
     async fn new_link(

@@ -26,6 +26,11 @@ impl Assembler {
         })
     }
 
+    /// Whether a message has begun to arrive.
+    pub fn is_waiting(&self) -> bool {
+        self.waiting.is_some()
+    }
+
     /// Takes the next frame, and gives the message that it completes, with its raw bytes.
     pub fn take(&mut self, frame: Bytes) -> Result<Option<(Head, Bytes)>> {
         let expected = self.limit();

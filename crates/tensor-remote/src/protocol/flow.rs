@@ -107,6 +107,16 @@ impl Flow {
         self.received
     }
 
+    /// How many messages have arrived, on both sides together, as far as this side knows.
+    pub fn crossed(&self) -> u64 {
+        self.received + self.acked
+    }
+
+    /// Whether the peer has acknowledged all that was sent.
+    pub fn is_settled(&self) -> bool {
+        self.kept.is_empty()
+    }
+
     /// Goes on over a new link, to a peer whose [`received`](Self::received) is `peer_received`.
     /// Neither side may have taken a frame from the old link since it gave that number.
     pub fn resume(&mut self, peer_received: u64) -> Result<()> {
