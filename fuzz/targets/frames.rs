@@ -12,10 +12,10 @@ impl Side {
     /// Takes a frame as a session does, and answers it. None ends the session.
     fn take(&mut self, frame: Bytes) -> Option<()> {
         let Self(assembler, flow) = self;
-        let Some((head, payload)) = assembler.take(frame).ok()? else { return Some(()) };
+        let Some((mut head, payload)) = assembler.take(frame).ok()? else { return Some(()) };
         assert_eq!(payload.len(), head.message.payload_len());
         Head::decode(&head.encode()).ok()?;
-        flow.receive(&head).ok()?;
+        flow.receive(&mut head).ok()?;
         match head.message {
             Message::Ack => flow.resume(head.ack).ok()?,
             Message::Close { cause } => flow.close(cause),

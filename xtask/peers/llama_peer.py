@@ -9,8 +9,8 @@ import llama_cpp
 from timing import THREADS, median_seconds
 
 
-def convert(folder: Path, target: Path) -> None:
-    """Writes a Llama checkpoint as a GGUF of bf16 matrices. It is for timing: it has no tokenizer."""
+def convert(folder: Path, target: Path, form: str) -> None:
+    """Writes a Llama checkpoint as a GGUF with matrices of `form`, and no tokenizer."""
     import gguf
     from safetensors.torch import load_file
 
@@ -31,7 +31,7 @@ def convert(folder: Path, target: Path) -> None:
     writer.add_tokenizer_model("none")
     renamed = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in load_file(folder / "model.safetensors").items():
-        kind = gguf.GGMLQuantizationType["BF16" if tensor.ndim > 1 else "F32"]
+        kind = gguf.GGMLQuantizationType[form.upper() if tensor.ndim > 1 else "F32"]
         data = gguf.quantize(tensor.float().numpy(), kind)
         writer.add_tensor(renamed.get_name(name, [".weight"]), data, raw_dtype=kind)
     writer.write_header_to_file()
@@ -42,16 +42,17 @@ def convert(folder: Path, target: Path) -> None:
 
 
 def main(workload: str, folder: Path) -> None:
-    path = Path(sys.prefix) / f"{folder.name}-bf16.gguf"
+    form = workload.partition("-")[2] or "bf16"
+    path = Path(sys.prefix) / f"{folder.name}-{form}.gguf"
     if not path.exists():
-        convert(folder, path)
+        convert(folder, path, form)
     llama_cpp.llama_backend_init()
     defaults = llama_cpp.llama_model_default_params()
     model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
     settings = llama_cpp.llama_context_default_params()
     settings.n_threads = settings.n_threads_batch = THREADS
     context = llama_cpp.llama_init_from_model(model, settings)
-    steps, width = (64, 1) if workload == "decode" else (1, 128)
+    steps, width = (64, 1) if workload.startswith("decode") else (1, 128)
     tokens = (ctypes.c_int32 * width)(*range(100, 100 + width))
 
     def run() -> None:

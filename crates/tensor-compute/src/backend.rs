@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use tensor_ir::{DeviceInfo, Result, TensorId};
+use tensor_ir::{DeviceInfo, Result, TensorId, Work};
 
 use crate::channel::{Job, Worker};
 use crate::custom::CustomHandlers;
@@ -34,7 +34,7 @@ impl Backend {
             worker.run(|job, stopped| {
                 match job {
                     Job::Request(request) => runner.handle(request, stopped),
-                    Job::Load(step) => step(&mut runner),
+                    Job::Load(step) => runner.recorded(Work::Upload, |runner| step(runner)),
                 }
                 std::mem::take(&mut runner.busy)
             });

@@ -2,6 +2,7 @@
 
 mod custom;
 mod load;
+mod record;
 mod upload;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,9 +12,10 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 use tensor_ir::{
     Answer, Counters, Error, ErrorKind, Instruction, Meta, Op, Query, Reply, Request, Result,
-    Route, TensorId, TensorStatus, infer,
+    Route, TensorId, TensorStatus, Work, infer,
 };
 
+use self::record::Recording;
 use crate::table::{Live, Table, unknown};
 use crate::{Backend, ComputeServer};
 
@@ -27,6 +29,7 @@ pub struct Runner<S: ComputeServer> {
     backend: Backend,
     first_failure: Option<Error>,
     ops: u64,
+    recording: Option<Recording>,
     /// The time that ops and the waits for them have taken, which leaves out waits for a peer.
     pub busy: Duration,
 }
@@ -45,18 +48,54 @@ impl<S: ComputeServer> Runner<S> {
             backend,
             first_failure: None,
             ops: 0,
+            recording: None,
             busy: Duration::ZERO,
         }
     }
 
     pub fn handle(&mut self, request: Request, stopped: &AtomicBool) {
+        let work = match request {
+            Request::Execute(_) => Work::Batch,
+            Request::Import { .. } => Work::Move,
+            Request::Query { .. } => return self.serve(request, stopped),
+            _ => Work::Upload,
+        };
+        self.recorded(work, |runner| runner.serve(request, stopped));
+    }
+
+    /// Runs `job`, which a profile counts as `work`.
+    pub fn recorded(&mut self, work: Work, job: impl FnOnce(&mut Self)) {
+        let start = self.recording.as_ref().map(|_| Instant::now());
+        job(self);
+        start.into_iter().for_each(|start| self.record(work, start));
+    }
+
+    fn record(&mut self, work: Work, start: Instant) {
+        self.recording.iter_mut().for_each(|recording| recording.add(work, start));
+    }
+
+    /// Waits for the op that has just been started, so that its time is its own.
+    #[cold]
+    fn record_op(&mut self, op: &Op, start: Instant) {
+        if *op != Op::Drop {
+            self.prompt(S::settle);
+            guarded(|| self.server.sync()).unwrap_or_else(|cause| self.note(&cause));
+            self.record(Work::op(op.spec()), start);
+        }
+    }
+
+    fn serve(&mut self, request: Request, stopped: &AtomicBool) {
         match request {
             Request::Execute(batch) => {
                 let start = Instant::now();
                 for instruction in batch.iter().take_while(|_| !stopped.load(Ordering::Relaxed)) {
                     self.ops += 1;
+                    let start = self.recording.as_ref().map(|_| Instant::now());
                     if let Err(cause) = self.execute(instruction) {
                         self.poison(instruction, cause);
+                    }
+                    if let Some(start) = start {
+                        self.record_op(&instruction.op, start);
                     }
                 }
                 self.prompt(S::flush);
@@ -192,10 +231,12 @@ impl<S: ComputeServer> Runner<S> {
         let start = Instant::now();
         match query {
             Query::Read { id } => {
-                let live = self.table.get_mut(id)?;
-                live.writable = false;
-                let bytes = guarded(|| self.server.read(&live.tensor));
+                let bytes = self.table.get_mut(id).and_then(|live| {
+                    live.writable = false;
+                    guarded(|| self.server.read(&live.tensor))
+                });
                 self.busy += start.elapsed();
+                self.record(Work::Read(id), start);
                 reply.data(bytes?);
                 Ok(Answer::Done)
             }
@@ -214,6 +255,15 @@ impl<S: ComputeServer> Runner<S> {
                 counters.push(Counters::OPS, self.ops);
                 self.server.counters(&mut counters);
                 Ok(Answer::Counters { counters })
+            }
+            Query::StartProfile => {
+                self.recording = None;
+                self.recording = Some(Recording::start(self.backend.budget())?);
+                Ok(Answer::Done)
+            }
+            Query::EndProfile => {
+                self.recording.take().into_iter().for_each(|it| reply.data(it.finish()));
+                Ok(Answer::Done)
             }
             _ => Err(Error::new(ErrorKind::Unsupported, "unknown query")),
         }

@@ -7,6 +7,7 @@ pub mod host;
 #[cfg(feature = "backend")]
 mod local;
 pub mod name;
+mod profile;
 #[cfg(feature = "remote")]
 pub mod remote;
 mod stats;
@@ -15,6 +16,7 @@ use std::fmt;
 use std::ops::Deref;
 
 pub use choose::DeviceType;
+pub use profile::Profile;
 pub use stats::{DeviceStats, Memory};
 use tensor_router::RunnerClient;
 

@@ -14,7 +14,7 @@ pub use autodiff::{no_grad, no_grad_async};
 #[cfg(feature = "remote-server")]
 pub use custom::CustomOp;
 pub use custom::{CustomOpClient, TensorSpec};
-pub use device::{Device, DeviceStats, DeviceType, Devices, Memory};
+pub use device::{Device, DeviceStats, DeviceType, Devices, Memory, Profile};
 #[cfg(feature = "remote")]
 pub use device::{
     host::RemoteHost,
@@ -35,7 +35,7 @@ pub use tensor_comm::{LinkPath, Peer};
 pub use tensor_cpu::CpuOptions;
 #[cfg(feature = "wgpu")]
 pub use tensor_gpu::{GpuAdapter, GpuOptions};
-pub use tensor_ir::{DType, DeviceKind, Error, ErrorKind, Result, Scalar};
+pub use tensor_ir::{DType, DeviceKind, Error, ErrorKind, Quantization, Result, Scalar};
 #[cfg(feature = "remote-iroh")]
 pub use tensor_remote::IrohIdentity;
 #[cfg(all(feature = "remote-iroh", feature = "remote-server"))]

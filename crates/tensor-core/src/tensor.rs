@@ -6,6 +6,7 @@ mod elementwise;
 mod index;
 mod layers;
 mod operators;
+mod quantized;
 mod read;
 mod reduce;
 mod shape;

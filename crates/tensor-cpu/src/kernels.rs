@@ -9,6 +9,7 @@ mod functions;
 pub mod index;
 pub mod matmul;
 pub mod pool;
+pub mod quantized;
 pub mod reduce;
 pub mod rowwise;
 pub mod sort;

@@ -12,7 +12,8 @@ use crate::buffer::Buffer;
 use crate::context::Context;
 use crate::kernels::elementwise::Operand;
 use crate::kernels::{
-    attention, conv, copy, create, elementwise, index, matmul, pool, reduce, rowwise, sort,
+    attention, conv, copy, create, elementwise, index, matmul, pool, quantized, reduce, rowwise,
+    sort,
 };
 use crate::lane::{with_lane, with_real};
 use crate::tensor::CpuTensor;
@@ -153,6 +154,11 @@ fn run(cx: &Context, op: &Op, inputs: &mut [CpuTensor], out: &Meta) -> Result<Cp
         }
 
         (Op::Matmul, [a, b]) => matmul::matmul(cx, a, b, out),
+        (Op::Quantize { format }, [x]) => quantized::quantize(cx, x, *format, out),
+        (Op::Dequantize { format }, [x]) => quantized::dequantize(cx, x, *format, out),
+        (Op::QuantizedMatmul { format }, [a, blocks]) => {
+            quantized::matmul(cx, a, blocks, *format, out)
+        }
         (Op::Attention { scale, causal, masked, positioned }, [q, k, v, rest @ ..]) => {
             let position = rest.last().filter(|_| *positioned).map(index::position);
             let visible = attention::Visible {

@@ -6,6 +6,7 @@ pub mod elementwise;
 pub mod index;
 pub mod matmul;
 pub mod order;
+pub mod quantized;
 pub mod reduce;
 pub mod rowwise;
 pub mod window;

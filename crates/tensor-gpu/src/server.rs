@@ -11,7 +11,9 @@ use tensor_ir::{CheckedOp, Counters, Error, ErrorKind, Layout, Meta, Op, Result}
 use crate::context::Context;
 use crate::faults::Doubt;
 use crate::fusion::{Inputs, Node};
-use crate::kernels::{attention, copy, elementwise, index, matmul, order, reduce, rowwise, window};
+use crate::kernels::{
+    attention, copy, elementwise, index, matmul, order, quantized, reduce, rowwise, window,
+};
 use crate::view::{SharedStorage, View};
 
 #[derive(Clone)]
@@ -174,6 +176,11 @@ fn run(cx: &mut Context, op: &Op, inputs: &[View], out: &Meta) -> Result<View> {
         }
         (Op::Rope { interleaved }, [x, cos, sin]) => rowwise::rope(cx, x, cos, sin, *interleaved),
         (Op::Matmul, [a, b]) => matmul::matmul(cx, a, b, &[], out),
+        (Op::Quantize { format }, [x]) => quantized::quantize(cx, x, *format, out),
+        (Op::Dequantize { format }, [x]) => quantized::dequantize(cx, x, *format, out),
+        (Op::QuantizedMatmul { format }, [a, blocks]) => {
+            quantized::matmul(cx, a, blocks, *format, out)
+        }
         (Op::Attention { scale, causal, masked, positioned }, [q, k, v, rest @ ..]) => {
             let visible = attention::Visible {
                 causal: *causal,

@@ -103,6 +103,10 @@ impl DTypeSet {
     pub const INDEX: Self = Self::of(&[DType::I64, DType::I32, DType::U32]);
     /// `bool` alone.
     pub const BOOL: Self = Self::of(&[DType::Bool]);
+    /// `f32` alone.
+    pub(crate) const SINGLE: Self = Self::of(&[DType::F32]);
+    /// `u8` alone.
+    pub(crate) const BYTE: Self = Self::of(&[DType::U8]);
 
     /// The set of the given dtypes.
     pub const fn of(dtypes: &[DType]) -> Self {

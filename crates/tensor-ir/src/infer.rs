@@ -113,6 +113,11 @@ fn first_output(op: &Op, inputs: &[&Meta]) -> Result<Meta> {
         }
         (Op::Sort { dim, k, .. }, [x]) => maths::sort(x, *dim, *k),
         (Op::Matmul, [a, b]) => maths::matmul(a, b),
+        (Op::Quantize { format }, [x]) => format.blocks_of(&x.shape),
+        (Op::Dequantize { format }, [x]) => format.values_of(&x.shape),
+        (Op::QuantizedMatmul { format }, [a, blocks]) => {
+            maths::quantized_matmul(a, blocks, *format)
+        }
         (Op::Reshape { dims }, [x]) => indexing::reshape(x, dims),
         (Op::Permute { order }, [x]) => indexing::permute(x, order),
         (Op::Expand { dims }, [x]) => indexing::expand(x, dims),

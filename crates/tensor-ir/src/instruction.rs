@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use smallvec::SmallVec;
 
-use crate::{Error, ErrorKind, Op};
+use crate::{Dims, Error, ErrorKind, Op};
 
 /// A slot in a session's tensor table. Slots are reused, so ids stay small.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -75,10 +75,21 @@ impl Instruction {
     /// About the bytes that this takes while it waits in a queue.
     #[inline]
     pub fn cost(&self) -> u64 {
-        let call = match &self.op {
-            Op::Custom { call } => call.name.len() + call.arguments.len() + 96 * call.outputs.len(),
+        let spilled = |dims: &Dims| if dims.spilled() { 8 * dims.len() } else { 0 };
+        let held = match &self.op {
+            Op::Custom { call } => {
+                let outputs = call.outputs.iter().map(|(dims, _)| 96 + spilled(dims));
+                call.name.len() + call.arguments.len() + outputs.sum::<usize>()
+            }
+            Op::Full { dims, .. }
+            | Op::Random { dims, .. }
+            | Op::Reshape { dims }
+            | Op::Expand { dims }
+            | Op::Permute { order: dims }
+            | Op::SliceAssign { starts: dims } => spilled(dims),
+            Op::Pad { before, after, .. } => spilled(before) + spilled(after),
             _ => 0,
         };
-        (128 + 8 * (self.inputs.len() + self.outputs.len()) + call) as u64
+        (128 + 8 * (self.inputs.len() + self.outputs.len()) + held) as u64
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O or starts a thread.
 
+pub mod convert;
 mod device_info;
 mod dtype;
 mod error;
@@ -10,9 +11,11 @@ mod instruction;
 mod layout;
 mod op;
 mod op_table;
+mod quantization;
 mod request;
 mod scalar;
 mod shape;
+mod span;
 mod transfer;
 mod wire_enum;
 
@@ -27,9 +30,11 @@ pub use op::{
     SoftmaxOp, UnaryOp, Window,
 };
 pub use op_table::OpSpec;
+pub use quantization::Quantization;
 pub use request::{Answer, Counters, Query, Reply, Request};
 pub use scalar::Scalar;
 pub use shape::{Dims, MAX_RANK, Meta, Shape};
+pub use span::{Span, Work};
 pub use transfer::{Capability, Fetch, Route, Routes, Source, Ticket};
 
 #[doc(hidden)]

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::op_table::{members, op_table};
-use crate::{DType, DTypeSet, Dims, OpSpec, Scalar};
+use crate::{DType, DTypeSet, Dims, OpSpec, Quantization, Scalar};
 
 op_table! {
     single {
@@ -59,6 +59,13 @@ op_table! {
         Conv2d { stride: [usize; 2], padding: [usize; 2], dilation: [usize; 2], groups: usize } = 22, "conv2d", FLOAT;
         /// `[...]`: an op that the server has registered by name. No backend sees it.
         Custom { call: Box<CustomCall> } = 23, "custom", ALL;
+        /// `[x]`: its rows as `u8` blocks.
+        Quantize { format: Quantization } = 24, "quantize", SINGLE;
+        /// `[blocks]`: their `f32` values.
+        Dequantize { format: Quantization } = 25, "dequantize", BYTE;
+        /// `[a, blocks]`: each row of `a` times each row of a matrix of blocks. `a` may be rounded to
+        /// blocks of eight bits first.
+        QuantizedMatmul { format: Quantization } = 26, "matmul_quantized", SINGLE;
     }
     families {
         /// `[]`: element `i` is made from the Threefry-2x32-20 block of key `seed` and counter

@@ -75,6 +75,10 @@ wire_enum! {
         Sync = 1,
         /// The session's and the device's counters.
         Counters = 2,
+        /// Starts to record the session's work, and forgets an earlier recording.
+        StartProfile = 3,
+        /// Ends the recording. Its [`Span`](crate::Span)s are the answer's bytes.
+        EndProfile = 4,
     }
 }
 

@@ -285,8 +285,8 @@ impl Connection {
             };
             self.bytes_received.fetch_add(frame.len() as u64, Ordering::Relaxed);
             let taken = assembler.take(frame).and_then(|whole| {
-                let Some((head, payload)) = whole else { return Ok(()) };
-                self.flow.lock().receive(&head)?;
+                let Some((mut head, payload)) = whole else { return Ok(()) };
+                self.flow.lock().receive(&mut head)?;
                 match head.message {
                     Message::Ack => Ok(()),
                     Message::Close { cause } => Err(cause),

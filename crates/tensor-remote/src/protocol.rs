@@ -3,6 +3,7 @@
 mod assembler;
 mod flow;
 mod handshake;
+mod history;
 mod message;
 #[cfg(test)]
 mod simulation;
@@ -14,6 +15,7 @@ pub use handshake::{
     Command, HELLO_LIMIT, Hello, Purpose, Refusal, Terms, VERDICT_LIMIT, Verdict, Versions, WINDOW,
     WINDOWS,
 };
+pub use history::Delta;
 pub use message::{Block, HEAD_LIMIT, Head, Message};
 use serde::Serialize;
 use tensor_ir::{Error, ErrorKind};

@@ -1,5 +1,8 @@
 //! The instructions that have not left yet, and the ids in use.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use smallvec::{SmallVec, smallvec};
 use tensor_ir::{Instruction, Op, Result, TensorId, TensorIr, TensorStatus};
 
@@ -22,7 +25,8 @@ pub struct Batch {
     /// How many batches have left. The one being filled is number `sent + 1`.
     sent: u64,
     last_use: Vec<LastUse>,
-    free: Vec<TensorId>,
+    /// The lowest is taken first, so a step that is repeated gets the same ids each time.
+    free: BinaryHeap<Reverse<u32>>,
 }
 
 impl Batch {
@@ -51,7 +55,7 @@ impl Batch {
     /// A free slot, or else the next new one.
     #[inline]
     pub fn new_id(&mut self) -> TensorId {
-        self.free.pop().unwrap_or_else(|| {
+        self.free.pop().map(|Reverse(id)| TensorId(id)).unwrap_or_else(|| {
             self.last_use.push(LastUse::default());
             TensorId(self.last_use.len() as u32 - 1)
         })
@@ -64,7 +68,12 @@ impl Batch {
             self.last_use[tensor.id.0 as usize] = LastUse { batch, instruction: at, input };
         }
         for tensor in instruction.inputs.iter().filter(|it| it.status == TensorStatus::ReadWrite) {
-            self.recycle(tensor.id);
+            match instruction.outputs.first() {
+                Some(output) if output.id == tensor.id => {
+                    self.last_use[tensor.id.0 as usize] = LastUse::default()
+                }
+                _ => self.recycle(tensor.id),
+            }
         }
         self.cost += instruction.cost();
         self.instructions.push(instruction);
@@ -87,7 +96,7 @@ impl Batch {
     #[inline]
     fn recycle(&mut self, id: TensorId) {
         self.last_use[id.0 as usize] = LastUse::default();
-        self.free.push(id);
+        self.free.push(Reverse(id.0));
     }
 
     /// Takes the instructions and starts the next batch.

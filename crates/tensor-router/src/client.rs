@@ -1,5 +1,8 @@
 //! One session, as its user sees it: an ordered queue that any thread adds to.
 
+mod profile;
+mod stalls;
+
 use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Weak};
@@ -12,7 +15,9 @@ use tensor_ir::{
     TensorId, TensorIr, TensorStatus, infer,
 };
 
+pub use self::profile::Recorded;
 use crate::batch::Batch;
+use crate::marks::{MarkedRead, SharedMarks};
 use crate::pending::{self, Collect, Pending};
 use crate::{RouterTensor, RunnerChannel, platform};
 
@@ -36,6 +41,7 @@ struct Session {
     /// The seed of random ops, and how many numbers they have drawn.
     random: Mutex<(u64, u64)>,
     waiting: pending::Waiting,
+    stalls: Mutex<stalls::Stalls>,
     timeout: Option<Duration>,
 }
 
@@ -43,6 +49,8 @@ struct Session {
 struct Queue {
     batch: Batch,
     timer_set: bool,
+    /// Present while the session is profiled.
+    marks: Option<SharedMarks>,
 }
 
 impl RunnerClient {
@@ -58,6 +66,7 @@ impl RunnerClient {
             queue: Mutex::default(),
             random: Mutex::new((platform::random_seed(), 0)),
             waiting: pending::Waiting::default(),
+            stalls: Mutex::default(),
             timeout,
         }))
     }
@@ -113,7 +122,8 @@ impl RunnerClient {
         drop(all);
 
         let mut queue = self.queue_with_room(1)?;
-        let id = queue.batch.new_id();
+        // A tensor that is updated at each step keeps its id, and so the steps stay alike.
+        let id = if target.is_last() { target.id() } else { queue.batch.new_id() };
         let (first, held) =
             std::mem::replace(target, RouterTensor::new(id, meta, self.clone())).into_ir();
         self.push(
@@ -129,10 +139,17 @@ impl RunnerClient {
 
     /// Queues a read of `tensor` into `collector`, which ends the batch.
     pub fn read<C: Collect>(&self, tensor: &RouterTensor, collector: C) -> Pending<C::Output> {
-        match self.check_owner(&"read", tensor) {
-            Ok(()) => self.query(Query::Read { id: tensor.id() }, collector),
-            Err(error) => Pending::failed(error),
+        if let Err(error) = self.check_owner(&"read", tensor) {
+            return Pending::failed(error);
         }
+        let (id, marks) = (tensor.id(), self.marks());
+        self.ask(collector, |mut reply| {
+            if let Some(marks) = marks {
+                let place = marks.lock().read_sent(id);
+                reply = Box::new(MarkedRead { reply, place, marks });
+            }
+            self.0.channel.submit(Request::Query { query: Query::Read { id }, reply });
+        })
     }
 
     /// Queues a wait for all earlier work. It gives the first failure since the last one.
@@ -191,6 +208,9 @@ impl RunnerClient {
             instruction.outputs.push(TensorIr { id, status: TensorStatus::NotInit })
         });
         queue.batch.push(instruction);
+        if let Some(marks) = &queue.marks {
+            marks.lock().op_queued();
+        }
         self.set_timer(queue);
     }
 
@@ -302,6 +322,7 @@ impl RunnerClient {
 
     fn submit_batch(&self, queue: &mut Queue) {
         if !queue.batch.is_empty() {
+            queue.marks.iter().for_each(|marks| marks.lock().batch_sent());
             self.0.channel.submit(Request::Execute(queue.batch.take()));
         }
     }

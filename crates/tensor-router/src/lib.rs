@@ -8,6 +8,7 @@ mod channel;
 mod client;
 #[cfg(feature = "local")]
 mod local;
+mod marks;
 mod pending;
 pub mod platform;
 mod tensor;
@@ -16,9 +17,10 @@ mod upload;
 mod weight;
 
 pub use channel::{RunnerChannel, Traffic};
-pub use client::{RunnerClient, WeakClient};
+pub use client::{Recorded, RunnerClient, WeakClient};
 #[cfg(feature = "local")]
 pub use local::LocalChannel;
+pub use marks::Marks;
 pub use pending::{Collect, Pending};
 pub use tensor::RouterTensor;
 pub use transfer::Pinned;

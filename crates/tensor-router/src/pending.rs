@@ -96,7 +96,7 @@ pub struct Pending<T> {
     timeout: Option<Duration>,
     /// Set when the future is first polled with a timeout.
     alarm: Option<platform::Sleep>,
-    _session: Option<RunnerClient>,
+    session: Option<RunnerClient>,
 }
 
 impl<T: Send + 'static> Pending<T> {
@@ -111,7 +111,7 @@ impl<T: Send + 'static> Pending<T> {
             receiver,
             timeout: client.timeout(),
             alarm: None,
-            _session: Some(client.clone()),
+            session: Some(client.clone()),
         };
         (pending, Box::new(Collector { collect: Ok(collect), sender, _counted: counted }))
     }
@@ -121,7 +121,7 @@ impl<T: Send + 'static> Pending<T> {
     pub fn failed(error: Error) -> Self {
         let (sender, receiver) = oneshot::channel();
         let _ = sender.send(Err(error));
-        Self { receiver, timeout: None, alarm: None, _session: None }
+        Self { receiver, timeout: None, alarm: None, session: None }
     }
 
     /// Fails with [`ErrorKind::TimedOut`] if the wait lasts longer than `timeout`.
@@ -138,7 +138,15 @@ impl<T: Send + 'static> Pending<T> {
     }
 
     /// Blocks this thread until the result is here. That is safe inside an async runtime too.
-    pub fn wait(mut self) -> Result<T> {
+    pub fn wait(self) -> Result<T> {
+        let alone = self.session.clone().filter(RunnerClient::asks_one_thing);
+        let (start, output) = (platform::Instant::now(), self.wait_quietly()?);
+        alone.iter().for_each(|client| client.waited_since(start));
+        Ok(output)
+    }
+
+    /// As `wait`, without counting as a stall.
+    pub(crate) fn wait_quietly(mut self) -> Result<T> {
         let timeout = self.timeout.take();
         platform::block_on(self, timeout, "await the result instead")?
     }

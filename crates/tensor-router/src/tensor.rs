@@ -42,6 +42,12 @@ impl RouterTensor {
         self.0.id
     }
 
+    /// Whether no other handle has the tensor. While this one is borrowed, none can come.
+    #[inline]
+    pub(crate) fn is_last(&mut self) -> bool {
+        Arc::get_mut(&mut self.0).is_some()
+    }
+
     /// A use after which the tensor lives on.
     #[inline]
     pub(crate) fn to_ir(&self) -> TensorIr {

@@ -92,7 +92,11 @@ impl RunnerClient {
         // The export is on its way before the import is queued, so no two imports can wait for
         // each other.
         client.wait_for_credit()?;
-        let source = client.after_batch(|channel| channel.export(tensor.id()))?;
+        let marks = client.marks();
+        let source = client.after_batch(|channel| {
+            marks.iter().for_each(|marks| _ = marks.lock().read_sent(tensor.id()));
+            channel.export(tensor.id())
+        })?;
         let (source, dims, dtype) =
             (Arc::new(Held { source, client }), Dims::from_slice(&meta.shape), meta.dtype);
         let (arrived, reply) = Pending::new(self, (), None);

@@ -3,7 +3,8 @@
 use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
-use tensor_ir::{DType, Error, ErrorKind, Meta, Request, Result};
+use parking_lot::Mutex;
+use tensor_ir::{DType, Error, ErrorKind, Meta, Quantization, Request, Result, convert};
 
 type ReadAt = dyn Fn(u64, &mut [u8]) -> io::Result<()> + Send + Sync;
 
@@ -17,11 +18,14 @@ struct Inner {
     meta: Meta,
     origin: Origin,
     hashes: OnceLock<Vec<[u8; 32]>>,
+    /// Its quantized forms, which are kept for their hashes.
+    quantized: Mutex<Vec<(Quantization, WeightData)>>,
 }
 
 enum Origin {
-    Here(Box<ReadAt>),
-    Published(Arc<str>),
+    Here(Arc<ReadAt>),
+    /// If the server is to quantize it: to what, and what it has stored.
+    Published(Arc<str>, Option<(Quantization, Meta)>),
 }
 
 impl WeightData {
@@ -33,8 +37,49 @@ impl WeightData {
         dtype: DType,
         read_at: impl Fn(u64, &mut [u8]) -> io::Result<()> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let (meta, origin) = (Meta::new(shape.as_ref(), dtype)?, Origin::Here(Box::new(read_at)));
-        Ok(Self(Arc::new(Inner { meta, origin, hashes: OnceLock::new() })))
+        Ok(Self::of(
+            Meta::new(shape.as_ref(), dtype)?,
+            Origin::Here(Arc::new(read_at)),
+            OnceLock::new(),
+        ))
+    }
+
+    fn of(meta: Meta, origin: Origin, hashes: OnceLock<Vec<[u8; 32]>>) -> Self {
+        Self(Arc::new(Inner { meta, origin, hashes, quantized: Mutex::default() }))
+    }
+
+    /// This weight's rows as blocks, which are `u8`. They are made as they are read, so only the
+    /// blocks cross a link; those of a published weight are made by its server.
+    pub fn quantized(&self, format: Quantization) -> Result<Self> {
+        let (blocks, dtype) = (format.blocks_of(self.shape())?, self.dtype());
+        convert::quantized(&[], dtype, format)?;
+        let mut known = self.0.quantized.lock();
+        if let Some((_, data)) = known.iter().find(|(known, _)| *known == format) {
+            return Ok(data.clone());
+        }
+        let data = match &self.0.origin {
+            Origin::Published(name, _) => Self::of(
+                blocks,
+                Origin::Published(name.clone(), Some((format, self.0.meta))),
+                self.0.hashes.clone(),
+            ),
+            Origin::Here(source) => {
+                let (source, block, values) =
+                    (source.clone(), format.block_bytes(), Quantization::BLOCK * dtype.size());
+                Self::new(&*blocks.shape, DType::U8, move |offset, out| {
+                    let (first, skipped) =
+                        (offset / block as u64, (offset % block as u64) as usize);
+                    let mut bytes = vec![0; (skipped + out.len()).div_ceil(block) * values];
+                    source(first * values as u64, &mut bytes)?;
+                    let made =
+                        convert::quantized(&bytes, dtype, format).map_err(io::Error::other)?;
+                    out.copy_from_slice(&made[skipped..][..out.len()]);
+                    Ok(())
+                })?
+            }
+        };
+        known.push((format, data.clone()));
+        Ok(data)
     }
 
     /// The size of each dimension.
@@ -55,7 +100,7 @@ impl WeightData {
     /// A weight of the checkpoint that a server has published as `name`.
     #[doc(hidden)]
     pub fn published(name: Arc<str>, meta: Meta, hashes: Vec<[u8; 32]>) -> Self {
-        Self(Arc::new(Inner { meta, origin: Origin::Published(name), hashes: hashes.into() }))
+        Self::of(meta, Origin::Published(name, None), hashes.into())
     }
 
     /// The name of the published checkpoint that it is of, if this process lacks its bytes.
@@ -63,14 +108,23 @@ impl WeightData {
     pub fn publication(&self) -> Option<&str> {
         match &self.0.origin {
             Origin::Here(_) => None,
-            Origin::Published(name) => Some(name),
+            Origin::Published(name, _) => Some(name),
+        }
+    }
+
+    /// What its blocks hold, and what the server quantizes those to, if it has to.
+    #[doc(hidden)]
+    pub fn stored(&self) -> (Meta, Option<Quantization>) {
+        match self.0.origin {
+            Origin::Published(_, Some((format, stored))) => (stored, Some(format)),
+            _ => (self.0.meta, None),
         }
     }
 
     /// The offset and the length of each block that it travels and is stored in.
     #[doc(hidden)]
     pub fn blocks(&self) -> impl Iterator<Item = (u64, u32)> + use<> {
-        let total = self.bytes();
+        let total = self.stored().0.bytes();
         let block = move |offset: u64| (offset, (total - offset).min(Request::CHUNK as u64) as u32);
         (0..total).step_by(Request::CHUNK).map(block)
     }
@@ -85,7 +139,7 @@ impl WeightData {
                 let failed = |e| Error::new(ErrorKind::Io, format!("cannot read {meta}: {e}"));
                 read_at(offset, &mut bytes).map(|()| bytes).map_err(failed)
             }
-            Origin::Published(name) => Err(Error::invalid(format!(
+            Origin::Published(name, _) => Err(Error::invalid(format!(
                 "{meta} is of {name:?}, and loads only on a server that publishes that"
             ))),
         }

@@ -2,13 +2,16 @@
 
 use std::ffi::OsString;
 use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
 
-use teletensor::{Device, RemoteHost, RemoteOptions, ServerStatus};
+use iroh_tickets::endpoint::EndpointTicket;
+use teletensor::{Device, EndpointId, IrohHost, RemoteHost, RemoteOptions, ServerStatus};
 use tempfile::TempDir;
 
-use crate::{built, clean_command};
+use crate::{DelayProxy, built, clean_command};
 
 /// A way to reach a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,11 +146,7 @@ impl Server {
         let transport = [Transport::Ws, Transport::Wss]
             .into_iter()
             .find(|it| self.spec.starts_with(it.scheme()));
-        let ticket = self
-            .spec
-            .trim_start_matches("iroh://")
-            .parse::<iroh_tickets::endpoint::EndpointTicket>();
-        let udp = ticket.ok().and_then(|ticket| ticket.endpoint_addr().ip_addrs().next().copied());
+        let udp = self.iroh_address().map(|(_, udp)| udp);
         let mut command = clean_command(built("teletensor"));
         for (place, word) in self.command.iter().enumerate() {
             match self.command[place.saturating_sub(1)].to_str() {
@@ -169,6 +168,28 @@ impl Server {
             &mut self.child,
             &mut Self::from_command(&mut command, transport.unwrap_or(Transport::Iroh)).child,
         );
+    }
+
+    fn iroh_address(&self) -> Option<(EndpointId, SocketAddr)> {
+        let ticket: EndpointTicket = self.spec.trim_start_matches("iroh://").parse().ok()?;
+        Some((ticket.endpoint_addr().id, *ticket.endpoint_addr().ip_addrs().next()?))
+    }
+
+    /// A new session over plain WebSocket or direct Iroh, through a proxy that adds `round_trip`.
+    /// Another server that dials the same WebSocket address meets no delay.
+    pub fn connect_far(&self, round_trip: Duration) -> anyhow::Result<Device> {
+        let host = match self.iroh_address() {
+            Some((id, udp)) => {
+                let proxy = DelayProxy::udp(udp, round_trip)?.address;
+                RemoteHost::iroh(IrohHost::new(id).with_direct_address(proxy))
+            }
+            None => {
+                let delays = [round_trip].into_iter().chain(std::iter::repeat(Duration::ZERO));
+                let proxy = DelayProxy::with_delays(delays, self.address())?.address;
+                RemoteHost::websocket(format!("ws://{proxy}"))
+            }
+        };
+        Ok(Device::remote_options(&host).init()?)
     }
 
     /// Its `TELETENSOR_HOME`.

@@ -1,5 +1,6 @@
 //! Runs a language model on any Teletensor device, and streams its answer.
 
+use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,7 +10,7 @@ use clap::Parser;
 use indicatif::HumanBytes;
 use language_model::program::{connect, exit_code, not_negative};
 use language_model::{Generation, Share, Source, Text};
-use teletensor::{DType, Device, DeviceStats};
+use teletensor::{DType, Device, DeviceStats, Profile, Quantization};
 
 /// Runs a Llama, Qwen2 or GPT-2 model on a Teletensor device.
 #[derive(Parser)]
@@ -50,17 +51,30 @@ struct Arguments {
     /// Makes the draws repeatable
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Keep the weights on the device as f32, f16 or bf16 [default: as stored]
+    /// Keep the weights on the device as f32, f16, bf16, q8_0 or q4_0 [default: as stored]
     #[arg(long, value_name = "D", value_parser = weight_dtype)]
-    dtype: Option<DType>,
+    dtype: Option<(Option<DType>, Option<Quantization>)>,
+    /// Write a trace of the run that Perfetto opens, and print the largest costs
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
     /// Print one JSON object in place of the text
     #[arg(long)]
     json: bool,
 }
 
-fn weight_dtype(text: &str) -> Result<DType, &'static str> {
+fn weight_dtype(text: &str) -> Result<(Option<DType>, Option<Quantization>), &'static str> {
     let usable = |dtype: &DType| matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
-    text.parse().ok().filter(usable).ok_or("give f32, f16 or bf16")
+    let parsed = (text.parse().ok().filter(usable), text.parse().ok());
+    Some(parsed).filter(|it| *it != (None, None)).ok_or("give f32, f16 or bf16, or q8_0 or q4_0")
+}
+
+/// Runs `work` while each of `devices` is profiled, on one time line.
+fn profiled<T>(devices: &[Device], work: impl FnOnce() -> T) -> Result<(T, Option<Profile>)> {
+    let Some((first, others)) = devices.split_first() else { return Ok((work(), None)) };
+    let (inner, mut profile) = first.profile(|| profiled(others, work))?;
+    let (output, rest) = inner?;
+    rest.into_iter().for_each(|rest| profile.join(rest));
+    Ok((output, Some(profile)))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
@@ -69,10 +83,18 @@ fn run(arguments: &Arguments) -> Result<()> {
         !arguments.prompt.trim().is_empty(),
         "the prompt is empty; give some text with --prompt"
     );
+    let create = |path: &PathBuf| {
+        File::create(path)
+            .with_context(|| format!("cannot write the profile to {}", path.display()))
+    };
+    let trace = arguments.profile.as_ref().map(create).transpose()?;
     let (_server, devices) = connect(&arguments.devices, arguments.token_file.as_deref())?;
+    let (dtype, format) = arguments.dtype.unwrap_or_default();
     let source = Source::find(&arguments.model, &devices)?;
-    let (checkpoint, text) =
-        (source.checkpoint()?.with_dtype(arguments.dtype), Text::read(source.folder())?);
+    let (checkpoint, text) = (
+        source.checkpoint()?.with_dtype(dtype).with_quantization(format),
+        Text::read(source.folder())?,
+    );
     let prompt = text.encode(&arguments.prompt, arguments.raw)?;
     let longest = checkpoint.config().context;
     let context = arguments.context.unwrap_or(longest);
@@ -96,14 +118,17 @@ fn run(arguments: &Arguments) -> Result<()> {
         model.device().manual_seed(seed);
     }
     let (mut out, mut piece_of, mut shown) = (std::io::stdout(), text.stream(), String::new());
-    let generated = generation.run(&model, |token| {
+    let show = |token| {
         if !arguments.json && !generation.stop.contains(&token) {
             let piece = piece_of(token)?;
             write!(out, "{piece}").and_then(|()| out.flush()).context("cannot print the answer")?;
             shown += &piece;
         }
         Ok(())
-    })?;
+    };
+    let (generated, profile) =
+        profiled(if trace.is_some() { &devices } else { &[] }, || generation.run(&model, show))?;
+    let generated = generated?;
 
     let tokens = &generated.tokens;
     let answer = text
@@ -128,9 +153,17 @@ fn run(arguments: &Arguments) -> Result<()> {
             "moves_between_servers": between_servers,
             "moves_through_client": through_client,
         });
-        return Ok(writeln!(out, "{report}")?);
+        writeln!(out, "{report}")?;
+    } else {
+        writeln!(out, "{}", answer.strip_prefix(&shown).unwrap_or_default())?;
     }
-    writeln!(out, "{}", answer.strip_prefix(&shown).unwrap_or_default())?;
+    if let Some((profile, trace)) = profile.zip(trace) {
+        profile.write_trace(trace).context("cannot write the profile")?;
+        eprint!("{profile}");
+    }
+    if arguments.json {
+        return Ok(());
+    }
     eprintln!(
         "{} prompt tokens at {prefill:.0} tokens/s, {} new at {decode:.1} tokens/s; {} sent, {} received",
         prompt.len(),

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use teletensor::nn::WeightFiles;
-use teletensor::{DType, Device};
+use teletensor::{DType, Device, Quantization};
 use tensor_hub::progress;
 
-use crate::config::Config;
+use crate::config::{Config, Family};
 use crate::decode::PROMPT_CHUNK;
 use crate::load::Loader;
 use crate::parts::{Expected, Part, Parts};
@@ -23,6 +23,7 @@ pub struct Checkpoint {
     pub(crate) tuning: Tuning,
     /// The dtype of the matrices on the device, if it is not the stored one.
     dtype: Option<DType>,
+    format: Option<Quantization>,
 }
 
 impl Checkpoint {
@@ -44,12 +45,17 @@ impl Checkpoint {
                 stored.shape()
             );
         }
-        Ok(Self { config, parts, files, tuning: Tuning::Frozen, dtype: None })
+        Ok(Self { config, parts, files, tuning: Tuning::Frozen, dtype: None, format: None })
     }
 
     /// Keeps the matrices on the device as `dtype`: `f32`, `f16` or `bf16`. Activations are `f32`.
     pub fn with_dtype(self, dtype: Option<DType>) -> Self {
         Self { dtype, ..self }
+    }
+
+    /// Keeps the matrices quantized, where their sides are whole blocks and they are not trained.
+    pub fn with_quantization(self, format: Option<Quantization>) -> Self {
+        Self { format, ..self }
     }
 
     /// Says what is to be trained. Weights that are trained are `f32`.
@@ -68,9 +74,13 @@ impl Checkpoint {
         let floats = |count: usize, times: usize| (4 * count as u64).saturating_mul(times as u64);
         let part = |part: &Part| {
             let tensor = |(_, shape): &Expected| {
+                let count = shape.iter().product::<usize>() as u64;
+                if let Some(format) = self.matrix_format(part)?.filter(|_| shape.len() > 1) {
+                    return Ok(count / Quantization::BLOCK as u64 * format.block_bytes() as u64);
+                }
                 let size =
                     if shape.len() > 1 { self.matrix_dtype(part)? } else { DType::F32 }.size();
-                Ok(shape.iter().product::<usize>() as u64 * size as u64)
+                Ok(count * size as u64)
             };
             part.tensors().map(tensor).sum::<Result<u64>>()
         };
@@ -86,7 +96,12 @@ impl Checkpoint {
         );
         let largest =
             self.parts.tensors().map(|(_, shape)| shape.iter().product()).max().unwrap_or(0);
-        let converting = if self.dtype.is_some() { floats(largest.min(1 << 20), 3) } else { 0 };
+        let converting = match (self.format, self.config.family) {
+            (Some(_), Family::Gpt2) => floats(hidden * inner.max(3 * hidden), 3),
+            // Each thread of a CPU widens a strip of a matrix.
+            (Some(_), _) => floats(inner, 4096),
+            (None, _) => floats(largest.min(1 << 20), if self.dtype.is_some() { 3 } else { 0 }),
+        };
         Ok(Needs {
             ends: self.parts.ends().into_iter().map(part).sum::<Result<u64>>()?
                 + floats(vocabulary, 4),
@@ -109,12 +124,19 @@ impl Checkpoint {
     /// Sends each device the weights of its share, showing progress. The first also gets the tables.
     pub fn load_split(mut self, shares: &[Share]) -> Result<Model> {
         let first = &shares.first().context("no device is given")?.device;
-        let total = self
-            .parts
-            .tensors()
-            .filter_map(|(name, _)| self.files.get(name).ok())
-            .map(|it| it.bytes())
-            .sum();
+        let bytes = |part: &Part, (name, shape): &Expected| {
+            let data = self.files.get(name)?.data()?;
+            let format =
+                self.matrix_format(part)?.filter(|_| shape.len() > 1 && !self.is_turned(part));
+            anyhow::Ok(
+                format.iter().try_fold(data, |data, format| data.quantized(*format))?.bytes(),
+            )
+        };
+        let parts = self.parts.ends().into_iter().chain(self.parts.layers.iter().flatten());
+        let total = parts
+            .flat_map(|part| part.tensors().map(move |it| (part, it)))
+            .map(|(part, it)| bytes(part, it))
+            .sum::<Result<_>>()?;
         let whither = if shares.len() == 1 {
             format!("{first:.48}")
         } else {
@@ -127,6 +149,22 @@ impl Checkpoint {
             device.sync().with_context(|| device.to_string())?;
         }
         Ok(model)
+    }
+
+    /// Whether its matrices are stored as `[in, out]`, as those in GPT-2's layers are.
+    pub(crate) fn is_turned(&self, part: &Part) -> bool {
+        self.config.family == Family::Gpt2
+            && !self.parts.ends().iter().any(|end| std::ptr::eq(*end, part))
+    }
+
+    pub(crate) fn matrix_format(&self, part: &Part) -> Result<Option<Quantization>> {
+        let Some((name, shape)) = part.weights.first() else { return Ok(None) };
+        let is_whole = |size: &usize| size.is_multiple_of(Quantization::BLOCK);
+        let sides = if self.is_turned(part) { &shape[..] } else { &shape[1..] };
+        let fits = shape.len() == 2 && sides.iter().all(is_whole);
+        let fits =
+            fits && self.tuning != Tuning::Full && self.files.get(name)?.dtype()? != DType::F64;
+        Ok(self.format.filter(|_| fits))
     }
 
     pub(crate) fn matrix_dtype(&self, part: &Part) -> Result<DType> {

@@ -1,7 +1,7 @@
 //! Builds a model on its devices from a checkpoint's tensors.
 
 use anyhow::Result;
-use teletensor::nn::{Embedding, LayerNorm, Parameter, RmsNorm};
+use teletensor::nn::{LayerNorm, Parameter, RmsNorm};
 use teletensor::{DType, Device};
 
 use crate::config::Family;
@@ -38,9 +38,7 @@ impl<'a> Loader<'a> {
         }
         Ok(Model {
             config: config.clone(),
-            positions: positions
-                .map(|table| Embedding::from_weights(table.parameter))
-                .transpose()?,
+            positions,
             stages,
             norm: self.norm(norm, first)?,
             head: Linear {
@@ -51,7 +49,7 @@ impl<'a> Loader<'a> {
                 },
                 bias: None,
             },
-            tokens: Embedding::from_weights(tokens.parameter)?,
+            tokens,
             weights: self.weights,
         })
     }
@@ -77,7 +75,36 @@ impl<'a> Loader<'a> {
         let names: Vec<_> = parts.iter().map(|(name, _)| name).collect();
         let parameter = Parameter::from(self.checkpoint.files.load_joined(&names, dtype, device)?);
         parameter.set_trainable(self.checkpoint.tuning == Tuning::Full)?;
-        Ok(Weight { parts: parts.into(), parameter, inputs_first: false, change: None })
+        Ok(Weight {
+            parts: parts.into(),
+            parameter,
+            inputs_first: false,
+            format: None,
+            change: None,
+        })
+    }
+
+    fn matrix(&self, part: &Part, device: &Device) -> Result<Weight> {
+        let inputs_first = self.checkpoint.is_turned(part);
+        let weight = || self.joined(&part.weights, self.checkpoint.matrix_dtype(part)?, device);
+        let Some(format) = self.checkpoint.matrix_format(part)? else {
+            return Ok(Weight { inputs_first, ..weight()? });
+        };
+        // Blocks run along the inputs, so a matrix that is stored the other way is turned on the device.
+        let blocks = match inputs_first {
+            true => weight()?.parameter.value().t()?.quantize(format)?,
+            false => {
+                let names: Vec<_> = part.weights.iter().map(|(name, _)| name).collect();
+                self.checkpoint.files.load_quantized(&names, format, device)?
+            }
+        };
+        Ok(Weight {
+            parts: part.weights.clone(),
+            parameter: blocks.into(),
+            inputs_first,
+            format: Some(format),
+            change: None,
+        })
     }
 
     fn keep(&mut self, weight: Weight) -> Weight {
@@ -86,7 +113,7 @@ impl<'a> Loader<'a> {
     }
 
     fn table(&mut self, part: &Part, device: &Device) -> Result<Weight> {
-        Ok(self.keep(self.joined(&part.weights, self.checkpoint.matrix_dtype(part)?, device)?))
+        Ok(self.keep(self.matrix(part, device)?))
     }
 
     fn vector(&mut self, parts: &[Expected], device: &Device) -> Result<Weight> {
@@ -98,8 +125,7 @@ impl<'a> Loader<'a> {
     }
 
     fn linear(&mut self, part: &Part, device: &Device) -> Result<Linear> {
-        let mut weight = self.joined(&part.weights, self.checkpoint.matrix_dtype(part)?, device)?;
-        weight.inputs_first = self.checkpoint.config.family == Family::Gpt2;
+        let mut weight = self.matrix(part, device)?;
         if let Tuning::LowRank(rank) = self.checkpoint.tuning {
             weight = weight.with_change(rank)?;
         }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use teletensor::nn::{
-    Embedding, KvCache, LayerNorm, Members, Module, RmsNorm, RotaryEmbedding, cross_entropy,
+    KvCache, LayerNorm, Members, Module, RmsNorm, RotaryEmbedding, cross_entropy,
     save_safetensors_with,
 };
 use teletensor::{AttentionOptions, DType, Device, Result, Tensor};
@@ -15,8 +15,8 @@ use crate::weight::{self, Weight};
 #[derive(Debug)]
 pub struct Model {
     pub(crate) config: Config,
-    pub(crate) tokens: Embedding,
-    pub(crate) positions: Option<Embedding>,
+    pub(crate) tokens: Weight,
+    pub(crate) positions: Option<Weight>,
     /// The first stage's device also has the tables, the last norm and the head.
     pub(crate) stages: Vec<Stage>,
     pub(crate) norm: Norm,
@@ -139,12 +139,10 @@ impl Model {
                 own + &state.position
             })
         };
-        let mut x = self.tokens.forward(ids)?.to_dtype(DType::F32)?;
+        let mut x = self.tokens.look_up(ids)?;
         if let Some(table) = &self.positions {
             x = x.add(
-                &table
-                    .forward(&positions(self.device(), state.as_ref().map(|it| &it.0[0]))?)?
-                    .to_dtype(DType::F32)?,
+                &table.look_up(&positions(self.device(), state.as_ref().map(|it| &it.0[0]))?)?,
             )?;
         }
         let mut layers_left = self.config.layers;

@@ -1,7 +1,7 @@
 //! One weight on its device, with how it is trained and what its checkpoint calls it.
 
 use teletensor::nn::{Members, Parameter};
-use teletensor::{DType, Result, Tensor, TensorSpec};
+use teletensor::{DType, Quantization, Result, Tensor, TensorSpec};
 
 use crate::parts::Expected;
 
@@ -24,6 +24,8 @@ pub struct Weight {
     pub parameter: Parameter,
     /// Whether a matrix is `[in, out]` rather than `[out, in]`.
     pub inputs_first: bool,
+    /// If it is quantized, the parameter is the blocks of `[out, in]`.
+    pub format: Option<Quantization>,
     /// `[in, rank]` and `[rank, out]`, whose product is added to the matrix.
     pub change: Option<[Parameter; 2]>,
 }
@@ -31,7 +33,17 @@ pub struct Weight {
 impl Weight {
     /// The matrix as `[in, out]`.
     fn matrix(&self) -> Result<Tensor> {
-        if self.inputs_first { Ok(self.parameter.value()) } else { self.parameter.value().t() }
+        match self.format {
+            Some(format) => self.parameter.value().dequantize(format)?.t(),
+            None if self.inputs_first => Ok(self.parameter.value()),
+            None => self.parameter.value().t(),
+        }
+    }
+
+    /// The `f32` rows of a table for `ids`.
+    pub fn look_up(&self, ids: &Tensor) -> Result<Tensor> {
+        let rows = self.parameter.value().index_select(0, ids)?;
+        self.format.map_or_else(|| rows.to_dtype(DType::F32), |format| rows.dequantize(format))
     }
 
     /// Adds a change that starts as zero.
@@ -52,12 +64,20 @@ impl Weight {
         let change = |y: Tensor, [down, up]: &[Parameter; 2]| {
             y + x.matmul(&down.value())?.matmul(&up.value())
         };
-        self.change.iter().try_fold(x.matmul(&self.matrix()?)?, change)
+        let product = match self.format {
+            Some(format) => x.matmul_quantized(&self.parameter.value(), format),
+            None => x.matmul(&self.matrix()?),
+        };
+        self.change.iter().try_fold(product?, change)
     }
 
     /// The name and the form of a stored tensor. One with a change is `f32`, so none of that is lost.
     pub fn describe(&self, part: usize) -> (String, TensorSpec) {
-        let dtype = if self.change.is_some() { DType::F32 } else { self.parameter.value().dtype() };
+        let dtype = if self.change.is_some() || self.format.is_some() {
+            DType::F32
+        } else {
+            self.parameter.value().dtype()
+        };
         (self.parts[part].0.clone(), TensorSpec::new(&self.parts[part].1, dtype))
     }
 
@@ -65,14 +85,19 @@ impl Weight {
     pub fn export(&self, part: usize) -> Result<Tensor> {
         let start = self.parts[..part].iter().map(|(_, shape)| shape[0]).sum();
         let rows = |x: Tensor| x.detach().narrow(0, start, self.parts[part].1[0]);
-        let Some([down, up]) = &self.change else { return rows(self.parameter.value()) };
+        let value = match self.format {
+            Some(_) if self.inputs_first => self.matrix()?,
+            Some(_) => self.matrix()?.t()?,
+            None => self.parameter.value(),
+        };
+        let Some([down, up]) = &self.change else { return rows(value) };
         let (down, up) = (down.value().detach(), up.value().detach());
         let change = if self.inputs_first {
             rows(down)?.matmul(&up)
         } else {
             rows(up.t()?)?.matmul(&down.t()?)
         };
-        change? + rows(self.parameter.value())?.to_dtype(DType::F32)
+        change? + rows(value)?.to_dtype(DType::F32)
     }
 }
 

@@ -4,29 +4,43 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
 use anyhow::Result;
+use tensor_testkit::DelayProxy;
 
 use crate::{Figures, median_seconds, ours};
 
 pub fn measure(workload: &str) -> Result<Figures> {
     Ok(match workload {
-        "rtt" => vec![("rtt".into(), 1e6 * exchange(64, 5000)?)],
+        "rtt" => vec![("rtt".into(), 1e6 * exchange(64, 5000, false)?)],
         "bulk" => {
-            let rate = 64.0 / exchange(64 << 20, 5)?;
+            let rate = 64.0 / exchange(64 << 20, 5, false)?;
             vec![("bulk-up".into(), rate), ("bulk-down".into(), rate)]
         }
-        "decode" => {
+        "decode" | "decode-q8_0" | "decode-q4_0" => {
             let weights =
                 language_model::locate(ours::MODEL)?.join("model.safetensors").metadata()?.len();
-            vec![("decode".into(), 1.0 / scan(weights as usize)?)]
+            // 32 values take 64 bytes as they are stored.
+            let format = workload.strip_prefix("decode-").map(str::parse).transpose()?;
+            let bytes =
+                weights as usize / 64 * format.map_or(64, teletensor::Quantization::block_bytes);
+            vec![(workload.into(), 1.0 / scan(bytes)?)]
         }
         _ => Vec::new(),
     })
 }
 
+/// The MiB in a second that the long link's proxy carries of bare TCP.
+pub fn far_stream() -> Result<f64> {
+    Ok(64.0 / exchange(64 << 20, 5, true)?)
+}
+
 /// The seconds to send `bytes` and get one back.
-fn exchange(bytes: usize, runs: usize) -> Result<f64> {
+fn exchange(bytes: usize, runs: usize, is_far: bool) -> Result<f64> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
-    let (mut near, mut far) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0);
+    let mut address = listener.local_addr()?;
+    if is_far {
+        address = DelayProxy::start(&address.to_string(), crate::far::ROUND_TRIP)?.address;
+    }
+    let (mut near, mut far) = (TcpStream::connect(address)?, listener.accept()?.0);
     near.set_nodelay(true).and(far.set_nodelay(true))?;
     let (message, mut received) = (vec![1; bytes], vec![1; bytes]);
     std::thread::spawn(move || {

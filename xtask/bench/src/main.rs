@@ -1,16 +1,19 @@
 //! Times Teletensor, through a server process on loopback, beside its peers in the same run.
 
 mod card_check;
+mod chart;
+mod far;
 mod machine;
 mod ours;
 mod peers;
 mod rows;
+mod scale;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use teletensor::Device;
 use tensor_testkit::{Server, Transport};
@@ -20,6 +23,8 @@ use crate::rows::{CPU_ROWS, GPU_ROWS};
 
 /// Figures, each under its row's name.
 type Figures = Vec<(String, f64)>;
+/// The figures of each side of a comparison.
+type Sides = Vec<(&'static str, Figures)>;
 
 /// Times Teletensor beside its peers.
 #[derive(Parser)]
@@ -35,6 +40,9 @@ struct Arguments {
     /// Print JSON in place of the table
     #[arg(long)]
     json: bool,
+    /// Also draw the ratios, as SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
     /// Where `cargo xtask install-peers` has put the peers
     #[arg(long, hide = true)]
     peers: PathBuf,
@@ -89,13 +97,19 @@ fn main() -> Result<()> {
         // The sides take turns, so that a machine whose speed drifts treats them alike.
         for round in 1..=arguments.rounds {
             eprintln!("{workload}: round {round} of {}", arguments.rounds);
-            let ours =
-                ours::measure(work, &Server::start(transport, &["--device", &spec]).connect())?;
-            let limit = if spec == "cpu" { machine::measure(workload)? } else { Vec::new() };
-            let sides = [(rows::OURS, ours), (rows::LIMIT, limit)];
-            for (side, figures) in
-                sides.into_iter().chain(peers.measure(rows[0].peers, work, transport)?)
-            {
+            let sides = if work.starts_with("far-") {
+                far::measure(work, transport)?
+            } else if work.starts_with("scale-") {
+                scale::measure(work)?
+            } else {
+                let server = Server::start(transport, &["--device", &spec]);
+                let ours = ours::measure(work, &server.connect())?;
+                drop(server);
+                let limit = if spec == "cpu" { machine::measure(workload)? } else { Vec::new() };
+                let theirs = peers.measure(rows[0].peers, work, transport)?;
+                [vec![(rows::OURS, ours), (rows::LIMIT, limit)], theirs].concat()
+            };
+            for (side, figures) in sides {
                 figures
                     .into_iter()
                     .for_each(|(row, figure)| samples.entry((row, side)).or_default().push(figure));
@@ -110,6 +124,10 @@ fn main() -> Result<()> {
         println!("{}", serde_json::to_string_pretty(&results)?);
     } else {
         println!("{name}\n\n{}", rows::table(&results));
+    }
+    if let Some(path) = arguments.chart {
+        std::fs::write(&path, chart::chart(&results))
+            .with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(())
 }

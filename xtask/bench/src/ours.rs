@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use language_model::{Checkpoint, Generation, Model, Tuning};
 use serde_json::Value;
 use teletensor::nn::{AdamW, Module, Optimizer, Parameter, Sgd, mse_loss};
-use teletensor::{DType, Device, Tensor};
+use teletensor::{DType, Device, Quantization, Tensor};
 
 use crate::{Figures, median_seconds};
 
@@ -15,13 +15,17 @@ const REFERENCE: &str = include_str!("../../../examples/generate/tests/fixtures/
 pub fn measure(workload: &str, device: &Device) -> Result<Figures> {
     let figure = match workload {
         "rtt" => 1e6 * round_trip(device)?,
-        "stream" => 100.0 / stream(device)?,
-        "bulk" => {
-            let (up, down) = bulk(device)?;
-            return Ok(vec![("bulk-up".into(), 64.0 / up), ("bulk-down".into(), 64.0 / down)]);
-        }
+        "stream" => 100.0 / stream(device, 100_000)?,
+        "bulk" => return bulk(device, 64),
         "matmul" => 2.0 * 1024f64.powi(3) / 1e9 / matmul(device)?,
         "decode" => 64.0 / generate(&load(device)?, &[100], 64)?,
+        "decode-q8_0" | "decode-q4_0" => {
+            64.0 / generate(
+                &load_quantized(device, workload["decode-".len()..].parse()?)?,
+                &[100],
+                64,
+            )?
+        }
         "prefill" => 128.0 / generate(&load(device)?, &Vec::from_iter(100..228), 1)?,
         "train" => 1e6 * train(device)?,
         "finetune" => finetune(device)?,
@@ -38,17 +42,19 @@ fn round_trip(device: &Device) -> Result<f64> {
     })
 }
 
-fn stream(device: &Device) -> Result<f64> {
-    let one = Tensor::ones([4, 4], DType::F32, device)?;
-    median_seconds(3, || {
-        let total = (0..100_000).try_fold(one.clone(), |x, _| x.add(&one))?;
-        ensure!(total.to_vec::<f32>()? == [100_001.0; 16]);
-        Ok(())
-    })
+pub fn stream(device: &Device, ops: u32) -> Result<f64> {
+    median_seconds(3, || chain(device, ops))
 }
 
-fn bulk(device: &Device) -> Result<(f64, f64)> {
-    let values: Vec<f32> = (0..16 << 20).map(|i| i as f32).collect();
+pub fn chain(device: &Device, ops: u32) -> Result<()> {
+    let one = Tensor::ones([4, 4], DType::F32, device)?;
+    let total = (0..ops).try_fold(one.clone(), |x, _| x.add(&one))?;
+    ensure!(total.to_vec::<f32>()? == [ops as f32 + 1.0; 16]);
+    Ok(())
+}
+
+pub fn bulk(device: &Device, mebibytes: u32) -> Result<Figures> {
+    let values: Vec<f32> = (0..mebibytes << 18).map(|i| i as f32).collect();
     let (mut unsent, mut sent) = (vec![values.clone(); 6], Tensor::ones([1], DType::F32, device)?);
     let up = median_seconds(5, || {
         sent = Tensor::from_vec(unsent.pop().unwrap_or_default(), [values.len()], device)?;
@@ -59,7 +65,8 @@ fn bulk(device: &Device) -> Result<(f64, f64)> {
         Ok(())
     })?;
     ensure!(sent.to_vec::<f32>()? == values);
-    Ok((up, down))
+    let size = f64::from(mebibytes);
+    Ok(vec![("bulk-up".into(), size / up), ("bulk-down".into(), size / down)])
 }
 
 fn matmul(device: &Device) -> Result<f64> {
@@ -73,17 +80,39 @@ fn matmul(device: &Device) -> Result<f64> {
     })
 }
 
-fn greedy(prompt: &[u32], max_tokens: usize) -> Generation<'_> {
+pub fn greedy(prompt: &[u32], max_tokens: usize) -> Generation<'_> {
     Generation { prompt, max_tokens, context: usize::MAX, temperature: 0.0, stop: &[] }
 }
 
-/// The model, once it has given a reference text.
 fn load(device: &Device) -> Result<Model> {
-    let model = Checkpoint::open(&language_model::locate(MODEL)?)?.load(device)?;
+    checked(Checkpoint::open(&language_model::locate(MODEL)?)?.load(device)?)
+}
+
+/// The model, once it has given a reference text.
+pub fn checked(model: Model) -> Result<Model> {
     let case = &serde_json::from_str::<Value>(REFERENCE)?["cases"][1];
     let ids = |field: &str| serde_json::from_value::<Vec<u32>>(case[field].clone());
     let (prompt, expected) = (ids("prompt_ids")?, ids("token_ids")?);
     ensure!(greedy(&prompt, expected.len()).run(&model, |_| Ok(()))?.tokens == expected);
+    Ok(model)
+}
+
+/// The quantized model, once it finds a reference text likely.
+fn load_quantized(device: &Device, format: Quantization) -> Result<Model> {
+    let model = Checkpoint::open(&language_model::locate(MODEL)?)?
+        .with_quantization(Some(format))
+        .load(device)?;
+    let case = &serde_json::from_str::<Value>(REFERENCE)?["cases"][1];
+    let ids = |field: &str| serde_json::from_value::<Vec<u32>>(case[field].clone());
+    let text = [ids("prompt_ids")?, ids("token_ids")?].concat();
+    // A token at a time, which takes the kernels that are timed.
+    let (mut state, mut loss) = (model.start(text.len())?, 0.0);
+    for pair in text.windows(2) {
+        let logits = model.forward(&Tensor::from_slice(&pair[..1], [1], device)?, &mut state)?;
+        let likelihoods = logits.log_softmax(-1)?.to_vec::<f32>()?;
+        loss -= likelihoods[pair[1] as usize] / (text.len() - 1) as f32;
+    }
+    ensure!(loss < 4.0, "as {format}, the model's loss on its own text is {loss}");
     Ok(model)
 }
 
@@ -114,18 +143,23 @@ fn steps(
 }
 
 fn train(device: &Device) -> Result<f64> {
+    let (optimizer, loss) = small_network(device)?;
+    steps(300, optimizer, loss)
+}
+
+pub fn small_network(device: &Device) -> Result<(Sgd, impl Fn() -> teletensor::Result<Tensor>)> {
     let random = |rows| Tensor::randn([rows, 64], DType::F32, device);
     let (input, wanted) = (random(32)?, random(32)?);
     let layer = |number: u8| Ok((number.to_string(), Parameter::new(&random(64)?.mul(0.1)?)?));
     let layers = (0..8).map(layer).collect::<Result<Vec<_>>>()?;
-    steps(300, Sgd::new(layers.clone(), 0.01, 0.0)?, || {
+    Ok((Sgd::new(layers.clone(), 0.01, 0.0)?, move || {
         mse_loss(
             &layers
                 .iter()
                 .try_fold(input.clone(), |x, (_, weight)| x.matmul(&weight.value())?.relu())?,
             &wanted,
         )
-    })
+    }))
 }
 
 /// The model takes 128 tokens of each row, as the peer's does, and the last is a target only.

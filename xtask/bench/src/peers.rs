@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use teletensor::GpuAdapter;
 use tensor_testkit::Transport;
 
-use crate::{Figures, ours};
+use crate::{Figures, Sides, ours};
 
 pub const BURN: &str = "Burn";
 pub const BURN_FUSION: &str = "Burn with fusion";
@@ -41,7 +41,7 @@ impl Peers {
         peers: &[&'static str],
         workload: &str,
         transport: Transport,
-    ) -> Result<Vec<(&'static str, Figures)>> {
+    ) -> Result<Sides> {
         let measure = |&peer| {
             let figures = match peer {
                 BURN => self.burn("burn", workload, transport),

@@ -6,6 +6,10 @@ use crate::peers::{BURN, BURN_FUSION, LLAMA, TORCH};
 
 pub const OURS: &str = "ours";
 pub const LIMIT: &str = "limit";
+/// What stands in a peer's place where a row has none.
+pub const NEAR: &str = "without the delay";
+pub const USUAL: &str = "at the usual size";
+pub const GOAL: &str = "a fixed goal";
 
 pub struct Row {
     pub workload: &'static str,
@@ -38,9 +42,28 @@ pub const CPU_ROWS: &[Row] = &[
     row("bulk-iroh", "bulk-down", "MiB/s", &[BURN, BURN_FUSION], [0.0, 1.5]),
     row("matmul", "matmul", "GFLOP/s", &[TORCH, BURN, BURN_FUSION], [0.85, 1.0]),
     row("decode", "decode", "tokens/s", &[LLAMA], [0.9, 1.25]),
+    row("decode-q8_0", "decode-q8_0", "tokens/s", &[LLAMA], [0.0, 1.2]),
+    row("decode-q4_0", "decode-q4_0", "tokens/s", &[LLAMA], [0.0, 1.1]),
     row("prefill", "prefill", "tokens/s", &[TORCH, LLAMA], [0.8, 1.2]),
     row("train", "train", "µs", &[BURN, BURN_FUSION], [1.5, 3.0]),
     row("finetune", "finetune", "s", &[TORCH], [0.8, 1.1]),
+    row("far-decode", "greedy", "tokens/s", &[NEAR], [0.0, 0.9]),
+    row("far-decode", "sampled", "tokens/s", &[NEAR], [0.0, 0.9]),
+    row("far-decode", "step", "bytes", &[GOAL], [0.0, 1.0]),
+    row("far-split", "split", "tokens/s", &[NEAR], [0.0, 0.9]),
+    row("far-train", "train", "µs", &[NEAR], [0.0, 0.8]),
+    row("far-bulk", "bulk-up", "MiB/s", &[GOAL], [0.0, 1.0]),
+    row("far-bulk", "bulk-down", "MiB/s", &[GOAL], [0.0, 1.0]),
+    row("far-bulk-iroh", "bulk-up", "MiB/s", &[GOAL], [0.0, 1.0]),
+    row("far-bulk-iroh", "bulk-down", "MiB/s", &[GOAL], [0.0, 1.0]),
+    // Ten times the work in twelve times the time.
+    row("scale-stream", "stream", "k ops/s", &[USUAL], [0.0, 0.833]),
+    row("scale-bulk", "bulk-up", "MiB/s", &[USUAL], [0.0, 0.833]),
+    row("scale-bulk", "bulk-down", "MiB/s", &[USUAL], [0.0, 0.833]),
+    row("scale-bulk", "memory", "MiB", &[GOAL], [0.0, 0.95]),
+    row("scale-tensors", "tensors", "k/s", &[USUAL], [0.0, 0.833]),
+    row("scale-clients", "clients", "k ops/s", &[USUAL], [0.0, 0.8]),
+    row("scale-clients", "slowest", "% of the mean", &[GOAL], [0.0, 1.0]),
 ];
 
 pub const GPU_ROWS: &[Row] = &[
@@ -51,7 +74,7 @@ pub const GPU_ROWS: &[Row] = &[
 
 #[derive(Serialize)]
 pub struct Measured {
-    row: String,
+    pub row: String,
     /// The hardware that the server hosted.
     device: String,
     unit: &'static str,
@@ -59,9 +82,9 @@ pub struct Measured {
     peer: Option<&'static str>,
     peer_figure: Option<f64>,
     /// Above 1, we are faster.
-    ratio: Option<f64>,
+    pub ratio: Option<f64>,
     floor: Option<f64>,
-    target: Option<f64>,
+    pub target: Option<f64>,
     limit: Option<f64>,
     missing_peers: Vec<&'static str>,
 }
@@ -72,14 +95,19 @@ impl Row {
         device: &str,
         figure: impl Fn(&str, &'static str) -> Option<f64>,
     ) -> Measured {
-        let speed =
-            |figure: f64| if matches!(self.unit, "µs" | "s") { 1.0 / figure } else { figure };
+        let speed = |figure: f64| {
+            if matches!(self.unit, "µs" | "s" | "bytes" | "MiB") { 1.0 / figure } else { figure }
+        };
         let measured = self.peers.iter().filter_map(|&peer| Some((peer, figure(self.name, peer)?)));
         let (peer, peer_figure) = measured.max_by(|a, b| speed(a.1).total_cmp(&speed(b.1))).unzip();
         let ours = figure(self.name, OURS);
         Measured {
             row: format!(
-                "{}{}",
+                "{}{}{}",
+                ["far", "scale"]
+                    .into_iter()
+                    .find(|group| self.workload.starts_with(group))
+                    .map_or(String::new(), |group| format!("{group}: ")),
                 self.name,
                 if self.workload.ends_with("-iroh") { " iroh" } else { "" }
             ),
@@ -110,7 +138,7 @@ pub fn table(results: &[Measured]) -> String {
         })
     };
     let mut text = String::from(
-        "| workload | unit | ours | fastest peer | ratio | floor | target | machine's limit |\n",
+        "| workload | unit | ours | compared with | ratio | floor | target | machine's limit |\n",
     );
     text += &format!("{}|\n", "|---".repeat(8));
     for it in results {

@@ -1,8 +1,6 @@
 //! Builds a weight from blocks of bytes, unless another session has it already.
 
-use std::borrow::Cow;
-
-use half::{bf16, f16};
+use tensor_ir::convert::converted;
 use tensor_ir::{DType, Error, Meta, Result, TensorId};
 
 use super::{Runner, guarded};
@@ -80,31 +78,4 @@ impl<S: ComputeServer> Loader for Runner<S> {
         self.insert(id, made);
         answer
     }
-}
-
-/// Elements of dtype `from` as `to`, rounded as a cast rounds them.
-fn converted(bytes: &[u8], from: DType, to: DType) -> Result<Cow<'_, [u8]>> {
-    fn each<const A: usize, const B: usize>(
-        bytes: &[u8],
-        convert: impl Fn([u8; A]) -> [u8; B],
-    ) -> Cow<'static, [u8]> {
-        let elements: Vec<_> = bytes.as_chunks().0.iter().copied().map(convert).collect();
-        elements.into_flattened().into()
-    }
-
-    let refused = || Error::invalid(format!("{} bytes of {from} do not load as {to}", bytes.len()));
-    let singles = match from {
-        _ if !bytes.len().is_multiple_of(from.size()) => return Err(refused()),
-        _ if from == to => return Ok(bytes.into()),
-        DType::F32 => bytes.into(),
-        DType::F16 => each(bytes, |it| f16::from_le_bytes(it).to_f32().to_le_bytes()),
-        DType::BF16 => each(bytes, |it| bf16::from_le_bytes(it).to_f32().to_le_bytes()),
-        _ => return Err(refused()),
-    };
-    Ok(match to {
-        DType::F32 => singles,
-        DType::F16 => each(&singles, |it| f16::from_f32(f32::from_le_bytes(it)).to_le_bytes()),
-        DType::BF16 => each(&singles, |it| bf16::from_f32(f32::from_le_bytes(it)).to_le_bytes()),
-        _ => return Err(refused()),
-    })
 }

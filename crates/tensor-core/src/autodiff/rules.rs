@@ -98,6 +98,9 @@ fn derivative(op: &Op, inputs: &[&Tensor], place: usize, y: &Tensor) -> Result<D
         (Op::Softmax { dim, .. }, _) => {
             keeping!(y => |g| g.sub(&y.exp()?.mul(&g.sum_dim(dim, true)?)?))
         }
+        (Op::QuantizedMatmul { format }, 0) => keeping!(other => |g| {
+            g.unsqueeze(0)?.matmul(&other.dequantize(format)?)?.squeeze(0)
+        }),
         (Op::Matmul, 0) => keeping!(other => |g| g.matmul(&other.t()?)),
         (Op::Matmul, _) => {
             let transposed = other.1.as_ref().is_some_and(|edge| edge.is_transposition());

@@ -1,7 +1,7 @@
 //! Rules for element-wise maths, reductions and matrix products.
 
 use super::{dtype_in, fits, replace_dim, require, same_dtype, size_of, weight_dtype};
-use crate::{DType, DTypeSet, Dims, Error, Meta, ReduceOp, Result, Scalar, Shape};
+use crate::{DType, DTypeSet, Dims, Error, Meta, Quantization, ReduceOp, Result, Scalar, Shape};
 
 #[inline]
 pub fn binary(a: &Meta, b: &Meta) -> Result<Meta> {
@@ -68,4 +68,13 @@ pub fn matmul(a: &Meta, b: &Meta) -> Result<Meta> {
     let mut dims = Dims::from_slice(&Shape::new(a_batch)?.broadcast(b_batch)?);
     dims.extend([*m, *n]);
     Meta::new(&dims, a.dtype)
+}
+
+pub fn quantized_matmul(a: &Meta, blocks: &Meta, format: Quantization) -> Result<Meta> {
+    dtype_in(blocks.dtype, DTypeSet::BYTE, "the weight")?;
+    let ([.., k], &[n, len]) = (&*a.shape, &*format.values_of(&blocks.shape)?.shape) else {
+        return Err(Error::invalid("the weight must be a matrix, and the input have rows"));
+    };
+    require!(*k == len, "the inner sizes {k} and {len} differ");
+    replace_dim(a, a.shape.len() - 1, &[n])
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use tensor_core::{DType, Device, Result, Tensor, WeightData};
+use tensor_core::{DType, Device, Quantization, Result, Tensor, WeightData};
 
 use super::{StoredTensor, file_error, header};
 
@@ -128,10 +128,38 @@ impl WeightFiles {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
+        self.join(names, dtype, None, device)
+    }
+
+    /// Loads matrices as one of blocks, joined along their first dimension. They are quantized on
+    /// the way, so only the blocks are sent.
+    pub fn load_quantized(
+        &self,
+        names: &[impl AsRef<str>],
+        format: Quantization,
+        device: &Device,
+    ) -> Result<Tensor> {
+        self.join(names, DType::U8, Some(format), device)
+    }
+
+    fn join(
+        &self,
+        names: &[impl AsRef<str>],
+        dtype: DType,
+        format: Option<Quantization>,
+        device: &Device,
+    ) -> Result<Tensor> {
         let parts = names.iter().map(|name| self.get(name.as_ref())).collect::<Result<Vec<_>>>()?;
+        let wanted = |stored: &StoredTensor| {
+            format.iter().try_fold(stored.data()?, |data, format| data.quantized(*format))
+        };
         let load = || {
-            let parts = parts.iter().map(|part| part.data()).collect::<Result<Vec<_>>>()?;
-            let all = || self.tensors.values().flat_map(StoredTensor::data).collect();
+            let parts = parts.iter().copied().map(wanted).collect::<Result<Vec<_>>>()?;
+            // The other matrices are likely to be wanted in the same form.
+            let likely = |it: &StoredTensor| {
+                wanted(it).ok().filter(|_| it.shape().len() == 2).or_else(|| it.data().ok())
+            };
+            let all = || self.tensors.values().filter_map(likely).collect();
             Tensor::load_weights(
                 &parts,
                 dtype,

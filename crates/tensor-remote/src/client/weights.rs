@@ -93,7 +93,8 @@ impl<'a> RemoteStore<'a> {
         self.offer(parts)?;
         let (mut held, mut digest) = (self.held.lock(), blake3::Hasher::new());
         for part in parts {
-            blocks(part)?.for_each(|(_, block)| block.add_to(&mut digest, part.dtype()));
+            let (stored, quantize) = part.stored();
+            blocks(part)?.for_each(|(_, block)| block.add_to(&mut digest, stored.dtype, quantize));
         }
 
         self.client.wait_for_credit()?;
@@ -125,20 +126,21 @@ impl<'a> RemoteStore<'a> {
     }
 
     fn send(&self, Held(held): &mut Held, part: &WeightData, progress: &dyn Fn(u64)) -> Result<()> {
-        let connection = self.session.connection();
+        let (connection, (Meta { dtype, .. }, quantize)) =
+            (self.session.connection(), part.stored());
         for (offset, block) in blocks(part)? {
             self.client.wait_for_credit()?;
             let is_there = part.publication().is_some() || held.get(&block) == Some(&true);
             let bytes = if is_there { Vec::new() } else { part.read(offset, block.len)? };
             connection.queue(
-                Message::Block { block, dtype: part.dtype(), len: bytes.len() as u32 },
+                Message::Block { block, dtype, quantize, len: bytes.len() as u32 },
                 bytes.into(),
             );
             if !is_there {
                 held.insert(block, true);
                 connection.flush();
             }
-            progress(block.len.into());
+            progress(u64::from(block.len) * part.bytes() / part.stored().0.bytes());
         }
         Ok(())
     }

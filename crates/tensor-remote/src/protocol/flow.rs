@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use tensor_ir::{Error, Result};
 
+use super::history::History;
 use super::{Head, Message, violation};
 
 /// How many ticks a peer may stay silent.
@@ -12,6 +13,9 @@ const SILENT_TICKS: u32 = 4;
 /// Raw bytes are kept until they are acknowledged, and may hold a whole tensor in memory meanwhile.
 /// So this many are acknowledged at once, and fewer are kept as a copy if credit bounds them.
 const ACK_BYTES: usize = 64 << 10;
+
+/// A batch of fewer instructions is sent as it is.
+const CODED_BATCH: usize = 8;
 
 /// A coded [`Head`] with the raw bytes that follow it.
 #[derive(Clone, Debug, PartialEq)]
@@ -62,6 +66,8 @@ pub struct Flow {
     consumed: u64,
     consumed_told: u64,
 
+    batches_sent: History,
+    batches_received: History,
     silent_ticks: u32,
 }
 
@@ -151,6 +157,13 @@ impl Flow {
         self.sent_cost += cost;
         self.sent += 1;
         self.kept_free += usize::from(cost == 0);
+        let message = match message {
+            Message::Execute { batch } if batch.len() >= CODED_BATCH => {
+                let bytes = super::encode(Vec::with_capacity(12 * batch.len()), &batch);
+                Message::Again { delta: self.batches_sent.encode(&bytes) }
+            }
+            other => other,
+        };
         let frame = self.frame(self.sent, message, payload);
         self.kept.push_back((frame.clone(), cost));
         Some(frame)
@@ -162,8 +175,9 @@ impl Flow {
         Frame { head: head.encode(), payload }
     }
 
-    /// Takes in a whole message from the peer. An error ends the session.
-    pub fn receive(&mut self, head: &Head) -> Result<()> {
+    /// Takes in a whole message from the peer, and turns an `Again` into its `Execute`. An error ends
+    /// the session.
+    pub fn receive(&mut self, head: &mut Head) -> Result<()> {
         let expected = if head.message.is_control() { 0 } else { self.received + 1 };
         if head.sequence != expected {
             return Err(violation(format_args!(
@@ -176,6 +190,9 @@ impl Flow {
             || head.consumed > self.sent_cost
         {
             return Err(violation("it consumed what it has not acknowledged"));
+        }
+        if let Message::Again { delta } = &head.message {
+            head.message = Message::decode_batch(self.batches_received.decode(delta)?)?;
         }
         self.received_cost += head.message.cost();
         if self.received_cost - self.consumed > self.window {
@@ -238,7 +255,7 @@ mod tests {
     /// Moves every frame that may leave, and counts them.
     fn carry(from: &mut Flow, to: &mut Flow) -> usize {
         std::iter::from_fn(|| from.next_frame())
-            .map(|frame| to.receive(&Head::decode(&frame.head).unwrap()).unwrap())
+            .map(|frame| to.receive(&mut Head::decode(&frame.head).unwrap()).unwrap())
             .count()
     }
 
@@ -283,17 +300,33 @@ mod tests {
         flow.send(chunk(), Bytes::new());
         flow.next_frame().unwrap();
         let head = |ack| Head { sequence: 0, ack, consumed: chunk().cost(), message: Message::Ack };
-        assert!(flow.receive(&head(0)).is_err());
-        assert!(flow.receive(&head(1)).is_ok() && flow.kept.is_empty());
+        assert!(flow.receive(&mut head(0)).is_err());
+        assert!(flow.receive(&mut head(1)).is_ok() && flow.kept.is_empty());
         assert!(flow.resume(0).is_err() && flow.resume(2).is_err());
+    }
+
+    #[test]
+    fn a_short_delta_costs_the_memory_that_it_decodes_to() {
+        use tensor_ir::{Instruction, Op};
+        let receive = |bytes: &[u8]| {
+            let message = Message::Again { delta: History::default().encode(bytes) };
+            let mut head = Head { sequence: 1, ack: 0, consumed: 0, message };
+            assert!(head.encode().len() < 200);
+            Flow::new(WINDOW, WINDOW).receive(&mut head).map(|()| head.message.cost())
+        };
+        let op = Op::Reshape { dims: vec![1; 200_000].into() };
+        let batch =
+            vec![Instruction { op, inputs: Default::default(), outputs: Default::default() }];
+        assert!(receive(&crate::protocol::encode(Vec::new(), &batch)).unwrap() > 1_600_000);
+        assert!(receive(&[0; 200_000]).is_err());
     }
 
     #[test]
     fn a_gap_a_false_acknowledgement_and_an_overrun_end_the_session() {
         let head = |sequence, ack| Head { sequence, ack, consumed: 0, message: chunk() };
-        assert!(Flow::new(WINDOW, WINDOW).receive(&head(2, 0)).is_err());
-        assert!(Flow::new(WINDOW, WINDOW).receive(&head(1, 1)).is_err());
+        assert!(Flow::new(WINDOW, WINDOW).receive(&mut head(2, 0)).is_err());
+        assert!(Flow::new(WINDOW, WINDOW).receive(&mut head(1, 1)).is_err());
         let mut flow = Flow::new(WINDOW, WINDOW);
-        assert_eq!((1..=32).position(|n| flow.receive(&head(n, 0)).is_err()), Some(31));
+        assert_eq!((1..=32).position(|n| flow.receive(&mut head(n, 0)).is_err()), Some(31));
     }
 }

@@ -3,11 +3,11 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tensor_ir::{
-    Answer, Capability, DType, Dims, Error, Instruction, Query, Request, Result, TensorId, Ticket,
-    wire_enum,
+    Answer, Capability, DType, Dims, Error, Instruction, Quantization, Query, Request, Result,
+    TensorId, Ticket, wire_enum,
 };
 
-use super::{encode, violation};
+use super::{Delta, encode, violation};
 
 /// The most bytes of an encoded [`Head`].
 pub const HEAD_LIMIT: usize = 256 << 10;
@@ -54,13 +54,16 @@ Import { request: u64, id: TensorId, dims: Dims, dtype: DType, ticket: Option<Ti
         /// Starts a weight whose blocks have this `digest`. Those that the server then lacks it takes
         /// from the checkpoint `published`, or fetches from what the client has `offered`.
         Load { dims: Dims, dtype: DType, digest: [u8; 32], offered: Option<Capability>, published: Option<String> } = 17,
-        /// The weight's next `block`, of `dtype`. Its bytes follow, unless `len` is 0.
-        Block { block: Block, dtype: DType, len: u32 } = 18,
+        /// The weight's next `block`, of `dtype`, which the server may have to `quantize`. Its bytes
+        /// follow, unless `len` is 0.
+        Block { block: Block, dtype: DType, quantize: Option<Quantization>, len: u32 } = 18,
         /// Makes the weight tensor `id`, and ends with a `Done`.
         Loaded { request: u64, id: TensorId } = 19,
         /// Asks for a `block` of the checkpoint that is published as `name`, or for its catalogue.
         /// If there is no such checkpoint, no `Data` comes.
         Published { request: u64, name: String, block: Option<Block> } = 20,
+        /// An `Execute`, coded against the earlier ones of this kind. It costs what that does.
+        Again { delta: Delta } = 21,
     }
 }
 
@@ -79,13 +82,26 @@ impl Block {
         Self { hash: blake3::hash(bytes).into(), len: bytes.len() as u32 }
     }
 
-    /// Adds this block, of `dtype`, to a weight's digest.
-    pub fn add_to(&self, digest: &mut blake3::Hasher, dtype: DType) {
-        digest.update(&encode(Vec::new(), &(self, dtype)));
+    /// Adds this block, with how it is loaded, to a weight's digest.
+    pub fn add_to(
+        &self,
+        digest: &mut blake3::Hasher,
+        dtype: DType,
+        quantize: Option<Quantization>,
+    ) {
+        digest.update(&encode(Vec::new(), &(self, dtype, quantize)));
     }
 }
 
 impl Message {
+    /// The `Execute` whose batch fills `bytes`.
+    pub(super) fn decode_batch(bytes: &[u8]) -> Result<Self> {
+        match postcard::take_from_bytes(bytes).map_err(violation)? {
+            (batch, []) => Ok(Self::Execute { batch }),
+            _ => Err(violation("bytes follow a batch")),
+        }
+    }
+
     /// How many raw bytes follow.
     pub fn payload_len(&self) -> usize {
         match self {
@@ -167,6 +183,7 @@ impl Head {
             {
                 Err(violation("a shape is too long"))
             }
+            Message::Again { .. } => Ok(head),
             message if (bytes.len() as u64) > message.cost() + 4096 => {
                 Err(violation("a message is too long"))
             }

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use fastrand::Rng;
-use tensor_ir::{Answer, Capability, Query, Result, TensorId};
+use tensor_ir::{Answer, Capability, Instruction, Op, Query, Result, TensorId};
 
 use self::network::{CLIENT, Network, SERVER};
 use super::{Assembler, Flow, Hello, Message, Purpose, Verdict, Versions};
@@ -63,8 +63,8 @@ impl Side {
         };
         while let Some(frame) = network.receive(link, self.end) {
             assert!(frame.len() <= self.assembler.limit());
-            if let Some((head, payload)) = self.assembler.take(frame)? {
-                self.flow.receive(&head)?;
+            if let Some((mut head, payload)) = self.assembler.take(frame)? {
+                self.flow.receive(&mut head)?;
                 messages.push((head.message, payload));
             }
         }
@@ -95,14 +95,24 @@ fn script(seed: u64) -> (VecDeque<(Message, Bytes)>, usize) {
         (0, len) if number < 79 => {
             (Message::Fetch { fetch: number, capability: KEY, offset: 0, len }, Bytes::new())
         }
-        (2.., len) if number < 79 => {
+        (2, len) if number < 79 => {
+            let slice = |start| Instruction {
+                op: Op::Slice { dim: 0, start, len: start % (len as usize + 1), step: 1 },
+                inputs: Default::default(),
+                outputs: Default::default(),
+            };
+            (Message::Execute { batch: (0..len as usize % 30).map(slice).collect() }, Bytes::new())
+        }
+        (3.., len) if number < 79 => {
             (Message::Write { id, offset: number, len }, bytes_of(number, len as usize))
         }
         _ => (Message::Query { request: number, query: Query::Read { id } }, Bytes::new()),
     };
     let steps: VecDeque<_> = (0..80).map(step).collect();
-    let results =
-        steps.iter().filter(|(message, _)| !matches!(message, Message::Write { .. })).count();
+    let results = steps
+        .iter()
+        .filter(|(message, _)| matches!(message, Message::Fetch { .. } | Message::Query { .. }))
+        .count();
     (steps, results)
 }
 

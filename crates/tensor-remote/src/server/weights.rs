@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use tensor_compute::Loader;
-use tensor_ir::{Answer, Capability, Error, Reply, Result};
+use tensor_ir::{Answer, Capability, DType, Error, Reply, Result, convert};
 use tensor_router::platform;
 
 use super::Grant;
@@ -71,13 +71,22 @@ impl Loads {
                 self.current =
                     Current { claimed: digest, offered, published, ..Current::default() };
             }
-            Message::Block { block, dtype, len } => {
+            Message::Block { block, dtype, quantize, len } => {
                 let sent = (len > 0).then(|| self.keep(&block, data));
                 if loader.wants_bytes() {
                     let bytes = sent.unwrap_or_else(|| self.find(&block));
+                    let (dtype, bytes) = match quantize {
+                        Some(format) => (
+                            DType::U8,
+                            bytes
+                                .and_then(|it| convert::quantized(&it, dtype, format))
+                                .map(Bytes::from),
+                        ),
+                        None => (dtype, bytes),
+                    };
                     loader.append(dtype, bytes.as_deref().map_err(Error::clone));
                 }
-                block.add_to(&mut self.current.digest, dtype);
+                block.add_to(&mut self.current.digest, dtype, quantize);
                 self.current.offset += u64::from(block.len);
             }
             Message::Loaded { request, id } => {

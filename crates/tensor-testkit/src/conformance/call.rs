@@ -61,6 +61,7 @@ macro_rules! by_name {
 pub fn call(case: &Case, inputs: &mut [Tensor], device: &Device) -> Result<Vec<Tensor>> {
     let (op, args, dtype) = (case.op.as_str(), Args(&case.args), case.outputs[0].dtype);
     let dim = || args.get::<isize>("dim");
+    let format = || anyhow::Ok(args.get::<String>("format")?.parse()?);
     let shape = || args.get::<Vec<usize>>("shape");
     let Some((x, rest)) = inputs.split_first() else {
         if let Ok(seed) = args.get("seed") {
@@ -116,6 +117,9 @@ pub fn call(case: &Case, inputs: &mut [Tensor], device: &Device) -> Result<Vec<T
             return Ok(vec![values, indices]);
         }
         "matmul" => x.matmul(&rest[0]),
+        "quantize" => x.quantize(format()?),
+        "dequantize" => x.dequantize(format()?),
+        "matmul_quantized" => x.matmul_quantized(&rest[0], format()?),
         "reshape" => x.reshape(args.get::<Vec<isize>>("shape")?),
         "permute" => x.permute(args.get::<Vec<isize>>("order")?),
         "expand" => x.expand(shape()?),

@@ -8,7 +8,7 @@ use super::call::call;
 use super::fixture::Case;
 
 /// The ops on floats that have no gradient: they have no input, or give no float.
-const WITHOUT: &str = "drop custom full arange rand randn argmax argmin eq ne lt le gt ge";
+const WITHOUT: &str = "drop custom full arange rand randn quantize argmax argmin eq ne lt le gt ge";
 
 pub fn check_coverage(cases: &[Case]) -> Result<()> {
     for name in OpSpec::all()

@@ -5,7 +5,7 @@ use tensor_testkit::{Server, Transport, error_line};
 
 use crate::reference::{SMOL, cases, check};
 use crate::tiny::{expected, run};
-use crate::{fixture, generate};
+use crate::{fixture, generate, report};
 
 const MIB: u64 = 1 << 20;
 
@@ -121,4 +121,21 @@ fn what_cannot_fit_is_refused_before_anything_is_uploaded() {
         run("llama3", &fixture("llama3"), &flags)["token_ids"],
         expected("llama3")["token_ids"]
     );
+}
+
+#[test]
+fn a_profile_of_a_split_model_has_each_server_and_changes_no_token() {
+    let servers = [(); 2].map(|()| Server::start(Transport::Ws, &[]));
+    let folder = tempfile::tempdir().unwrap();
+    let (model, trace) = (fixture("llama3"), folder.path().join("trace.json"));
+    let flags = [&device_flags(&servers)[..], &["--max-tokens", "4", "--split", "1,1"]].concat();
+    let profiled = report(generate(&model, &flags).arg("--profile").arg(&trace));
+    assert_eq!(profiled["token_ids"], report(&mut generate(&model, &flags))["token_ids"]);
+    let trace = crate::read_json(&trace);
+    for server in [1, 2] {
+        let mut events = trace["traceEvents"].as_array().unwrap().iter();
+        assert!(events.any(|it| it["pid"] == server && it["name"] == "attention"));
+    }
+    let refused = generate(&model, &flags).arg("--profile").arg(folder.path()).output().unwrap();
+    assert!(tensor_testkit::error_line(&refused).contains("cannot write the profile"));
 }

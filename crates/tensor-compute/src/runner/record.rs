@@ -1,0 +1,46 @@
+//! Records when a profiled session does what.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+use tensor_ir::{Result, Span, Work};
+
+use crate::{MemoryBudget, Reservation};
+
+pub struct Recording {
+    zero: Instant,
+    spans: Vec<u8>,
+    reservation: Reservation,
+}
+
+impl Recording {
+    const BYTES: usize = Span::LIMIT * Span::BYTES;
+
+    pub fn start(budget: &MemoryBudget) -> Result<Self> {
+        let reservation =
+            budget.reserve_on_host(Self::BYTES as u64).map_err(|cause| cause.context("profile"))?;
+        Ok(Self { zero: Instant::now(), spans: Vec::with_capacity(Self::BYTES), reservation })
+    }
+
+    /// Adds `work`, which has lasted from `start` until now.
+    pub fn add(&mut self, work: Work, start: Instant) {
+        if self.spans.len() < Self::BYTES {
+            let [start, end] = [start, Instant::now()].map(|at| (at - self.zero).as_nanos() as u64);
+            self.spans.extend(Span { work, start, end }.to_bytes());
+        }
+    }
+
+    /// The spans, which count against the budget until they have left.
+    pub fn finish(self) -> Bytes {
+        struct Counted {
+            spans: Vec<u8>,
+            _reservation: Reservation,
+        }
+        impl AsRef<[u8]> for Counted {
+            fn as_ref(&self) -> &[u8] {
+                &self.spans
+            }
+        }
+        Bytes::from_owner(Counted { spans: self.spans, _reservation: self.reservation })
+    }
+}

@@ -1,0 +1,91 @@
+//! Quantized weights: making blocks, reading them back, and products that read them as they lie.
+
+use tensor_ir::{DType, Error, ErrorKind, Meta, Quantization, Result};
+
+use super::copy;
+use crate::context::Context;
+use crate::kernel::Kernel;
+use crate::view::View;
+
+fn kernel(body: &'static str, format: Quantization) -> Result<Kernel> {
+    match format {
+        Quantization::Q8_0 | Quantization::Q4_0 => {
+            Ok(Kernel::new(body, DType::F32).constant("BYTES", format.block_bytes()))
+        }
+        _ => Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("the GPU backend has no kernel for {format}"),
+        )),
+    }
+}
+
+/// `blocks`, with the bytes of each row side by side.
+fn with_rows(cx: &mut Context, blocks: &View) -> Result<View> {
+    if blocks.layout.strides().last() == Some(&1) {
+        Ok(blocks.clone())
+    } else {
+        copy::pack(cx, blocks)
+    }
+}
+
+pub fn quantize(cx: &mut Context, x: &View, format: Quantization, out: &Meta) -> Result<View> {
+    let out = cx.allocate(&out.shape, DType::U8)?;
+    let kernel =
+        kernel(include_str!("wgsl/quantize.wgsl"), format)?.input("x", x, 0).output(&out, 0).value(
+            "divisor",
+            if format == Quantization::Q8_0 { 127.0 } else { -8.0 }.into(),
+            DType::F32,
+        );
+    kernel.launch(cx, x.numel() / Quantization::BLOCK).map(|()| out)
+}
+
+pub fn dequantize(
+    cx: &mut Context,
+    blocks: &View,
+    format: Quantization,
+    out: &Meta,
+) -> Result<View> {
+    let (blocks, out) = (with_rows(cx, blocks)?, cx.allocate(&out.shape, DType::F32)?);
+    let body = concat!(include_str!("wgsl/block.wgsl"), include_str!("wgsl/dequantize.wgsl"));
+    kernel(body, format)?
+        .input("w", &blocks, 0)
+        .output(&out, 0)
+        .launch(cx, out.numel() / 8)
+        .map(|()| out)
+}
+
+pub fn matmul(
+    cx: &mut Context,
+    a: &View,
+    blocks: &View,
+    format: Quantization,
+    out: &Meta,
+) -> Result<View> {
+    if a.numel() == 0 {
+        return cx.zeros(&out.shape, DType::F32);
+    }
+    let (blocks, out, last) =
+        (with_rows(cx, blocks)?, cx.allocate(&out.shape, DType::F32)?, a.dims().len() - 1);
+    let (m, k) = (a.numel() / a.dims()[last], a.dims()[last]);
+    // A thin product has too few columns to fill a card, so threads share the inner dimension too.
+    let (rows, lanes) = (
+        if m == 1 { 1 } else { 8 },
+        if (m <= 8 && cx.gpu.is_card) || k > 400_000 { 16 } else { 1 },
+    );
+    let body =
+        concat!(include_str!("wgsl/block.wgsl"), include_str!("wgsl/quantized_product.wgsl"));
+    for (start, piece) in blocks.pieces(0)? {
+        let n = piece.dims()[0];
+        kernel(body, format)?
+            .input("a", a, 1)
+            .input("w", &piece, 1)
+            .output(&out.narrow(last, start, n), 1)
+            .number("m", m)
+            .constant("ROWS", rows)
+            .constant("LANES", lanes)
+            .group(64, true)
+            .turns(k / 8 / lanes)
+            .launch(cx, m.div_ceil(rows) * n.div_ceil(64 / lanes) * 64)?;
+    }
+    Ok(out)
+}

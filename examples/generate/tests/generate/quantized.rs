@@ -1,0 +1,102 @@
+//! Quantized models: how good they are, and what they cost on the wire.
+
+use language_model::{Checkpoint, Text};
+use teletensor::{CpuOptions, Device, Quantization, Tensor, nn};
+use tensor_testkit::{Server, Transport, built, clean_command};
+
+use crate::reference::{SMOL, cases};
+use crate::{fixture, generate, read_json, report};
+
+/// The perplexity of the text at once, and a token at a time, which takes the integer kernels.
+fn perplexities(model: &str, format: Quantization) -> [f64; 2] {
+    let (folder, device) =
+        (language_model::locate(model).unwrap(), Device::cpu_with(&CpuOptions::default()));
+    let text = std::fs::read_to_string(fixture("gettysburg.txt")).unwrap().replace('\r', "");
+    let ids = Text::read(&folder).unwrap().encode_plain(&text).unwrap();
+    let model =
+        Checkpoint::open(&folder).unwrap().with_quantization(Some(format)).load(&device).unwrap();
+    let (ids, mut state) = (
+        Tensor::from_slice(&ids, [1, ids.len()], &device).unwrap(),
+        model.start(ids.len()).unwrap(),
+    );
+    let count = ids.numel() - 1;
+    let steps: Vec<_> = (0..count)
+        .map(|at| model.forward(&ids.narrow(1, at, 1).unwrap(), &mut state).unwrap())
+        .collect();
+    let stepwise = nn::cross_entropy(
+        &Tensor::stack(&steps, 1).unwrap(),
+        &ids.narrow(1, 1, count).unwrap(),
+        None,
+    );
+    [model.loss(&ids), stepwise].map(|loss| f64::from(loss.unwrap().item::<f32>().unwrap()).exp())
+}
+
+#[test]
+fn perplexity_is_near_that_of_f32_for_q8_0_and_that_of_pytorch_for_q4_0() {
+    for model in
+        [SMOL, "distilbert/distilgpt2"].into_iter().filter(|model| !cases(model).is_empty())
+    {
+        let expected = &read_json(&fixture("perplexity.json"))[model];
+        for (format, like, bound) in
+            [(Quantization::Q8_0, "f32", 0.01), (Quantization::Q4_0, "q4_0", 0.02)]
+        {
+            let (got, want) = (perplexities(model, format), expected[like].as_f64().unwrap());
+            println!("{model} as {format}: {got:?}, against {want} for {like}");
+            assert!(
+                got.iter().all(|got| (got / want - 1.0).abs() < bound),
+                "{model} as {format}: {got:?}, not {want}"
+            );
+        }
+    }
+}
+
+#[test]
+fn only_the_blocks_cross_the_wire_and_a_published_model_is_quantized_by_its_server() {
+    let (server, folder) =
+        (Server::start(Transport::Ws, &[]), || language_model::locate(SMOL).unwrap());
+    if cases(SMOL).is_empty() {
+        return;
+    }
+    let mut add = clean_command(built("teletensor"));
+    add.env("TELETENSOR_HOME", server.home())
+        .args(["store", "add", "--name", "smol"])
+        .arg(folder());
+    assert!(add.output().unwrap().status.success());
+    let flags = ["--dtype", "q4_0", "--max-tokens", "8", "--device", &server.spec];
+    let [first, again, published] =
+        [SMOL, SMOL, "smol"].map(|model| report(&mut generate(model, &flags)));
+    let sent = [&first, &again, &published].map(|it| it["bytes_sent"].as_u64().unwrap());
+    assert!(
+        (75_000_000..77_000_000).contains(&sent[0]) && sent[1].max(sent[2]) < 500_000,
+        "{sent:?}"
+    );
+    assert!(
+        first["token_ids"] == again["token_ids"] && first["token_ids"] == published["token_ids"]
+    );
+}
+
+#[test]
+fn a_decode_step_sends_under_512_bytes_greedy_or_sampled() {
+    let model = if cases(SMOL).is_empty() { "distilbert/distilgpt2" } else { SMOL };
+    let server = Server::start(Transport::Ws, &[]);
+    let device = server.connect();
+    let checkpoint = Checkpoint::open(&language_model::locate(model).unwrap()).unwrap();
+    let model = checkpoint.with_quantization(Some(Quantization::Q4_0)).load(&device).unwrap();
+    for temperature in [0.0, 0.8] {
+        let sent = |max_tokens| {
+            let before = device.stats().unwrap().bytes_sent;
+            let generation = language_model::Generation {
+                prompt: &[100],
+                max_tokens,
+                context: 100,
+                temperature,
+                stop: &[],
+            };
+            generation.run(&model, |_| Ok(())).unwrap();
+            device.stats().unwrap().bytes_sent - before
+        };
+        let [_, short, long] = [8, 8, 40].map(sent);
+        println!("{} bytes a step", long.saturating_sub(short) / 32);
+        assert!(long < short + 32 * 512, "{short} bytes for 8 steps, and {long} for 40");
+    }
+}
