@@ -60,6 +60,10 @@ impl FromStr for WebSocketUrl {
         if rest.is_empty() || rest.starts_with([':', '/']) {
             return Err("it has no host".into());
         }
+        // The URI parser lets any other character into a path, which goes into a header and logs.
+        if let Some(other) = rest.chars().find(|it| !it.is_ascii_graphic()) {
+            return Err(format!("it is no URL (it has the character U+{:04X})", u32::from(other)));
+        }
         let uri: Uri = format!("ws://{rest}").parse().map_err(|e| format!("it is no URL ({e})"))?;
         let authority = uri.authority().ok_or("it has no host")?;
         if authority.as_str().contains('@') {
@@ -115,6 +119,8 @@ mod tests {
             ("ws://box:99999", "port"),
             ("ws://box:x", "port"),
             ("ws://a b", "no URL"),
+            ("ws://box/a\u{86}b", "the character U+0086"),
+            ("ws://box/a\u{202e}b", "the character U+202E"),
             ("wss://box?pin=abc", "its pin has 3 characters"),
             ("ws://me:secret@box:1", "never goes in a URL"),
         ];
