@@ -42,7 +42,8 @@ def convert(folder: Path, target: Path, form: str) -> None:
 
 
 def main(workload: str, folder: Path) -> None:
-    form = workload.partition("-")[2] or "bf16"
+    is_late = workload == "decode-2048"
+    form = "bf16" if is_late else workload.partition("-")[2] or "bf16"
     path = Path(sys.prefix) / f"{folder.name}-{form}.gguf"
     if not path.exists():
         convert(folder, path, form)
@@ -51,12 +52,18 @@ def main(workload: str, folder: Path) -> None:
     model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
     settings = llama_cpp.llama_context_default_params()
     settings.n_threads = settings.n_threads_batch = THREADS
+    if is_late:
+        settings.n_ctx = 2048
     context = llama_cpp.llama_init_from_model(model, settings)
     steps, width = (64, 1) if workload.startswith("decode") else (1, 128)
     tokens = (ctypes.c_int32 * width)(*range(100, 100 + width))
+    past = 2048 - steps if is_late else 0
+    if is_late:
+        prompt = (ctypes.c_int32 * past)(*range(100, 100 + past))
+        assert llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(prompt, past)) == 0
 
     def run() -> None:
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
+        assert llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(context), 0, past, -1)
         for _ in range(steps):
             status = llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(tokens, width))
             assert status == 0 and llama_cpp.llama_get_logits(context)

@@ -12,7 +12,7 @@ use tensor_testkit::{Server, Transport};
 use crate::rows::{GOAL, LIMIT, NEAR, OURS};
 use crate::{Figures, Sides, machine, median, median_seconds, ours};
 
-pub const ROUND_TRIP: Duration = Duration::from_millis(50);
+const ROUND_TRIP: Duration = Duration::from_millis(50);
 
 pub fn measure(workload: &str, transport: Transport) -> Result<Sides> {
     let count = if workload == "far-split" { 2 } else { 1 };
@@ -27,9 +27,9 @@ pub fn measure(workload: &str, transport: Transport) -> Result<Sides> {
         "far-bulk" => {
             let both = |rate| vec![("bulk-up".into(), rate), ("bulk-down".into(), rate)];
             let ours = run(|devices| ours::bulk(&devices[0], 64), ROUND_TRIP)?;
-            let bare = (transport == Transport::Ws).then(machine::far_stream).transpose()?;
-            let goal = bare.map_or(100.0, |bare| (0.8 * bare).min(100.0));
-            return Ok(vec![(OURS, ours), (GOAL, both(goal)), (LIMIT, bare.map_or(vec![], both))]);
+            let bare = 64.0 / machine::link::exchange(transport, Some(ROUND_TRIP), 64 << 20, 5)?;
+            let goal = (0.8 * bare).min(100.0);
+            return Ok(vec![(OURS, ours), (GOAL, both(goal)), (LIMIT, both(bare))]);
         }
         _ => bail!("there is no workload {workload}"),
     };

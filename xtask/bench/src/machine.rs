@@ -1,53 +1,47 @@
-//! What the machine itself can do: bare TCP on loopback, and two threads reading memory.
+//! What the machine itself can do: the limit beside each row.
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+mod arithmetic;
+pub mod link;
 
 use anyhow::Result;
-use tensor_testkit::DelayProxy;
+use teletensor::{CpuOptions, Device};
+use tensor_testkit::Transport;
 
 use crate::{Figures, median_seconds, ours};
 
-pub fn measure(workload: &str) -> Result<Figures> {
+/// A multiplication and an addition for each weight in the layers of [`ours::MODEL`].
+const PREFILL_FLOP: f64 = 2.0 * 106.2e6;
+/// Its keys and values for 2,048 tokens: 30 layers of 3 heads of 64, as `f32`.
+const CACHE_BYTES: usize = 2 * 2048 * 30 * 3 * 64 * 4;
+/// Three products with each matrix of [`ours::TRAINED_MODEL`], for 4 rows of 128 tokens.
+const FINETUNE_FLOP: f64 = 3.0 * 2.0 * 81.1e6 * 512.0;
+
+pub fn measure(workload: &str, transport: Transport) -> Result<Figures> {
+    let one = |figure: Option<f64>| Vec::from_iter(figure.map(|it| (workload.into(), it)));
     Ok(match workload {
-        "rtt" => vec![("rtt".into(), 1e6 * exchange(64, 5000, false)?)],
+        "rtt" => one(Some(1e6 * link::exchange(transport, None, 64, 5000)?)),
         "bulk" => {
-            let rate = 64.0 / exchange(64 << 20, 5, false)?;
+            let rate = 64.0 / link::exchange(transport, None, 64 << 20, 5)?;
             vec![("bulk-up".into(), rate), ("bulk-down".into(), rate)]
         }
-        "decode" | "decode-q8_0" | "decode-q4_0" => {
+        "decode" | "decode-2048" | "decode-q8_0" | "decode-q4_0" => {
             let weights =
                 language_model::locate(ours::MODEL)?.join("model.safetensors").metadata()?.len();
             // 32 values take 64 bytes as they are stored.
-            let format = workload.strip_prefix("decode-").map(str::parse).transpose()?;
+            let format = workload.strip_prefix("decode-").and_then(|name| name.parse().ok());
             let bytes =
                 weights as usize / 64 * format.map_or(64, teletensor::Quantization::block_bytes);
-            vec![(workload.into(), 1.0 / scan(bytes)?)]
+            let cache = if workload == "decode-2048" { CACHE_BYTES } else { 0 };
+            one(Some(1.0 / scan(bytes + cache)?))
+        }
+        "matmul" => one(arithmetic::peak()?.map(|peak| peak / 1e9)),
+        "prefill" => one(arithmetic::peak()?.map(|peak| peak / PREFILL_FLOP)),
+        "finetune" => one(arithmetic::peak()?.map(|peak| FINETUNE_FLOP / peak)),
+        // Small ops are bound by their bookkeeping, which a device in this process has too.
+        "stream" | "train" => {
+            ours::measure(workload, &Device::cpu_with(&CpuOptions::default().threads(2)))?
         }
         _ => Vec::new(),
-    })
-}
-
-/// The MiB in a second that the long link's proxy carries of bare TCP.
-pub fn far_stream() -> Result<f64> {
-    Ok(64.0 / exchange(64 << 20, 5, true)?)
-}
-
-/// The seconds to send `bytes` and get one back.
-fn exchange(bytes: usize, runs: usize, is_far: bool) -> Result<f64> {
-    let listener = TcpListener::bind("127.0.0.1:0")?;
-    let mut address = listener.local_addr()?;
-    if is_far {
-        address = DelayProxy::start(&address.to_string(), crate::far::ROUND_TRIP)?.address;
-    }
-    let (mut near, mut far) = (TcpStream::connect(address)?, listener.accept()?.0);
-    near.set_nodelay(true).and(far.set_nodelay(true))?;
-    let (message, mut received) = (vec![1; bytes], vec![1; bytes]);
-    std::thread::spawn(move || {
-        while far.read_exact(&mut received).and_then(|()| far.write_all(&[1])).is_ok() {}
-    });
-    median_seconds(runs, || {
-        Ok(near.write_all(&message).and_then(|()| near.read_exact(&mut [0]))?)
     })
 }
 

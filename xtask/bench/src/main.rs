@@ -105,7 +105,8 @@ fn main() -> Result<()> {
                 let server = Server::start(transport, &["--device", &spec]);
                 let ours = ours::measure(work, &server.connect())?;
                 drop(server);
-                let limit = if spec == "cpu" { machine::measure(workload)? } else { Vec::new() };
+                let limit =
+                    if spec == "cpu" { machine::measure(work, transport)? } else { Vec::new() };
                 let theirs = peers.measure(rows[0].peers, work, transport)?;
                 [vec![(rows::OURS, ours), (rows::LIMIT, limit)], theirs].concat()
             };

@@ -19,6 +19,7 @@ pub fn measure(workload: &str, device: &Device) -> Result<Figures> {
         "bulk" => return bulk(device, 64),
         "matmul" => 2.0 * 1024f64.powi(3) / 1e9 / matmul(device)?,
         "decode" => 64.0 / generate(&load(device)?, &[100], 64)?,
+        "decode-2048" => decode_late(&load(device)?)?,
         "decode-q8_0" | "decode-q4_0" => {
             64.0 / generate(
                 &load_quantized(device, workload["decode-".len()..].parse()?)?,
@@ -123,6 +124,15 @@ pub fn generate(model: &Model, prompt: &[u32], count: usize) -> Result<f64> {
         ensure!(tokens.len() == count && tokens == *first.get_or_insert_with(|| tokens.clone()));
         Ok(())
     })
+}
+
+/// Tokens in a second over the last 64 of a context of 2,048.
+fn decode_late(model: &Model) -> Result<f64> {
+    let prompt = Vec::from_iter(100..100 + 2048 - 64);
+    let run = || greedy(&prompt, 65).run(model, |_| Ok(()));
+    let (first, second) = (run()?, run()?);
+    ensure!(second.tokens.len() == 65 && second.tokens == first.tokens);
+    Ok(64.0 / second.decode.as_secs_f64())
 }
 
 /// The seconds of a step that reads its loss, which has to fall over the `runs`.

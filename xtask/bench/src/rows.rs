@@ -42,6 +42,7 @@ pub const CPU_ROWS: &[Row] = &[
     row("bulk-iroh", "bulk-down", "MiB/s", &[BURN, BURN_FUSION], [0.0, 1.5]),
     row("matmul", "matmul", "GFLOP/s", &[TORCH, BURN, BURN_FUSION], [0.85, 1.0]),
     row("decode", "decode", "tokens/s", &[LLAMA], [0.9, 1.25]),
+    row("decode-2048", "decode-2048", "tokens/s", &[LLAMA], [0.0, 0.0]),
     row("decode-q8_0", "decode-q8_0", "tokens/s", &[LLAMA], [0.0, 1.2]),
     row("decode-q4_0", "decode-q4_0", "tokens/s", &[LLAMA], [0.0, 1.1]),
     row("prefill", "prefill", "tokens/s", &[TORCH, LLAMA], [0.8, 1.2]),
