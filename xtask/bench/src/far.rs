@@ -9,8 +9,9 @@ use teletensor::Device;
 use teletensor::nn::Optimizer;
 use tensor_testkit::{Server, Transport};
 
+use crate::machine::{each_way, link};
 use crate::rows::{GOAL, LIMIT, NEAR, OURS};
-use crate::{Figures, Sides, machine, median, median_seconds, ours};
+use crate::{Figures, Sides, median, median_seconds, ours};
 
 const ROUND_TRIP: Duration = Duration::from_millis(50);
 
@@ -25,11 +26,10 @@ pub fn measure(workload: &str, transport: Transport) -> Result<Sides> {
         "far-decode" | "far-split" => decode,
         "far-train" => train,
         "far-bulk" => {
-            let both = |rate| vec![("bulk-up".into(), rate), ("bulk-down".into(), rate)];
             let ours = run(|devices| ours::bulk(&devices[0], 64), ROUND_TRIP)?;
-            let bare = 64.0 / machine::link::exchange(transport, Some(ROUND_TRIP), 64 << 20, 5)?;
+            let bare = link::bulk_rate(transport, Some(ROUND_TRIP))?;
             let goal = (0.8 * bare).min(100.0);
-            return Ok(vec![(OURS, ours), (GOAL, both(goal)), (LIMIT, both(bare))]);
+            return Ok(vec![(OURS, ours), (GOAL, each_way(goal)), (LIMIT, each_way(bare))]);
         }
         _ => bail!("there is no workload {workload}"),
     };

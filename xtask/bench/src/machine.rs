@@ -4,7 +4,7 @@ mod arithmetic;
 pub mod link;
 
 use anyhow::Result;
-use teletensor::{CpuOptions, Device};
+use teletensor::{CpuOptions, Device, Quantization};
 use tensor_testkit::Transport;
 
 use crate::{Figures, median_seconds, ours};
@@ -17,32 +17,34 @@ const CACHE_BYTES: usize = 2 * 2048 * 30 * 3 * 64 * 4;
 const FINETUNE_FLOP: f64 = 3.0 * 2.0 * 81.1e6 * 512.0;
 
 pub fn measure(workload: &str, transport: Transport) -> Result<Figures> {
-    let one = |figure: Option<f64>| Vec::from_iter(figure.map(|it| (workload.into(), it)));
-    Ok(match workload {
-        "rtt" => one(Some(1e6 * link::exchange(transport, None, 64, 5000)?)),
-        "bulk" => {
-            let rate = 64.0 / link::exchange(transport, None, 64 << 20, 5)?;
-            vec![("bulk-up".into(), rate), ("bulk-down".into(), rate)]
-        }
-        "decode" | "decode-2048" | "decode-q8_0" | "decode-q4_0" => {
-            let weights =
-                language_model::locate(ours::MODEL)?.join("model.safetensors").metadata()?.len();
-            // 32 values take 64 bytes as they are stored.
-            let format = workload.strip_prefix("decode-").and_then(|name| name.parse().ok());
-            let bytes =
-                weights as usize / 64 * format.map_or(64, teletensor::Quantization::block_bytes);
-            let cache = if workload == "decode-2048" { CACHE_BYTES } else { 0 };
-            one(Some(1.0 / scan(bytes + cache)?))
-        }
-        "matmul" => one(arithmetic::peak()?.map(|peak| peak / 1e9)),
-        "prefill" => one(arithmetic::peak()?.map(|peak| peak / PREFILL_FLOP)),
-        "finetune" => one(arithmetic::peak()?.map(|peak| FINETUNE_FLOP / peak)),
+    let figure = match workload {
+        "rtt" => Some(1e6 * link::exchange(transport, None, 64, 5000)?),
+        "bulk" => return Ok(each_way(link::bulk_rate(transport, None)?)),
+        "decode" => Some(1.0 / scan(weight_bytes(None)?)?),
+        "decode-2048" => Some(1.0 / scan(weight_bytes(None)? + CACHE_BYTES)?),
+        "decode-q8_0" => Some(1.0 / scan(weight_bytes(Some(Quantization::Q8_0))?)?),
+        "decode-q4_0" => Some(1.0 / scan(weight_bytes(Some(Quantization::Q4_0))?)?),
+        "matmul" => arithmetic::peak()?.map(|peak| peak / 1e9),
+        "prefill" => arithmetic::peak()?.map(|peak| peak / PREFILL_FLOP),
+        "finetune" => arithmetic::peak()?.map(|peak| FINETUNE_FLOP / peak),
         // Small ops are bound by their bookkeeping, which a device in this process has too.
         "stream" | "train" => {
-            ours::measure(workload, &Device::cpu_with(&CpuOptions::default().threads(2)))?
+            return ours::measure(workload, &Device::cpu_with(&CpuOptions::default().threads(2)));
         }
-        _ => Vec::new(),
-    })
+        _ => None,
+    };
+    Ok(Vec::from_iter(figure.map(|figure| (workload.into(), figure))))
+}
+
+/// One rate for both rows of `bulk`.
+pub fn each_way(rate: f64) -> Figures {
+    vec![("bulk-up".into(), rate), ("bulk-down".into(), rate)]
+}
+
+fn weight_bytes(format: Option<Quantization>) -> Result<usize> {
+    let stored = language_model::locate(ours::MODEL)?.join("model.safetensors").metadata()?.len();
+    // 32 values take 64 bytes as they are stored.
+    Ok(stored as usize / 64 * format.map_or(64, Quantization::block_bytes))
 }
 
 /// The seconds for two threads to read `bytes` of memory between them, each in four streams.

@@ -11,6 +11,11 @@ use tokio::runtime::Runtime;
 
 use crate::median_seconds;
 
+/// The MiB in a second that a bare stream carries of `bulk`'s 64.
+pub fn bulk_rate(transport: Transport, delay: Option<Duration>) -> Result<f64> {
+    Ok(64.0 / exchange(transport, delay, 64 << 20, 5)?)
+}
+
 /// The seconds to send `bytes` and get one back, with `delay` added to the round trip.
 pub fn exchange(
     transport: Transport,
@@ -38,7 +43,8 @@ fn tcp(delay: Option<Duration>, bytes: usize, runs: usize) -> Result<f64> {
     })
 }
 
-/// The endpoints have the library's QUIC settings, and a runtime each, as two processes would.
+/// The endpoints have a runtime each, as two processes would, and the library's QUIC settings but
+/// for the connection's receive window, which is wide open.
 fn iroh(delay: Option<Duration>, bytes: usize, runs: usize) -> Result<f64> {
     const ALPN: &[u8] = b"bare";
     let (near, far) = (Runtime::new()?, Runtime::new()?);
