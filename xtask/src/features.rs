@@ -1,4 +1,4 @@
-//! Runs the `hello` example, unchanged, with each backend feature alone.
+//! Checks that each of the library's features works alone.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -7,7 +7,27 @@ use crate::{Result, cargo, run};
 
 const ANSWER: &str = "[[ 7.5 11. ]\n [16.5 24. ]]";
 
+/// The library alone, with these features.
+fn facade(verb: &str, features: &str) -> Command {
+    cargo(&[verb, "--package", "teletensor", "--no-default-features", "--features", features])
+}
+
 pub fn check() -> Result {
+    ["", "remote-server"].into_iter().try_for_each(|it| run(&mut facade("build", it)))?;
+    let mut tree = facade("tree", "remote-websocket");
+    let tree =
+        String::from_utf8(tree.args(["--edges", "normal", "--prefix", "none"]).output()?.stdout)?;
+    let has = |name: &str| tree.lines().any(|line| line.split(' ').next() == Some(name));
+    if !has("tensor-remote") || ["iroh", "wgpu", "tensor-compute", "hyper"].into_iter().any(has) {
+        return Err(
+            format!("a client with only WebSocket has Iroh, wgpu or the server:\n{tree}").into()
+        );
+    }
+    run_hello()
+}
+
+/// Runs the `hello` example, unchanged, with each backend feature alone.
+fn run_hello() -> Result {
     let beside = |name: &str| std::env::current_exe().map(|this| this.with_file_name(name));
     let mut server = Command::new(beside("teletensor")?);
     server.args(["serve", "--open", "--no-store", "--device", "cpu", "--listen", "127.0.0.1:0"]);

@@ -3,6 +3,7 @@
 mod features;
 mod gpu_check;
 mod peers;
+mod release;
 
 use std::env::consts::EXE_SUFFIX;
 use std::path::{Path, PathBuf};
@@ -11,11 +12,13 @@ use std::process::{Command, ExitCode};
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "usage: cargo xtask CHORE
-  test [FILTER]         every test, and the smallest example with each backend feature alone
+  test [FILTER]         every test, and each of the library's features alone
   test-remote [FILTER]  the conformance suite and the session scenarios, against server processes
   bench [OPTIONS]       the benchmarks beside their peers; --help lists the options
+  fractal [HOST:PORT]   builds the example page for a browser, and serves it
   soak [OPTIONS]        200 clients, good and bad, on one server for ten minutes
   gpu-check             packs a folder that checks and times a GPU on a machine with no network
+  release-check         packages the crates, and tries them as a new user would
   install-peers         builds Burn, PyTorch and llama.cpp for the benchmarks (an hour)";
 
 fn root() -> &'static Path {
@@ -78,7 +81,9 @@ fn chore(name: &str, rest: &[String]) -> Result {
             run(&mut cargo(&["build", "--workspace", "--tests", "--bin", "soak"]))?;
             run(Command::new(target_folder()?.join(format!("debug/soak{EXE_SUFFIX}"))).args(rest))
         }
+        "fractal" => run(cargo(&["run", "--package", "web", "--"]).args(rest)),
         "gpu-check" => gpu_check::pack(),
+        "release-check" => release::check(),
         "install-peers" => peers::install(),
         _ => Err(USAGE.into()),
     }

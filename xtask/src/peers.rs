@@ -25,7 +25,9 @@ pub fn install() -> Result {
             folder.join(format!("{name}{EXE_SUFFIX}")),
         )?;
     }
-    run(Command::new("python3").args(["-m", "venv"]).arg(folder.join("venv")))?;
+    run(Command::new(if cfg!(windows) { "python" } else { "python3" })
+        .args(["-m", "venv"])
+        .arg(folder.join("venv")))?;
     let python = folder.join(if cfg!(windows) { "venv/Scripts/python" } else { "venv/bin/python" });
     run(Command::new(python)
         .args(["-m", "pip", "install", "-r"])

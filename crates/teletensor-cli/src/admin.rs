@@ -14,7 +14,7 @@ pub struct Server {
         long,
         value_name = "SPEC",
         env = "TELETENSOR_DEVICE",
-        default_value = "ws://127.0.0.1:3000"
+        default_value = crate::client::USUAL_SERVER
     )]
     server: String,
     #[command(flatten)]

@@ -5,9 +5,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 use teletensor::{RemoteOptions, TokenFile};
 
+/// Where `serve` listens unless it is told otherwise.
+pub const USUAL_SERVER: &str = "ws://127.0.0.1:3000";
+
 #[derive(clap::Args)]
 pub struct Tokens {
-    /// A file with the token, or with lines of `SERVER TOKEN` [default: TELETENSOR_TOKEN]
+    /// A file with the token, or with lines of `SERVER TOKEN`
+    /// [default: TELETENSOR_TOKEN_FILE, then TELETENSOR_TOKEN]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
 }

@@ -19,7 +19,7 @@ const WINDOW: f64 = (16 << 20) as f64;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The server's device string
-    #[arg(value_name = "SPEC", env = "TELETENSOR_DEVICE")]
+    #[arg(value_name = "SPEC", env = "TELETENSOR_DEVICE", default_value = crate::client::USUAL_SERVER)]
     server: String,
     #[command(flatten)]
     tokens: crate::client::Tokens,

@@ -15,7 +15,7 @@ mod units;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Hosts tensor devices for other machines, and inspects servers.
 #[derive(Parser)]
@@ -37,6 +37,12 @@ enum Command {
     /// Publish, list and remove the weights that this machine's server keeps
     #[command(subcommand)]
     Store(store::Command),
+    /// Print a script with which a shell completes this command
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Without a desktop, Mesa's layer for choosing an adapter prints an error that is none.
@@ -57,6 +63,12 @@ fn main() -> ExitCode {
         Command::Token(command) => admin::token(&command, &mut out),
         Command::Kill(arguments) => admin::kill(&arguments, &mut out),
         Command::Store(command) => store::run(&command, &mut out),
+        Command::Completions { shell } => {
+            // The generator panics if it cannot write.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "teletensor", &mut script);
+            Ok(out.write_all(&script)?)
+        }
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -2,7 +2,10 @@
 
 mod access;
 mod hosted;
+mod identity;
 mod limits;
+mod log;
+mod paste;
 mod transports;
 
 use std::io::Write;
@@ -10,10 +13,6 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use teletensor::{Announcement, RemoteServer};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::SubscriberExt;
-use tracing_subscriber::util::SubscriberInitExt;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -39,23 +38,21 @@ pub struct Arguments {
     /// Keep no weights on disk
     #[arg(long, conflicts_with_all = ["store", "store_limit"])]
     no_store: bool,
+    #[command(flatten, next_help_heading = "Log")]
+    log: log::Log,
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
-    let log = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_ansi(false)
-        .with_target(false)
-        .log_internal_errors(false);
-    log.finish().with(Targets::new().with_target("tensor_remote", Level::INFO)).init();
-
+    arguments.log.start();
+    // Each link takes a file, and macOS starts a process with a limit of 256.
+    let _ = rlimit::increase_nofile_limit(1 << 16);
     let devices = arguments.hosted.open()?;
     let mut server =
         RemoteServer::new(&devices).with_limits(arguments.limits.limits()).stop_on_signal();
     match (!arguments.no_store).then(|| arguments.store.open()) {
         Some(Ok(store)) => server = server.with_store(store),
         Some(Err(error)) if arguments.store.is_given() => return Err(error),
-        Some(Err(error)) => eprintln!("weights are not kept: {error:#}"),
+        Some(Err(error)) => tracing::warn!("weights are not kept: {error:#}"),
         None => {}
     }
     let name = arguments.name.as_deref().or(arguments.transports.own_port());
@@ -69,7 +66,10 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         announce.map(|(folder, name)| Announcement::new(folder, name, strings)).transpose()?;
 
     for (index, device) in devices.into_iter().enumerate() {
-        writeln!(std::io::stderr(), "device {index}: {device}, {}", device.name()?)?;
+        tracing::info!("device {index}: {device}, {}", device.name()?);
+    }
+    if let Some(address) = server.http_addr() {
+        tracing::info!("the live page is at http://{address}");
     }
     // One write, so that a program which reads up to its line and closes the pipe breaks nothing.
     let mut text: String =

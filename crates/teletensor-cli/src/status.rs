@@ -14,8 +14,8 @@ const INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The server's device string, such as ws://127.0.0.1:3000
-    #[arg(value_name = "SPEC", env = "TELETENSOR_DEVICE")]
+    /// The server's device string
+    #[arg(value_name = "SPEC", env = "TELETENSOR_DEVICE", default_value = crate::client::USUAL_SERVER)]
     server: String,
     /// Print one JSON object
     #[arg(long)]
@@ -68,9 +68,9 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
             let or_dash = |text: &str| if text.is_empty() { "-".into() } else { text.to_owned() };
             [
                 it.id.to_string(),
-                or_dash(&it.token),
+                or_dash(&it.token_name),
                 or_dash(&it.label),
-                it.device.to_string(),
+                it.device_index.to_string(),
                 if it.connected { it.peer.clone() } else { "link down".into() },
                 bytes(it.memory_used_bytes),
                 format!("{:.1} s", it.device_seconds),

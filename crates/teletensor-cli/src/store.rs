@@ -78,7 +78,7 @@ pub enum Command {
         #[arg(long = "name", value_name = "NAME")]
         published_as: Option<String>,
         /// The names of the tokens that may load it [default: every client]
-        #[arg(long, value_name = "TOKEN,…", value_delimiter = ',')]
+        #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
         to: Option<Vec<String>>,
         #[command(flatten)]
         store: Which,
@@ -107,7 +107,7 @@ pub fn run(command: &Command, out: &mut impl Write) -> Result<()> {
         Command::Add { model, published_as, to, store } => {
             let (store, mut publication) = (store.open()?, read(model)?);
             publication.name = published_as.clone().unwrap_or(publication.name);
-            publication.tokens =
+            publication.token_names =
                 to.as_ref().map(|names| names.iter().map(|it| it.trim().into()).collect());
             let total = publication.tensors.values().map(|tensor| tensor.bytes()).sum();
             // A refusal comes before any progress.
@@ -118,14 +118,17 @@ pub fn run(command: &Command, out: &mut impl Write) -> Result<()> {
                 "published {} ({}) to {}",
                 publication.name,
                 bytes(total),
-                whom(publication.tokens.as_deref())
+                whom(publication.token_names.as_deref())
             )?;
         }
         Command::List { store } => {
             let store = store.open()?;
             let rows = store.list().into_iter().map(|entry| {
-                let to =
-                    if entry.is_published { whom(entry.tokens.as_deref()) } else { "-".into() };
+                let to = if entry.is_published {
+                    whom(entry.token_names.as_deref())
+                } else {
+                    "-".into()
+                };
                 [entry.name.replace(char::is_control, " "), bytes(entry.bytes), to]
             });
             table::write(out, ["NAME", "SIZE", "PUBLISHED TO"], rows)?;

@@ -20,6 +20,9 @@
 //! | `remote-websocket` | `RemoteHost::websocket` and `ws://` and `wss://` device strings |
 //! | `remote-iroh` | `RemoteHost::iroh` and `iroh://` device strings |
 //! | `remote-server` | `RemoteServer` |
+//!
+//! What these pages show keeps working in later releases. Hidden items and the `tensor-*` crates
+//! behind this one carry no such promise.
 
 pub use tensor_core::*;
 

@@ -4,12 +4,15 @@
 mod endpoint;
 mod framing;
 mod host;
+#[cfg(not(target_family = "wasm"))]
 mod listener;
+mod own;
 mod relays;
 
 pub use ::iroh::{Endpoint, EndpointAddr, EndpointId, RelayUrl, SecretKey};
 pub use endpoint::{Sockets, bind};
-pub use host::IrohHost;
+pub use host::{InvalidTicket, IrohHost};
+#[cfg(not(target_family = "wasm"))]
 pub use listener::IrohProtocol;
 pub use relays::{InvalidRelays, IrohRelays};
 

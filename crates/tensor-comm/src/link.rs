@@ -46,6 +46,7 @@ pub trait FrameSource: Send {
 }
 
 /// An open link.
+#[non_exhaustive]
 pub struct Link {
     /// Where frames go.
     pub sink: Box<dyn FrameSink>,
@@ -56,6 +57,11 @@ pub struct Link {
 }
 
 impl Link {
+    /// A link of these halves.
+    pub fn new(sink: Box<dyn FrameSink>, source: Box<dyn FrameSource>, peer: Peer) -> Self {
+        Self { sink, source, peer }
+    }
+
     /// Sends one frame.
     pub async fn send(&mut self, frame: Bytes) -> io::Result<()> {
         self.sink.push(frame);
@@ -80,10 +86,12 @@ impl Link {
 pub enum Peer {
     /// This process.
     InProcess,
+    /// One that the transport cannot name.
+    Unknown,
     /// A socket.
     Socket(SocketAddr),
     /// An Iroh endpoint, which has proved that it holds this key.
-    #[cfg(all(feature = "iroh", not(target_family = "wasm")))]
+    #[cfg(feature = "iroh")]
     Iroh(iroh::EndpointId),
 }
 
@@ -101,8 +109,9 @@ impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::InProcess => f.write_str("this process"),
+            Self::Unknown => f.write_str("unknown"),
             Self::Socket(address) => address.fmt(f),
-            #[cfg(all(feature = "iroh", not(target_family = "wasm")))]
+            #[cfg(feature = "iroh")]
             Self::Iroh(id) => write!(f, "iroh:{}", id.fmt_short()),
         }
     }
@@ -121,10 +130,26 @@ pub enum LinkError {
     /// The peer's certificate is not trusted, or TLS failed in another way.
     #[error("{0}")]
     Tls(String),
+    /// The peer is a web page of an origin that may not connect.
+    #[error("a web page was refused: its origin is not allowed")]
+    Origin,
 }
 
 /// A link that is being opened.
 pub type Opening = BoxFuture<'static, Result<Link, LinkError>>;
+
+/// A page has one thread, so there the future need not be `Send`.
+#[cfg(all(any(feature = "websocket", feature = "iroh"), target_family = "wasm"))]
+pub(crate) fn opening(future: impl Future<Output = Result<Link, LinkError>> + 'static) -> Opening {
+    Box::pin(send_wrapper::SendWrapper::new(future))
+}
+
+#[cfg(all(feature = "iroh", not(target_family = "wasm")))]
+pub(crate) fn opening(
+    future: impl Future<Output = Result<Link, LinkError>> + Send + 'static,
+) -> Opening {
+    Box::pin(future)
+}
 
 /// Opens links to one peer.
 pub trait Connector: Send + Sync {

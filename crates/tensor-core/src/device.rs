@@ -18,7 +18,7 @@ use std::ops::Deref;
 pub use choose::DeviceType;
 pub use profile::Profile;
 pub use stats::{DeviceStats, Memory};
-use tensor_router::RunnerClient;
+use tensor_router::{RunnerClient, wait};
 
 use crate::{DType, DeviceKind, Pending, Result};
 
@@ -53,7 +53,7 @@ impl Device {
 
     /// Waits for all work queued so far, and reports the first failure since the last `sync`.
     pub fn sync(&self) -> Result<()> {
-        self.sync_async().wait()
+        wait(self.sync_async(), "use sync_async")
     }
 
     /// Queues a [`sync`](Self::sync) now, and gives its result later.
@@ -71,19 +71,23 @@ impl Device {
 
     /// Restarts this session's random numbers. A seed gives the same numbers on every device.
     pub fn manual_seed(&self, seed: u64) {
-        self.set_rng_state([seed, 0]);
+        self.0.seed(seed, 0);
     }
 
-    /// The seed of this session's random numbers, and how many it has drawn.
-    pub fn rng_state(&self) -> [u64; 2] {
-        self.0.draw(0).into()
+    /// Where this session's random numbers have got to.
+    pub fn rng_state(&self) -> RngState {
+        RngState(self.0.draw(0).into())
     }
 
     /// Goes on from an earlier [`rng_state`](Self::rng_state).
-    pub fn set_rng_state(&self, [seed, drawn]: [u64; 2]) {
+    pub fn set_rng_state(&self, RngState([seed, drawn]): RngState) {
         self.0.seed(seed, drawn);
     }
 }
+
+/// A place in a sequence of random numbers. It can be stored with `serde`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct RngState([u64; 2]);
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

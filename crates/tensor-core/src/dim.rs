@@ -11,7 +11,7 @@ pub trait Dim: Copy + Sealed {
 }
 
 /// One [`Dim`], or an array, slice or vector of them.
-pub trait DimList {
+pub trait DimList: Sealed {
     #[doc(hidden)]
     fn signed_list(self) -> SmallVec<[isize; 8]>;
 }
@@ -35,6 +35,9 @@ dim!(usize, isize, i32);
 
 impl Sealed for usize {}
 impl Sealed for isize {}
+impl<D: Dim> Sealed for &[D] {}
+impl<D: Dim, const N: usize> Sealed for [D; N] {}
+impl<D: Dim> Sealed for Vec<D> {}
 
 impl<D: Dim> DimList for &[D] {
     fn signed_list(self) -> SmallVec<[isize; 8]> {

@@ -14,7 +14,7 @@ pub use autodiff::{no_grad, no_grad_async};
 #[cfg(feature = "remote-server")]
 pub use custom::CustomOp;
 pub use custom::{CustomOpClient, TensorSpec};
-pub use device::{Device, DeviceStats, DeviceType, Devices, Memory, Profile};
+pub use device::{Device, DeviceStats, DeviceType, Devices, Memory, Profile, RngState};
 #[cfg(feature = "remote")]
 pub use device::{
     host::RemoteHost,
@@ -26,8 +26,8 @@ pub use half::{bf16, f16};
 pub use tensor::{AttentionOptions, ConvOptions, Operand, PoolOptions, Tensor};
 #[cfg(feature = "remote-iroh")]
 pub use tensor_comm::iroh::{
-    Endpoint, EndpointAddr, EndpointId, IROH_ALPN, InvalidRelays, IrohHost, IrohProtocol,
-    IrohRelays, RelayUrl,
+    Endpoint, EndpointAddr, EndpointId, IROH_ALPN, InvalidRelays, InvalidTicket, IrohHost,
+    IrohRelays, RelayUrl, SecretKey,
 };
 #[cfg(feature = "remote")]
 pub use tensor_comm::{LinkPath, Peer};
@@ -36,8 +36,6 @@ pub use tensor_cpu::CpuOptions;
 #[cfg(feature = "wgpu")]
 pub use tensor_gpu::{GpuAdapter, GpuOptions};
 pub use tensor_ir::{DType, DeviceKind, Error, ErrorKind, Quantization, Result, Scalar};
-#[cfg(feature = "remote-iroh")]
-pub use tensor_remote::IrohIdentity;
 #[cfg(all(feature = "remote-iroh", feature = "remote-server"))]
 pub use tensor_remote::IrohTransport;
 #[cfg(feature = "remote-server")]
@@ -47,12 +45,14 @@ pub use tensor_remote::{
 };
 #[cfg(feature = "remote")]
 pub use tensor_remote::{
-    Admin, ConnectError, ConnectionState, ConnectionWatch, Credential, DeviceStatus, Published,
-    ServerStatus, SessionStatus, TokenFile, TokenInfo, Transport,
+    Admin, ConnectError, ConnectionState, ConnectionWatch, Credential, DeviceStatus, ErrorStatus,
+    Published, ServerStatus, SessionStatus, TokenFile, TokenInfo, Transport,
 };
 pub use tensor_router::{Pending, WeightData};
 #[cfg(feature = "remote")]
 pub use workers::{Announcement, RpcOptions, TensorChannel, Workers};
+#[cfg(all(feature = "remote-iroh", not(target_family = "wasm")))]
+pub use {tensor_comm::iroh::IrohProtocol, tensor_remote::IrohIdentity};
 
 /// What a backend of your own is written with. `docs/architecture.md` shows how.
 #[cfg(feature = "backend")]
@@ -60,8 +60,9 @@ pub mod backend {
     pub use bytes::Bytes;
     pub use tensor_compute::{Backend, ComputeServer, MemoryBudget, Reservation, SharedData};
     pub use tensor_ir::{
-        ArgReduceOp, BinaryOp, Capabilities, CheckedOp, CompareOp, Counters, DTypeSet, DeviceInfo,
-        Meta, NormOp, Op, OpSpec, PoolOp, RandomOp, ReduceOp, Shape, SoftmaxOp, UnaryOp, Window,
+        ArgReduceOp, BinaryOp, Capabilities, CheckedOp, CompareOp, Counters, CustomCall, DTypeSet,
+        DeviceInfo, Dims, Meta, NormOp, Op, OpSpec, PoolOp, RandomOp, ReduceOp, Shape, SoftmaxOp,
+        UnaryOp, Window,
     };
 }
 

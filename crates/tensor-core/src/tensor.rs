@@ -10,6 +10,7 @@ mod quantized;
 mod read;
 mod reduce;
 mod shape;
+mod transfer;
 mod weights;
 
 use std::fmt;

@@ -1,5 +1,6 @@
 //! Servers known by name, with device maps, for those who come from PyTorch RPC.
 
+mod announcement;
 mod device_map;
 mod list;
 mod options;
@@ -7,8 +8,8 @@ mod options;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use announcement::Announcement;
 use futures_util::future::{FutureExt, Shared, select_all};
-pub use list::Announcement;
 pub use options::{RpcOptions, TensorChannel};
 use parking_lot::Mutex;
 use tensor_router::platform;

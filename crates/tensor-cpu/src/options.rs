@@ -42,6 +42,7 @@ impl CpuOptions {
     }
 
     /// Makes the backend. Its threads start with the first kernel that is worth sharing out.
+    #[doc(hidden)]
     pub fn build(&self) -> Backend {
         let wanted = RefreshKind::nothing()
             .with_cpu(CpuRefreshKind::nothing())

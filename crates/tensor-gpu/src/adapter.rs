@@ -85,7 +85,8 @@ impl GpuAdapter {
         self.cuda_index
     }
 
-    /// Its memory in bytes. Only Vulkan tells that; elsewhere this is its largest buffer.
+    /// Its memory in bytes. Only Vulkan tells that; elsewhere this is its largest buffer, which
+    /// under DirectX is 2 GiB. [`GpuOptions::memory_limit`](crate::GpuOptions::memory_limit) overrides it.
     pub fn memory(&self) -> u64 {
         self.largest_heap().unwrap_or_else(|| self.raw.limits().max_buffer_size)
     }

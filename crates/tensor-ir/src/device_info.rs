@@ -17,12 +17,14 @@ pub enum DeviceKind {
     Gpu = 2,
 }
 
+#[doc(hidden)]
 impl From<u8> for DeviceKind {
     fn from(tag: u8) -> Self {
         [Self::Cpu, Self::Gpu].into_iter().find(|kind| *kind as u8 == tag).unwrap_or(Self::Other)
     }
 }
 
+#[doc(hidden)]
 impl From<DeviceKind> for u8 {
     fn from(kind: DeviceKind) -> u8 {
         kind as u8
@@ -60,8 +62,10 @@ impl Capabilities {
     }
 }
 
+#[doc(hidden)]
 impl From<SparseCapabilities> for Capabilities {
-    fn from((stored, rows): SparseCapabilities) -> Self {
+    fn from((stored, mut rows): SparseCapabilities) -> Self {
+        rows.retain(|(_, dtypes)| *dtypes != DTypeSet::NONE);
         let len = rows.iter().map(|(code, _)| usize::from(*code) + 1).max().unwrap_or(0);
         let mut by_code = vec![DTypeSet::NONE; len];
         for (code, dtypes) in rows {
@@ -71,6 +75,7 @@ impl From<SparseCapabilities> for Capabilities {
     }
 }
 
+#[doc(hidden)]
 impl From<Capabilities> for SparseCapabilities {
     fn from(all: Capabilities) -> Self {
         let rows = (0..=u16::MAX).zip(all.by_code).filter(|(_, set)| *set != DTypeSet::NONE);
@@ -118,6 +123,7 @@ impl DeviceInfo {
     }
 
     /// Refuses an op that the device lacks, naming the op, the dtype and the device.
+    #[doc(hidden)]
     #[inline]
     pub fn check_op(&self, checked: &CheckedOp, inputs: &[&Meta]) -> Result<()> {
         let spec = checked.op().spec();
@@ -130,6 +136,7 @@ impl DeviceInfo {
     }
 
     /// Refuses a dtype that the device cannot store, for the action `doing`.
+    #[doc(hidden)]
     #[inline]
     pub fn check_dtype(&self, doing: &dyn std::fmt::Display, dtype: DType) -> Result<()> {
         if self.dtypes().contains(dtype) { Ok(()) } else { Err(self.lacks(doing, dtype)) }

@@ -72,10 +72,11 @@ pub struct Instruction {
 }
 
 impl Instruction {
-    /// About the bytes that this takes while it waits in a queue.
+    /// About the bytes that this takes while it waits in a queue. Credit is counted in it, so it
+    /// is part of the protocol, and depends on nothing but the instruction's value.
     #[inline]
     pub fn cost(&self) -> u64 {
-        let spilled = |dims: &Dims| if dims.spilled() { 8 * dims.len() } else { 0 };
+        let spilled = |dims: &Dims| if dims.len() > 4 { 8 * dims.len() } else { 0 };
         let held = match &self.op {
             Op::Custom { call } => {
                 let outputs = call.outputs.iter().map(|(dims, _)| 96 + spilled(dims));
@@ -91,5 +92,20 @@ impl Instruction {
             _ => 0,
         };
         (128 + 8 * (self.inputs.len() + self.outputs.len()) + held) as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cost_is_the_same_on_both_sides_of_the_wire() {
+        let mut dims = Dims::from_slice(&[1, 2, 3, 4, 5]);
+        dims.remove(0);
+        let (op, inputs, outputs) = (Op::Reshape { dims }, SmallVec::new(), SmallVec::new());
+        let sent = Instruction { op, inputs, outputs };
+        let bytes = postcard::to_stdvec(&sent).unwrap();
+        assert_eq!(postcard::from_bytes::<Instruction>(&bytes).unwrap().cost(), sent.cost());
     }
 }

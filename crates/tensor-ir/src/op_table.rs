@@ -70,6 +70,7 @@ macro_rules! op_table {
     ) => {
         $crate::wire_enum! {
             /// A primitive that a backend runs. Each variant's doc lists its inputs in order.
+            /// A variant never gains a field: a later release adds another variant.
             #[derive(Clone, Debug, PartialEq)]
             #[non_exhaustive]
             pub enum Op {

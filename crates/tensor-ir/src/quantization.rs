@@ -22,8 +22,14 @@ wire_enum! {
 }
 
 impl Quantization {
-    /// The values in a block.
+    /// The values in a block of each format so far.
+    #[doc(hidden)]
     pub const BLOCK: usize = 32;
+
+    /// The values in a block.
+    pub const fn block_len(self) -> usize {
+        Self::BLOCK
+    }
 
     /// The bytes of a block.
     pub const fn block_bytes(self) -> usize {

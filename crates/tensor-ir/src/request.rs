@@ -111,12 +111,16 @@ pub struct Counters(Vec<(String, u64)>);
 
 impl Counters {
     /// Bytes that all sessions hold on the device.
+    #[doc(hidden)]
     pub const MEMORY_USED: &str = "memory_used";
     /// Bytes that the device lets its sessions hold.
+    #[doc(hidden)]
     pub const MEMORY_LIMIT: &str = "memory_limit";
     /// Live tensors of this session.
+    #[doc(hidden)]
     pub const TENSORS: &str = "tensors";
     /// Instructions that this session has run.
+    #[doc(hidden)]
     pub const OPS: &str = "ops";
     /// Times that an update in place had to copy its tensor first, because the buffer was shared.
     pub const COPIES: &str = "copies";

@@ -34,6 +34,7 @@ impl Scalar {
     }
 
     /// Whether `dtype` holds this number: a float dtype holds any, the others only exactly.
+    #[doc(hidden)]
     pub fn fits(self, dtype: DType) -> bool {
         let range = match dtype {
             DType::F64 | DType::F32 | DType::F16 | DType::BF16 => return true,

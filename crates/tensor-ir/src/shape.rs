@@ -87,6 +87,7 @@ impl fmt::Debug for Shape {
 
 /// All that is known of a tensor without its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Meta {
     /// The sizes of its dimensions.
     pub shape: Shape,

@@ -32,7 +32,7 @@ struct Facts {
     optimizer_steps: u64,
     /// As text, which keeps every bit.
     learning_rate: String,
-    random: Vec<[u64; 2]>,
+    random: Vec<tensor_core::RngState>,
 }
 
 fn named(model: &dyn Module, optimizer: &dyn Optimizer) -> Vec<(String, Parameter)> {

@@ -29,7 +29,7 @@ impl<const N: usize> Conv<N> {
     ) -> Result<Self> {
         let shape = [&[outputs, inputs / options.group_count().max(1)][..], &kernel].concat();
         let taps = shape[1..].iter().fold(1, |taps: usize, size| taps.saturating_mul(*size));
-        Self::from_weights(
+        Self::from_parameters(
             Parameter::uniform(shape, taps, device)?,
             Some(Parameter::uniform([outputs], taps, device)?),
             options,
@@ -37,7 +37,7 @@ impl<const N: usize> Conv<N> {
     }
 
     /// A layer with a weight of `[out, in / groups, kernel...]` and a bias of `[out]`.
-    pub fn from_weights(
+    pub fn from_parameters(
         weight: impl Into<Parameter>,
         bias: Option<Parameter>,
         options: ConvOptions<N>,

@@ -17,11 +17,11 @@ of_parameters!(Embedding: weight);
 impl Embedding {
     /// A table of standard normal numbers.
     pub fn new(ids: usize, size: usize, device: &Device) -> Result<Self> {
-        Self::from_weights(Parameter::new(&Tensor::randn([ids, size], DType::F32, device)?)?)
+        Self::from_parameters(Parameter::new(&Tensor::randn([ids, size], DType::F32, device)?)?)
     }
 
     /// A table of `[ids, size]`.
-    pub fn from_weights(weight: impl Into<Parameter>) -> Result<Self> {
+    pub fn from_parameters(weight: impl Into<Parameter>) -> Result<Self> {
         let weight = weight.into();
         check_weights("embedding", &weight, None, 2).map(|()| Self { weight })
     }

@@ -20,21 +20,14 @@ impl KvCache {
 
     /// Stores `keys` and `values` from `position`, a one-element integer tensor, and gives the
     /// causal attention of `queries` over all that is stored up to them.
-    ///
-    /// The scores are multiplied by `scale`, or else by `1 / sqrt(size)`.
     pub fn attend(
         &mut self,
         [queries, keys, values]: [&Tensor; 3],
         position: &Tensor,
-        scale: Option<f64>,
+        options: AttentionOptions<'_>,
     ) -> Result<Tensor> {
         self.keys.slice_assign_at_(2, position, keys)?;
         self.values.slice_assign_at_(2, position, values)?;
-        let options = AttentionOptions::default().causal_from(position);
-        queries.attention(
-            &self.keys,
-            &self.values,
-            scale.map_or(options, |scale| options.scale(scale)),
-        )
+        queries.attention(&self.keys, &self.values, options.causal_from(position))
     }
 }

@@ -18,12 +18,12 @@ impl Linear {
     /// A layer with a random weight and bias.
     pub fn new(inputs: usize, outputs: usize, device: &Device) -> Result<Self> {
         let weight = Parameter::uniform([outputs, inputs], inputs, device)?;
-        Self::from_weights(weight, Some(Parameter::uniform([outputs], inputs, device)?))
+        Self::from_parameters(weight, Some(Parameter::uniform([outputs], inputs, device)?))
     }
 
     /// A layer with a weight of `[out, in]` and a bias of `[out]`. The weight may have half
     /// precision where the inputs and the bias are `f32`.
-    pub fn from_weights(weight: impl Into<Parameter>, bias: Option<Parameter>) -> Result<Self> {
+    pub fn from_parameters(weight: impl Into<Parameter>, bias: Option<Parameter>) -> Result<Self> {
         let weight = weight.into();
         check_weights("linear", &weight, bias.as_ref(), 2)?;
         Ok(Self { weight, bias })

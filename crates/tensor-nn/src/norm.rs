@@ -23,11 +23,15 @@ of_parameters!(LayerNorm: weight, bias);
 impl LayerNorm {
     /// A norm that starts with a weight of ones and a bias of zeros.
     pub fn new(size: usize, eps: f64, device: &Device) -> Result<Self> {
-        Ok(Self::from_weights(filled(size, 1.0, device)?, Some(filled(size, 0.0, device)?), eps))
+        Ok(Self::from_parameters(filled(size, 1.0, device)?, Some(filled(size, 0.0, device)?), eps))
     }
 
     /// A norm whose weight and bias have the size of the last dimension.
-    pub fn from_weights(weight: impl Into<Parameter>, bias: Option<Parameter>, eps: f64) -> Self {
+    pub fn from_parameters(
+        weight: impl Into<Parameter>,
+        bias: Option<Parameter>,
+        eps: f64,
+    ) -> Self {
         Self { weight: weight.into(), bias, eps }
     }
 
@@ -53,11 +57,11 @@ of_parameters!(RmsNorm: weight);
 impl RmsNorm {
     /// A norm that starts with a weight of ones.
     pub fn new(size: usize, eps: f64, device: &Device) -> Result<Self> {
-        Ok(Self::from_weights(filled(size, 1.0, device)?, eps))
+        Ok(Self::from_parameters(filled(size, 1.0, device)?, eps))
     }
 
     /// A norm whose weight has the size of the last dimension.
-    pub fn from_weights(weight: impl Into<Parameter>, eps: f64) -> Self {
+    pub fn from_parameters(weight: impl Into<Parameter>, eps: f64) -> Self {
         Self { weight: weight.into(), eps }
     }
 

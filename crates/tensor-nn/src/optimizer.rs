@@ -39,8 +39,10 @@ pub trait Optimizer: Send + Sync {
     }
 
     /// Sets the learning rate, as a [`Schedule`](crate::Schedule) calls for.
-    fn set_learning_rate(&mut self, rate: f64) {
+    fn set_learning_rate(&mut self, rate: f64) -> Result<()> {
+        check_setting("learning rate", rate, 0.0..f64::INFINITY)?;
         self.state_mut().learning_rate = rate;
+        Ok(())
     }
 }
 

@@ -62,7 +62,7 @@ impl Address {
     }
 
     /// The server at `ws://host:port` or `wss://host:port`.
-    #[cfg(all(feature = "websocket", not(target_family = "wasm")))]
+    #[cfg(feature = "websocket")]
     pub fn websocket(url: &str) -> Self {
         match url.parse::<tensor_comm::websocket::WebSocketUrl>() {
             Ok(url) => Self { server: url.authority(), ..Self::custom(&url.to_string(), url) },
@@ -154,11 +154,12 @@ impl FromStr for Address {
         #[allow(unreachable_patterns, reason = "which arms remain depends on the features")]
         let address = match Transport::of(text) {
             _ if text.len() > MAX_LEN => Self::malformed(text, "it is too long"),
-            #[cfg(all(feature = "websocket", not(target_family = "wasm")))]
+            #[cfg(feature = "websocket")]
             Some(Transport::WebSocket) => Self::websocket(text),
             #[cfg(feature = "iroh")]
             Some(Transport::Iroh) => {
-                text.parse().map_or_else(|cause: String| Self::malformed(text, &cause), Self::iroh)
+                let host = text.parse::<tensor_comm::iroh::IrohHost>();
+                host.map_or_else(|cause| Self::malformed(text, &cause.to_string()), Self::iroh)
             }
             Some(Transport::WebSocket) => {
                 return off("a ws:// or wss:// device", "remote-websocket");

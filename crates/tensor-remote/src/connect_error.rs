@@ -62,6 +62,7 @@ pub enum ConnectError {
 
 impl ConnectError {
     /// The error for a wrong address or setting.
+    #[doc(hidden)]
     pub fn invalid(cause: impl std::fmt::Display) -> Self {
         Self::InvalidConfiguration { cause: printable(&cause.to_string()) }
     }

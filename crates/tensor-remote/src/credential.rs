@@ -23,7 +23,7 @@ impl Credential {
                 data_encoding::HEXLOWER.encode(&crate::random::<20>()?)
             ))
         };
-        let text = crate::files::load_or_create(path, fresh)?;
+        let text = crate::secret_file::load_or_create(path, fresh)?;
         match &crate::token_file::lines(path, &text)?[..] {
             [line] if line.words.len() == 1 => line.token(line.words[0]),
             _ => Err(crate::files::file_error(

@@ -40,32 +40,3 @@ pub fn read_text(path: &Path) -> Result<String> {
         .ok_or_else(|| file_error(path, "it is not text in UTF-8"))?;
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
-
-/// The text of a file that only its owner can read. If there is none, `make` gives the text of a
-/// new one, which appears whole or not at all. A file that exists is never replaced.
-#[cfg(any(feature = "server", feature = "iroh"))]
-pub(crate) fn load_or_create(path: &Path, make: impl FnOnce() -> Result<String>) -> Result<String> {
-    use std::io::Write;
-
-    if path.symlink_metadata().is_err() {
-        let (text, folder) = (
-            make()?,
-            path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new(".")),
-        );
-        let create = || {
-            std::fs::create_dir_all(folder)?;
-            // A temporary file is its owner's alone from the start.
-            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-            draft.write_all(text.as_bytes()).and_then(|()| draft.as_file().sync_all())?;
-            draft.persist_noclobber(path).map(drop).map_err(|e| e.error)
-        };
-        match create() {
-            // If another process was first, its file is the one.
-            Err(e) if e.kind() != std::io::ErrorKind::AlreadyExists => {
-                return Err(file_error(path, e));
-            }
-            _ => {}
-        }
-    }
-    read_text(path)
-}

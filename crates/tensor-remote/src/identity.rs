@@ -7,7 +7,8 @@ use data_encoding::HEXLOWER_PERMISSIVE;
 use tensor_comm::iroh::{EndpointId, SecretKey};
 use tensor_ir::Result;
 
-use crate::files::{file_error, load_or_create};
+use crate::files::file_error;
+use crate::secret_file::load_or_create;
 
 /// The first word of a key file. The format's version and the key follow.
 const FORMAT: &str = "teletensor-iroh-key";

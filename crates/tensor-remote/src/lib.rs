@@ -8,9 +8,11 @@ mod connection;
 mod credential;
 mod exchange;
 pub mod files;
-#[cfg(feature = "iroh")]
+#[cfg(all(feature = "iroh", not(target_family = "wasm")))]
 mod identity;
 pub mod protocol;
+#[cfg(all(any(feature = "server", feature = "iroh"), not(target_family = "wasm")))]
+mod secret_file;
 #[cfg(feature = "server")]
 mod server;
 mod status;
@@ -25,7 +27,7 @@ pub use client::{
 };
 pub use connect_error::ConnectError;
 pub use credential::Credential;
-#[cfg(feature = "iroh")]
+#[cfg(all(feature = "iroh", not(target_family = "wasm")))]
 pub use identity::IrohIdentity;
 #[cfg(all(feature = "server", feature = "iroh"))]
 pub use server::IrohTransport;
@@ -34,7 +36,7 @@ pub use server::{
     AccessRequest, Authorizer, Grant, Hosted, Limits, PeerPolicy, RemoteServer, RunningServer,
     TlsCertificate, TokenAuthorizer,
 };
-pub use status::{DeviceStatus, ServerStatus, SessionStatus};
+pub use status::{DeviceStatus, ErrorStatus, ServerStatus, SessionStatus};
 #[cfg(feature = "server")]
 pub use store::{Publication, StoreEntry, WeightStore};
 pub use token_file::TokenFile;

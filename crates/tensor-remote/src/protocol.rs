@@ -7,6 +7,8 @@ mod history;
 mod message;
 #[cfg(test)]
 mod simulation;
+#[cfg(test)]
+mod snapshots;
 
 pub use assembler::Assembler;
 use bytes::Bytes;
@@ -34,4 +36,9 @@ pub(crate) fn violation(what: impl std::fmt::Display) -> Error {
 fn encode(start: Vec<u8>, value: &impl Serialize) -> Bytes {
     // Postcard fails only on a full buffer or a sequence of unknown length, and these have neither.
     postcard::to_extend(value, start).unwrap_or_default().into()
+}
+
+/// The cause with which a client ends a session that it is done with.
+pub(crate) fn goodbye() -> Error {
+    Error::new(ErrorKind::SessionLost, "the client closed the session")
 }

@@ -2,9 +2,12 @@
 
 mod accept;
 mod admin;
+mod advertise;
 mod authorize;
 mod certificate;
+mod errors;
 mod exports;
+mod http;
 mod import;
 #[cfg(feature = "iroh")]
 mod iroh_transport;
@@ -39,6 +42,7 @@ use tensor_compute::{Backend, CustomHandler};
 use tensor_ir::{Error, ErrorKind, Result};
 use tensor_router::platform;
 pub use tokens::TokenAuthorizer;
+use tokio::net::TcpListener;
 
 use self::registry::{Registry, Settings};
 use self::signal::Signals;
@@ -64,6 +68,7 @@ pub struct RemoteServer {
     devices: Result<Vec<(String, Backend)>>,
     settings: Settings,
     websocket: Option<String>,
+    http: Option<String>,
     certificate: Option<TlsCertificate>,
     origins: Vec<String>,
     #[cfg(feature = "iroh")]
@@ -87,7 +92,8 @@ impl RemoteServer {
     /// Where a server that is given no transport takes WebSocket links.
     pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3000";
 
-    /// A server for `devices`, which clients name by their place in this list.
+    /// A server for `devices`, which clients name by their place in this list. Each is a `Device`
+    /// of this process, or a reference to one.
     pub fn new(devices: impl IntoIterator<Item = impl Hosted>) -> Self {
         Self {
             devices: devices.into_iter().map(|device| device.hosted()).collect(),
@@ -99,6 +105,7 @@ impl RemoteServer {
                 capability_lifetime: Duration::from_secs(600),
             },
             websocket: None,
+            http: None,
             certificate: None,
             origins: Vec::new(),
             #[cfg(feature = "iroh")]
@@ -114,6 +121,13 @@ impl RemoteServer {
         self
     }
 
+    /// Serves `/healthz`, Prometheus's `/metrics` and a live page over plain HTTP on `address`.
+    /// All but the first need a credential that the authorizer accepts.
+    pub fn with_http(mut self, address: impl ToString) -> Self {
+        self.http = Some(address.to_string());
+        self
+    }
+
     /// Speaks `wss://` in place of `ws://`.
     pub fn with_tls(mut self, certificate: TlsCertificate) -> Self {
         self.certificate = Some(certificate);
@@ -121,7 +135,7 @@ impl RemoteServer {
     }
 
     /// Lets web pages of `origin`, such as `https://example.org`, connect. By default none can.
-    pub fn with_origin(mut self, origin: impl Into<String>) -> Self {
+    pub fn with_allowed_origin(mut self, origin: impl Into<String>) -> Self {
         self.origins.push(origin.into());
         self
     }
@@ -167,7 +181,7 @@ impl RemoteServer {
         self
     }
 
-    /// Lets clients call a custom op on each of the devices.
+    /// Lets clients call a `CustomOp` on each of the devices.
     pub fn with_custom_op(mut self, op: impl CustomHandler + 'static) -> Self {
         let op: Arc<dyn CustomHandler> = Arc::new(op);
         self.devices
@@ -189,7 +203,8 @@ impl RemoteServer {
         self
     }
 
-    /// Makes Ctrl+C stop the server and SIGTERM drain it, in place of killing the process.
+    /// Makes Ctrl+C stop the server and SIGTERM drain it, in place of killing the process. On
+    /// Windows, Ctrl+Break drains it.
     pub fn stop_on_signal(mut self) -> Self {
         self.stop_on_signal = true;
         self
@@ -224,6 +239,8 @@ impl RemoteServer {
         }
         self.settings.limits.check()?;
         self.settings.store.iter().try_for_each(WeightStore::serve)?;
+        let http = OptionFuture::from(self.http.as_deref().map(listen)).await.transpose()?;
+        let (http_addr, http) = http.unzip();
         let Opened { listeners, local_addr, device_strings, peers, closing } = self.open().await?;
         let signals = self.stop_on_signal.then(Signals::catch).transpose()?;
         let registry = Arc::new(Registry::new(self.devices?, self.settings, peers)?);
@@ -232,17 +249,20 @@ impl RemoteServer {
             (oneshot::channel::<()>(), oneshot::channel::<()>());
         let shared = registry.clone();
         platform::spawn(async move {
+            let signals = OptionFuture::from(signals.map(|it| it.until_stop(&shared)));
+            let http = OptionFuture::from(http.map(|it| http::serve(it, &shared)));
             tokio::select! {
-                            () = accept::links(listeners, &shared) => {}
-                            Some(()) = OptionFuture::from(signals.map(|it| it.until_stop(&shared))) => {}
-            () = shared.drained() => {}
-                            _ = stop_asked => {}
-                        }
+                () = accept::links(listeners, &shared) => {}
+                Some(()) = http => {}
+                Some(()) = signals => {}
+                () = shared.drained() => {}
+                _ = stop_asked => {}
+            }
             shared.close().await;
             OptionFuture::from(closing).await;
             drop(stopping);
         })?;
-        Ok(RunningServer::new(registry, local_addr, device_strings, stop, stopped))
+        Ok(RunningServer::new(registry, [local_addr, http_addr], device_strings, stop, stopped))
     }
 
     async fn open(&mut self) -> Result<Opened> {
@@ -262,12 +282,17 @@ impl RemoteServer {
                 .map_err(|e| cannot_listen(address, &e))?;
             opened
                 .device_strings
-                .insert(0, running::websocket_string(local_addr, self.certificate.as_ref()));
+                .insert(0, advertise::websocket_string(local_addr, self.certificate.as_ref()));
             opened.local_addr = Some(local_addr);
             opened.listeners.push(Box::new(listener));
         }
         Ok(opened)
     }
+}
+
+async fn listen(address: &str) -> Result<(std::net::SocketAddr, TcpListener)> {
+    let listener = TcpListener::bind(address).await;
+    listener.and_then(|it| Ok((it.local_addr()?, it))).map_err(|e| cannot_listen(address, &e))
 }
 
 fn cannot_listen(address: &str, cause: &std::io::Error) -> Error {

@@ -12,6 +12,8 @@ pub struct ServerStatus {
     pub version: String,
     /// How long it has run.
     pub uptime_seconds: f64,
+    /// Whether it is shutting down, and takes no new session.
+    pub draining: bool,
     /// How many sessions are open.
     pub sessions: u64,
     /// How many links other servers have open to it, for fetching tensors.
@@ -32,6 +34,27 @@ pub struct ServerStatus {
     pub devices: Vec<DeviceStatus>,
     /// The open sessions: all for an admin, and for anyone else those of the same token.
     pub session_list: Vec<SessionStatus>,
+    /// How many reads, syncs and sessions have failed since it started, and links were refused.
+    pub errors: u64,
+    /// The latest of those, newest first: all for an admin, and for anyone else the token's own.
+    pub recent_errors: Vec<ErrorStatus>,
+}
+
+/// Something that went wrong on a server.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ErrorStatus {
+    /// How long ago it last happened.
+    pub age_seconds: f64,
+    /// The session that it happened in, if any.
+    pub session: Option<u64>,
+    /// The name of that session's token.
+    pub token_name: String,
+    /// The cause.
+    pub message: String,
+    /// How often it happened.
+    pub count: u64,
 }
 
 /// One of a server's devices.
@@ -55,11 +78,11 @@ pub struct SessionStatus {
     /// Its number, counted from the server's start.
     pub id: u64,
     /// The index of its device.
-    pub device: usize,
+    pub device_index: usize,
     /// Where its client is.
     pub peer: String,
     /// The name of the token that opened it; empty on a server that lets anyone in.
-    pub token: String,
+    pub token_name: String,
     /// What its client calls it.
     pub label: String,
     /// Whether its link is up. If not, it is within its grace period.
@@ -88,8 +111,10 @@ impl ServerStatus {
         let peers = status
             .session_list
             .iter_mut()
-            .flat_map(|it| [&mut it.peer, &mut it.token, &mut it.label]);
-        for text in names.chain(peers).chain([&mut status.version]) {
+            .flat_map(|it| [&mut it.peer, &mut it.token_name, &mut it.label]);
+        let errors =
+            status.recent_errors.iter_mut().flat_map(|it| [&mut it.token_name, &mut it.message]);
+        for text in names.chain(peers).chain(errors).chain([&mut status.version]) {
             *text = printable(text);
         }
         Ok(status)

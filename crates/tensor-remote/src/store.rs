@@ -14,8 +14,9 @@ pub use publish::Publication;
 pub(crate) use publish::Readable;
 use tensor_ir::{Error, Result};
 
-use crate::files::{file_error, load_or_create};
+use crate::files::file_error;
 use crate::protocol::Block;
+use crate::secret_file::load_or_create;
 
 const FORMAT: &str = "teletensor store, format 1\n";
 
@@ -38,7 +39,7 @@ pub struct StoreEntry {
     /// Whether the operator has published it.
     pub is_published: bool,
     /// The names of the tokens that it is published to; none for every client.
-    pub tokens: Option<Vec<String>>,
+    pub token_names: Option<Vec<String>>,
     /// The bytes that it takes.
     pub bytes: u64,
 }
@@ -75,6 +76,7 @@ impl WeightStore {
     }
 
     /// The limit of the server that was last started on the store in `folder`, if one was.
+    #[doc(hidden)]
     pub fn last_limit(folder: impl AsRef<Path>) -> Option<u64> {
         ledger::read(&folder.as_ref().join(ledger::LIMIT_FILE))
     }
@@ -94,7 +96,7 @@ impl WeightStore {
         let cached = children(&self.root.join("cache")).into_iter().map(|folder| StoreEntry {
             name: format!("cache/{}", folder.file_name().unwrap_or_default().to_string_lossy()),
             is_published: false,
-            tokens: None,
+            token_names: None,
             bytes: cache::blocks_in(&folder).map(|(_, _, bytes)| bytes).sum(),
         });
         let mut all: Vec<_> =

@@ -21,7 +21,7 @@ pub use client::{Recorded, RunnerClient, WeakClient};
 #[cfg(feature = "local")]
 pub use local::LocalChannel;
 pub use marks::Marks;
-pub use pending::{Collect, Pending};
+pub use pending::{Collect, Pending, wait};
 pub use tensor::RouterTensor;
 pub use transfer::Pinned;
 pub use upload::Upload;

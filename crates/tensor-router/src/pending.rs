@@ -139,17 +139,22 @@ impl<T: Send + 'static> Pending<T> {
 
     /// Blocks this thread until the result is here. That is safe inside an async runtime too.
     pub fn wait(self) -> Result<T> {
-        let alone = self.session.clone().filter(RunnerClient::asks_one_thing);
-        let (start, output) = (platform::Instant::now(), self.wait_quietly()?);
-        alone.iter().for_each(|client| client.waited_since(start));
-        Ok(output)
+        wait(self, "await the result instead")
     }
 
-    /// As `wait`, without counting as a stall.
-    pub(crate) fn wait_quietly(mut self) -> Result<T> {
+    /// As [`wait`], without counting as a stall.
+    pub(crate) fn wait_quietly(mut self, instead: &str) -> Result<T> {
         let timeout = self.timeout.take();
-        platform::block_on(self, timeout, "await the result instead")?
+        platform::block_on(self, timeout, instead)?
     }
+}
+
+/// Blocks this thread for a result. A browser cannot, and fails with `instead` as the remedy.
+pub fn wait<T: Send + 'static>(pending: Pending<T>, instead: &str) -> Result<T> {
+    let alone = pending.session.clone().filter(RunnerClient::asks_one_thing);
+    let (start, output) = (platform::Instant::now(), pending.wait_quietly(instead)?);
+    alone.iter().for_each(|client| client.waited_since(start));
+    Ok(output)
 }
 
 impl<T> Future for Pending<T> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use iroh_tickets::endpoint::EndpointTicket;
 use teletensor::{Device, EndpointId, IrohHost, RemoteHost, RemoteOptions, ServerStatus};
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir, TempPath};
 
 use crate::{DelayProxy, built, clean_command};
 
@@ -77,6 +77,7 @@ pub struct Server {
     /// What [`options`](Self::options) shows it.
     pub token: Option<String>,
     home: Option<TempDir>,
+    log: TempPath,
     /// What started it, without the environment's token.
     command: Vec<OsString>,
 }
@@ -95,6 +96,22 @@ impl Server {
         let mut server = Self::in_new_home(command.env("TELETENSOR_TOKEN", token), transport);
         server.token = Some(token.into());
         server
+    }
+
+    /// As [`with_token`](Self::with_token), with the address of its live page. It logs as JSON.
+    pub fn with_page(transport: Transport, token: &str, arguments: &[&str]) -> (Self, String) {
+        let mut command = Self::command(transport, arguments);
+        command.args(["--http", "127.0.0.1:0", "--log-format", "json"]);
+        let mut server = Self::in_new_home(command.env("TELETENSOR_TOKEN", token), transport);
+        server.token = Some(token.into());
+        let log = server.log();
+        let address = log.split("http://").nth(1).and_then(|rest| rest.split('"').next());
+        (server, address.expect("it logs the address of its page").into())
+    }
+
+    /// What it has written to standard error.
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(&self.log).expect("its log is text")
     }
 
     /// The command for a server on loopback, by default of the CPU. It has no `TELETENSOR_HOME` yet.
@@ -118,11 +135,9 @@ impl Server {
 
     /// Runs a program that prints its device strings as `teletensor serve` does.
     pub fn from_command(command: &mut Command, transport: Transport) -> Self {
-        let mut child = command
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-            .expect("the server starts");
+        let (file, log) = NamedTempFile::new().expect("there is a temporary folder").into_parts();
+        let mut child =
+            command.stdout(Stdio::piped()).stderr(file).spawn().expect("the server starts");
         let lines = BufReader::new(child.stdout.as_mut().expect("it is piped")).lines();
         let mut printed = Vec::new();
         let spec = lines.map_while(Result::ok).find_map(|line| {
@@ -136,6 +151,7 @@ impl Server {
             printed,
             token: None,
             home: None,
+            log,
             command: command.get_args().map(Into::into).collect(),
         }
     }

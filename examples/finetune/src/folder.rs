@@ -11,12 +11,14 @@ use teletensor::nn::{Checkpoint, Optimizer};
 
 const CHECKPOINT: &str = "checkpoint.safetensors";
 /// What a model needs beside its configuration and its weights, where its source has it.
-const COMPANIONS: [&str; 5] = [
+const COMPANIONS: [&str; 7] = [
     "chat_template.jinja",
     "generation_config.json",
+    "merges.txt",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "vocab.json",
 ];
 
 /// Flags, each with a value that must not change when a run goes on.

@@ -50,7 +50,10 @@ impl<'a> Run<'a> {
             if !losses.is_empty() {
                 out.restore(replica, &mut optimizer)?;
             }
-            arguments.learning_rate.into_iter().for_each(|rate| optimizer.set_learning_rate(rate));
+            arguments
+                .learning_rate
+                .into_iter()
+                .try_for_each(|rate| optimizer.set_learning_rate(rate))?;
             Ok(optimizer)
         };
         let optimizers = replicas.replicas().iter().map(optimizer).collect::<Result<_>>()?;

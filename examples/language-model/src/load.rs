@@ -136,8 +136,8 @@ impl<'a> Loader<'a> {
         let (weight, eps) =
             (self.vector(&part.weights, device)?.parameter, self.checkpoint.config.eps);
         Ok(match self.checkpoint.config.family {
-            Family::Llama => Norm::Rms(RmsNorm::from_weights(weight, eps)),
-            Family::Gpt2 => Norm::Layer(LayerNorm::from_weights(
+            Family::Llama => Norm::Rms(RmsNorm::from_parameters(weight, eps)),
+            Family::Gpt2 => Norm::Layer(LayerNorm::from_parameters(
                 weight,
                 self.bias(part, device)?.map(|it| it.parameter),
                 eps,

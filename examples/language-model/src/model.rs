@@ -205,9 +205,11 @@ impl Layer {
         let (queries, keys) = (turned.narrow(1, 0, heads)?, turned.narrow(1, heads, key_heads)?);
         let values = all.narrow(1, heads + key_heads, key_heads)?;
         let mixed = match cache {
-            Some((cache, position)) => {
-                cache.attend([&queries, &keys, &values], position, Some(self.scale))?
-            }
+            Some((cache, position)) => cache.attend(
+                [&queries, &keys, &values],
+                position,
+                AttentionOptions::default().scale(self.scale),
+            )?,
             None => queries.attention(
                 &keys,
                 &values,

@@ -58,7 +58,7 @@ impl Source {
         Ok(match self {
             Self::Folder(folder) => WeightFiles::open(folder)?,
             Self::Published(name, published, _) => {
-                WeightFiles::from_weights(name, published.tensors())
+                WeightFiles::from_data(name, published.tensors())
             }
         })
     }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use teletensor::{Credential, PeerPolicy, RemoteServer, TokenAuthorizer};
 
+use super::paste::MadeToken;
 use crate::home;
 
 #[derive(clap::Args)]
@@ -27,9 +28,6 @@ pub struct Access {
     peers: Vec<String>,
 }
 
-/// A token that the server has made for itself, and the file that keeps it.
-pub struct MadeToken(Credential, PathBuf);
-
 impl Access {
     /// The server with its rules. One that is `exposed` to other machines gets a token in any case.
     pub fn configure(
@@ -44,7 +42,7 @@ impl Access {
                 is_origin,
                 "--allow-origin {origin:?} is no origin; write a scheme and a host, such as https://example.org"
             );
-            server = server.with_origin(origin);
+            server = server.with_allowed_origin(origin);
         }
         server = server.with_peers(match &self.peers[..] {
             [word] if word == "any" => PeerPolicy::any(),
@@ -60,6 +58,9 @@ impl Access {
             "TELETENSOR_TOKEN has more than {} bytes",
             Credential::MAX_LEN
         );
+        if self.token_file.is_none() && std::env::var_os("TELETENSOR_TOKEN_FILE").is_some() {
+            tracing::warn!("only clients read TELETENSOR_TOKEN_FILE; a server takes --token-file");
+        }
         let (tokens, made) = match (&self.token_file, given) {
             _ if self.open => return Ok((server, None)),
             (Some(path), _) => (TokenAuthorizer::from_file(path)?, None),
@@ -76,30 +77,5 @@ impl Access {
         // The token that the server made may have been revoked since.
         let made = made.filter(|MadeToken(token, _)| tokens.knows(token));
         Ok((server.with_authorizer(tokens), made))
-    }
-}
-
-impl MadeToken {
-    /// For each device string, a line to paste on another machine.
-    pub fn how_to_connect<'a>(&self, strings: impl Iterator<Item = &'a String>) -> String {
-        let Self(token, path) = self;
-        // Under systemd, standard output is a log.
-        if std::env::var_os("JOURNAL_STREAM").is_some()
-            && !std::io::IsTerminal::is_terminal(&std::io::stdout())
-        {
-            return format!("Clients need the token in {}.\n", path.display());
-        }
-        let token = String::from_utf8_lossy(token.expose());
-        let line = |string: &String| {
-            let features = if string.starts_with("iroh") { " --features remote-iroh" } else { "" };
-            format!(
-                "  TELETENSOR_TOKEN={token} TELETENSOR_DEVICE='{string}' cargo run --release -p generate{features}\n"
-            )
-        };
-        format!(
-            "\nClients need the token that {} keeps. On another machine, paste:\n{}",
-            path.display(),
-            String::from_iter(strings.map(line))
-        )
     }
 }

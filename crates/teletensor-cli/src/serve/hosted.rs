@@ -49,7 +49,7 @@ impl Hosted {
                 GpuAdapter::all().iter().enumerate().filter(|(_, adapter)| !adapter.is_software());
             let cards = cards.filter_map(|(index, _)| {
                 Device::wgpu(index)
-                    .inspect_err(|error| eprintln!("wgpu:{index} is left out: {error}"))
+                    .inspect_err(|error| tracing::warn!("wgpu:{index} is left out: {error}"))
                     .ok()
             });
             return Ok(cards.chain([Device::cpu()]).collect());

@@ -46,13 +46,14 @@ pub struct LimitFlags {
 impl LimitFlags {
     pub fn limits(&self) -> Limits {
         let mut limits = Limits::default();
-        limits.token_memory = self.token_memory_limit.unwrap_or(limits.token_memory);
-        limits.session_memory = self.session_memory_limit.unwrap_or(limits.session_memory);
-        limits.sessions = self.max_sessions.unwrap_or(limits.sessions);
-        limits.tensors = self.max_tensors.unwrap_or(limits.tensors);
-        limits.queued_bytes = self.max_queued.unwrap_or(limits.queued_bytes);
-        limits.message_bytes = self.max_message.unwrap_or(limits.message_bytes);
-        limits.handshakes = self.max_handshakes.unwrap_or(limits.handshakes);
+        limits.token_memory_limit = self.token_memory_limit.unwrap_or(limits.token_memory_limit);
+        limits.session_memory_limit =
+            self.session_memory_limit.unwrap_or(limits.session_memory_limit);
+        limits.max_sessions = self.max_sessions.unwrap_or(limits.max_sessions);
+        limits.max_tensors = self.max_tensors.unwrap_or(limits.max_tensors);
+        limits.max_queued = self.max_queued.unwrap_or(limits.max_queued);
+        limits.max_message = self.max_message.unwrap_or(limits.max_message);
+        limits.max_handshakes = self.max_handshakes.unwrap_or(limits.max_handshakes);
         limits.grace = self.grace.unwrap_or(limits.grace);
         limits.max_grace = self.max_grace.unwrap_or(limits.max_grace.max(limits.grace));
         limits.keep_alive = self.keep_alive.unwrap_or(limits.keep_alive);

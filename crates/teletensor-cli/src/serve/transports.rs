@@ -23,6 +23,9 @@ pub struct Transports {
     /// The PEM private key of --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Where to serve a live page, /metrics and /healthz, over plain HTTP
+    #[arg(long, value_name = "ADDR")]
+    http: Option<String>,
     /// Serve over Iroh too
     #[arg(long)]
     iroh: bool,
@@ -48,6 +51,7 @@ impl Transports {
         name: Option<&str>,
     ) -> Result<(RemoteServer, Option<File>)> {
         let mut server = server.with_websocket(&self.listen);
+        server = self.http.iter().fold(server, RemoteServer::with_http);
         if let Some((chain, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) {
             server = server.with_tls(TlsCertificate::from_pem_files(chain, key)?);
         } else if self.tls {
@@ -58,7 +62,7 @@ impl Transports {
         }
         let (identity, lock) = match &self.identity {
             Some(path) => (IrohIdentity::load_or_create(path)?, None),
-            None => home::identity(name)?,
+            None => super::identity::take(name)?,
         };
         let mut iroh =
             IrohTransport::new(identity).with_relays(self.relays.clone().unwrap_or_default());
@@ -73,13 +77,6 @@ impl Transports {
         self.listen.rsplit(':').next().filter(|port| !["0", "3000"].contains(port))
     }
 
-    /// An address that does not resolve counts as loopback, since nothing will listen on it.
-    fn websocket_is_exposed(&self) -> bool {
-        self.listen
-            .to_socket_addrs()
-            .is_ok_and(|mut all| all.any(|address| !address.ip().is_loopback()))
-    }
-
     fn iroh_is_exposed(&self) -> bool {
         self.iroh
             && !(self.relays == Some(IrohRelays::Disabled)
@@ -88,7 +85,9 @@ impl Transports {
 
     /// Whether another machine may reach the server. Through any relay, one may.
     pub fn reach_beyond_loopback(&self) -> bool {
-        self.websocket_is_exposed() || self.iroh_is_exposed()
+        is_exposed(&self.listen)
+            || self.iroh_is_exposed()
+            || self.http.as_deref().is_some_and(is_exposed)
     }
 
     /// Those of the server's device `strings` that another machine can use.
@@ -100,8 +99,13 @@ impl Transports {
             if string.starts_with("iroh") {
                 self.iroh_is_exposed()
             } else {
-                self.websocket_is_exposed()
+                is_exposed(&self.listen)
             }
         })
     }
+}
+
+/// An address that does not resolve counts as loopback, since nothing will listen on it.
+fn is_exposed(address: &str) -> bool {
+    address.to_socket_addrs().is_ok_and(|mut all| all.any(|address| !address.ip().is_loopback()))
 }

@@ -148,7 +148,7 @@ fn status_shows_who_uses_what_and_only_an_admin_sees_other_users() {
 
     let [idle, busy] = &server.status().session_list[..] else { panic!() };
     assert_eq!(
-        (&*busy.token, &*busy.label, busy.memory_used_bytes),
+        (&*busy.token_name, &*busy.label, busy.memory_used_bytes),
         ("ada", "night\\njob", 1 << 20)
     );
     assert!(

@@ -30,7 +30,7 @@ fn devices_lists_this_machine_or_a_server_with_strings_that_connect() {
         "{listing}"
     );
     let _second: teletensor::Device = rows[1].split(' ').next().unwrap().parse().unwrap();
-    assert_eq!(server.status().session_list[0].device, 1);
+    assert_eq!(server.status().session_list[0].device_index, 1);
 }
 
 #[test]
@@ -47,6 +47,14 @@ fn status_shows_sessions_memory_and_throughput() {
     assert!(status["bytes_received"].as_u64().unwrap() > 4096 && status["ops_per_s"] == 0);
     let text = printed(&["status", &server.spec]);
     assert!(text.contains("sessions    1") && text.contains("memory      16.0 KiB"), "{text}");
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    for shell in ["bash", "zsh", "fish", "powershell"] {
+        let script = printed(&["completions", shell]);
+        assert!(script.contains("doctor") && script.contains("allow-origin"), "{shell}");
+    }
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn listing_connects_the_first_device_and_the_others_on_first_use(transport: Tran
     assert_eq!((devices.len(), server.status().sessions), (3, 1));
     assert_works(&devices[2]);
     assert_eq!(
-        server.status().session_list.iter().map(|session| session.device).collect::<Vec<_>>(),
+        server.status().session_list.iter().map(|session| session.device_index).collect::<Vec<_>>(),
         [0, 2]
     );
     assert_eq!(devices, Device::enumerate(DeviceType::Remote(server.host())));

@@ -40,10 +40,10 @@ impl Connector for Flaky {
         let left = self.allowances.lock().unwrap().next().unwrap_or(i64::MAX);
         let (opening, silently) = (self.real.connect(rule), self.silently);
         Box::pin(async move {
-            let Link { sink, source, peer } = opening.await?;
+            let Link { sink, source, peer, .. } = opening.await?;
             let sink = Box::new(Half { real: sink, left, silently, closed: false });
             let source = Box::new(Half { real: source, left, silently, closed: false });
-            Ok(Link { sink, source, peer })
+            Ok(Link::new(sink, source, peer))
         })
     }
 }

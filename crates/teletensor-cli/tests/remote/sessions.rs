@@ -206,7 +206,7 @@ fn decoding_never_copies_the_cache(transport: Transport) {
     let zeros = Tensor::zeros([1, 1, 1, 4], DType::F32, &device).unwrap();
     for step in 0..2000 {
         let value = zeros.add(step).unwrap();
-        let mixed = cache.attend([&zeros, &zeros, &value], &position, None).unwrap();
+        let mixed = cache.attend([&zeros, &zeros, &value], &position, Default::default()).unwrap();
         position.add_(1).unwrap();
         // Batches end at reads and when they are full, so at every point of a step in turn.
         if step < 20 || step == 1999 {

@@ -1,8 +1,11 @@
 //! What steps and transfers cost on the wire, in bytes and round trips.
 
+use std::future::poll_fn;
 use std::time::Duration;
 
 use teletensor::{DType, Device, Tensor};
+use tensor_comm::iroh::{IROH_ALPN, IrohHost, IrohProtocol, IrohRelays, SecretKey, Sockets, bind};
+use tensor_comm::{Connector, DialRule, Listener};
 use tensor_router::platform;
 use tensor_testkit::{Server, Transport, clean_command, eventually, status_field};
 
@@ -80,6 +83,27 @@ fn quic_lets_15_mib_leave_within_one_round_trip() {
         }
     };
     platform::block_on(send, Some(Duration::from_secs(20)), "").unwrap();
+}
+
+/// The other way, a client that reads nothing is as far away.
+#[test]
+fn quic_lets_15_mib_come_to_a_client_that_has_read_none() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let download = async {
+        let sockets = Sockets::At(vec!["127.0.0.1:0".parse().unwrap()]);
+        let endpoint =
+            bind(Some(SecretKey::generate()), &sockets, &IrohRelays::Disabled).await.unwrap();
+        let (protocol, mut listener) = IrohProtocol::with_listener();
+        let router = iroh::protocol::Router::builder(endpoint).accept(IROH_ALPN, protocol).spawn();
+        let mut client =
+            IrohHost::new(router.endpoint().addr()).connect(DialRule::Any).await.unwrap();
+        client.send(vec![0].into()).await.unwrap();
+        let mut server = poll_fn(|cx| listener.poll_accept(cx)).await.unwrap().await.unwrap();
+        for _ in 0..15 {
+            server.send(vec![0; 1 << 20].into()).await.unwrap();
+        }
+    };
+    runtime.block_on(platform::within(Duration::from_secs(20), download)).unwrap();
 }
 
 #[test]

@@ -307,7 +307,7 @@ fn a_published_checkpoint_loads_by_name_for_the_chosen_tokens_until_it_is_remove
         (Vec::from_iter(published.file_names()), published.read("config.json")),
         (vec!["config.json"], Ok(b"{}".into()))
     );
-    let files = WeightFiles::from_weights("lab/model", published.tensors());
+    let files = WeightFiles::from_data("lab/model", published.tensors());
     assert!(loaded(&files, &ada) == loaded(&WeightFiles::open(path).unwrap(), &Device::cpu()));
     assert!(ada.stats().unwrap().bytes_sent < 4000);
     assert_fails(
@@ -354,7 +354,7 @@ fn a_kill_while_a_checkpoint_is_published_leaves_the_others_whole() {
 
     let device = server.connect();
     let files =
-        WeightFiles::from_weights("small", device.published("small").unwrap().unwrap().tensors());
+        WeightFiles::from_data("small", device.published("small").unwrap().unwrap().tensors());
     assert!(
         loaded(&files, &device)
             == loaded(&WeightFiles::open(small.path()).unwrap(), &Device::cpu())
@@ -390,8 +390,7 @@ fn a_store_of_format_1_opens_and_any_other_folder_is_left_alone() {
     let server = Server::start(Transport::Ws, &["--store", folder.path().to_str().unwrap()]);
     assert_eq!(cached.sent(&server), 0);
     let device = server.connect();
-    let files =
-        WeightFiles::from_weights("old", device.published("old").unwrap().unwrap().tensors());
+    let files = WeightFiles::from_data("old", device.published("old").unwrap().unwrap().tensors());
     assert_eq!(files.load("x", &device).unwrap().to_vec::<u8>().unwrap(), [1, 2, 3]);
     assert_fails(
         WeightStore::open(folder.path(), MIB).unwrap().publish(&Publication::new("cache/x"), drop),

@@ -20,7 +20,7 @@ impl Tied {
     fn new(size: usize, device: &Device) -> Result<Self> {
         let table = Embedding::new(5, size, device)?;
         Ok(Self {
-            head: Linear::from_weights(table.weight().clone(), None)?,
+            head: Linear::from_parameters(table.weight().clone(), None)?,
             table,
             dropout: Dropout::new(0.25)?,
         })
@@ -163,7 +163,7 @@ fn a_checkpoint_of_version_1_opens_and_one_that_does_not_fit_names_the_tensor() 
     );
     assert_eq!(
         (optimizer.state().steps(), optimizer.state().learning_rate(), device.rng_state()),
-        (6, 0.25, [11, 12])
+        (6, 0.25, serde_json::from_str("[11, 12]").unwrap())
     );
 
     let wider = Tied::new(3, &device)?;

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use iroh::endpoint::{PortmapperConfig, QuicTransportConfig, presets};
+use iroh::endpoint::{Builder, QuicTransportConfig, presets};
 use iroh::{Endpoint, RelayMode, SecretKey};
 
 use super::{IrohRelays, explain};
@@ -32,9 +32,15 @@ pub async fn bind(
     let mut builder = match (relays, &identity) {
         (IrohRelays::Public, Some(_)) => Endpoint::builder(presets::N0),
         // A client looks servers up, and has no need to be found itself.
-        (IrohRelays::Public, None) => Endpoint::builder(presets::Minimal)
-            .address_lookup(iroh::address_lookup::DnsAddressLookup::n0_dns())
-            .relay_mode(RelayMode::Default),
+        (IrohRelays::Public, None) => {
+            #[cfg(not(target_family = "wasm"))]
+            let lookup = iroh::address_lookup::DnsAddressLookup::n0_dns();
+            #[cfg(target_family = "wasm")]
+            let lookup = iroh::address_lookup::PkarrResolver::n0_dns();
+            Endpoint::builder(presets::Minimal)
+                .address_lookup(lookup)
+                .relay_mode(RelayMode::Default)
+        }
         (IrohRelays::Private(urls), _) => {
             Endpoint::builder(presets::Minimal).relay_mode(RelayMode::custom(urls.clone()))
         }
@@ -42,18 +48,7 @@ pub async fn bind(
             Endpoint::builder(presets::Minimal).relay_mode(RelayMode::Disabled)
         }
     };
-    // Asking the router for a port helps only where there is a NAT to cross.
-    if relays.are_loopback()
-        || matches!(sockets, Sockets::At(all) if all.iter().all(|it| it.ip().is_loopback()))
-    {
-        builder = builder.portmapper_config(PortmapperConfig::Disabled);
-    }
-    if let Sockets::At(addresses) = sockets {
-        builder = builder.clear_ip_transports();
-        for address in addresses {
-            builder = builder.bind_addr(*address).map_err(io::Error::other)?;
-        }
-    }
+    builder = with_sockets(builder, sockets, relays)?;
     // Segmentation offload stalls some links (iroh 4555).
     let transport = QuicTransportConfig::builder()
         .max_concurrent_bidi_streams(u32::from(identity.is_some()).into())
@@ -71,4 +66,31 @@ pub async fn bind(
         .bind()
         .await
         .map_err(|e| io::Error::other(explain(&e)))
+}
+
+#[cfg(not(target_family = "wasm"))]
+fn with_sockets(
+    mut builder: Builder,
+    sockets: &Sockets,
+    relays: &IrohRelays,
+) -> io::Result<Builder> {
+    // Asking the router for a port helps only where there is a NAT to cross.
+    if relays.are_loopback()
+        || matches!(sockets, Sockets::At(all) if all.iter().all(|it| it.ip().is_loopback()))
+    {
+        builder = builder.portmapper_config(iroh::endpoint::PortmapperConfig::Disabled);
+    }
+    if let Sockets::At(addresses) = sockets {
+        builder = builder.clear_ip_transports();
+        for address in addresses {
+            builder = builder.bind_addr(*address).map_err(io::Error::other)?;
+        }
+    }
+    Ok(builder)
+}
+
+/// A browser has no sockets.
+#[cfg(target_family = "wasm")]
+fn with_sockets(builder: Builder, _: &Sockets, _: &IrohRelays) -> io::Result<Builder> {
+    Ok(builder)
 }

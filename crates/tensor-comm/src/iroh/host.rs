@@ -1,17 +1,16 @@
 //! A server as an Iroh client knows it, and dialling it.
 
-use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::{Arc, LazyLock, Weak};
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::{fmt, str::FromStr};
 
 use iroh::endpoint::{ConnectError, ConnectWithOptsError};
 use iroh::{Endpoint, EndpointAddr, EndpointId, TransportAddr};
 use iroh_tickets::endpoint::EndpointTicket;
-use parking_lot::Mutex;
 
-use super::{IROH_ALPN, IrohRelays, Sockets, bind, explain, framing};
-use crate::link::unreachable;
+use super::own::Own;
+use super::{IROH_ALPN, IrohRelays, explain, framing};
+use crate::link::{opening, unreachable};
 use crate::{Connector, DialRule, Link, LinkError, Opening};
 
 /// An Iroh server: its id, what is known of its addresses, and how to reach them.
@@ -85,6 +84,12 @@ impl IrohHost {
         self.server
             .addrs
             .retain(|address| !matches!(address, TransportAddr::Ip(ip) if !rule.allows(ip.ip())));
+        if cfg!(target_family = "wasm") && !only_id && self.server.relay_urls().next().is_none() {
+            return Err(unreachable(
+                "a browser reaches Iroh through a relay only, and the ticket names none",
+            ));
+        }
+        #[cfg(not(target_family = "wasm"))]
         if rule != DialRule::Any {
             for url in self.server.relay_urls() {
                 // Iroh picks among a name's addresses by itself, so all have to be allowed.
@@ -105,7 +110,7 @@ impl IrohHost {
                     return Err(none_known());
                 }
                 let own = Own::for_server(&self.server, relays).await?;
-                (own.0.clone(), own)
+                (own.endpoint.clone(), own)
             }
         };
         let connection =
@@ -126,47 +131,9 @@ impl IrohHost {
     }
 }
 
-/// An endpoint of the library's own. The links to one server share it, and the last closes it.
-struct Own(Endpoint, tokio::runtime::Handle);
-
-impl Own {
-    async fn for_server(server: &EndpointAddr, relays: IrohRelays) -> Result<Arc<Self>, LinkError> {
-        type Shared = HashMap<(EndpointAddr, IrohRelays), Weak<Own>>;
-        static SHARED: LazyLock<Mutex<Shared>> = LazyLock::new(Mutex::default);
-
-        let key = (server.clone(), relays);
-        if let Some(own) = SHARED.lock().get(&key).and_then(Weak::upgrade) {
-            return Ok(own);
-        }
-        // For a server on this machine, no other interface is touched.
-        let sockets = match key.1.are_loopback()
-            && server.ip_addrs().all(|address| address.ip().is_loopback())
-        {
-            true if server.ip_addrs().any(SocketAddr::is_ipv6) => {
-                Sockets::At(vec![(IpAddr::from(Ipv6Addr::LOCALHOST), 0).into()])
-            }
-            true => Sockets::At(vec![(Ipv4Addr::LOCALHOST, 0).into()]),
-            false => Sockets::Any,
-        };
-        let endpoint = bind(None, &sockets, &key.1).await.map_err(unreachable)?;
-        let own = Arc::new(Self(endpoint, tokio::runtime::Handle::current()));
-        let mut shared = SHARED.lock();
-        shared.retain(|_, own| own.strong_count() > 0);
-        shared.insert(key, Arc::downgrade(&own));
-        Ok(own)
-    }
-}
-
-impl Drop for Own {
-    fn drop(&mut self) {
-        let endpoint = self.0.clone();
-        self.1.spawn(async move { endpoint.close().await });
-    }
-}
-
 impl Connector for IrohHost {
     fn connect(&self, rule: DialRule) -> Opening {
-        Box::pin(self.clone().dial(rule))
+        opening(self.clone().dial(rule))
     }
 }
 
@@ -182,11 +149,21 @@ impl From<EndpointAddr> for IrohHost {
     }
 }
 
-impl FromStr for IrohHost {
-    /// What is wrong.
-    type Err = String;
+/// Text that names no [`IrohHost`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidTicket(String);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for IrohHost {
+    type Err = InvalidTicket;
+
+    fn from_str(text: &str) -> Result<Self, InvalidTicket> {
+        Self::parse(text).map_err(InvalidTicket)
+    }
+}
+
+impl IrohHost {
+    fn parse(text: &str) -> Result<Self, String> {
         let ticket = text
             .trim()
             .rsplit("://")

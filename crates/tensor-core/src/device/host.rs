@@ -2,12 +2,13 @@
 
 use std::fmt;
 
+use futures_util::future::try_join_all;
 use tensor_comm::Connector;
 use tensor_remote::{Address, Target};
 
 use super::remote::blocking;
 use super::{Device, Devices};
-use crate::{Admin, ConnectError, Credential, ServerStatus};
+use crate::{Admin, ConnectError, Credential, RemoteOptions, ServerStatus};
 
 /// A server, and the credential for it. Making one opens nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -21,7 +22,7 @@ impl RemoteHost {
     /// The server at `ws://host:port` or `wss://host:port`. A `wss` server is trusted by the
     /// system's roots, or by `?pin=` and its certificate's SHA-256. A malformed address is reported
     /// when it is connected to.
-    #[cfg(all(feature = "remote-websocket", not(target_family = "wasm")))]
+    #[cfg(feature = "remote-websocket")]
     pub fn websocket(url: impl AsRef<str>) -> Self {
         Self::at(Address::websocket(url.as_ref()))
     }
@@ -51,6 +52,8 @@ impl RemoteHost {
 
     /// As [`devices`](Self::devices), on any executor. The connect starts at once, and finishes
     /// even if the future is dropped.
+    ///
+    /// A first use cannot wait in a browser, so there this connects every device, or fails.
     pub fn devices_async(
         &self,
     ) -> impl Future<Output = Result<Devices, ConnectError>> + Send + 'static + use<> {
@@ -62,8 +65,11 @@ impl RemoteHost {
         let first = options.connect();
         async move {
             let (first, labels) = first.await?;
-            let others =
-                (1..labels.len()).map(|index| options.clone().device_index(index).unconnected());
+            let others = (1..labels.len()).map(|index| options.clone().device_index(index));
+            let others: Vec<_> = match cfg!(target_family = "wasm") {
+                true => try_join_all(others.map(RemoteOptions::init_async)).await?,
+                false => others.map(|options| options.unconnected()).collect(),
+            };
             Ok(Devices([first].into_iter().chain(others).collect()))
         }
     }

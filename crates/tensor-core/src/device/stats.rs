@@ -1,6 +1,7 @@
 //! What a device says of its memory and its work.
 
 use tensor_ir::{Counters, Route};
+use tensor_router::wait;
 
 use crate::{Device, Result};
 
@@ -15,6 +16,11 @@ pub struct Memory {
 }
 
 impl Memory {
+    fn new(counters: Counters) -> Self {
+        let count = |name| counters.get(name).unwrap_or(0);
+        Self { used: count(Counters::MEMORY_USED), limit: count(Counters::MEMORY_LIMIT) }
+    }
+
     /// What can still be allocated.
     pub fn available(&self) -> u64 {
         self.limit.saturating_sub(self.used)
@@ -54,16 +60,30 @@ pub struct DeviceStats {
 impl Device {
     /// The device's memory, once all work queued so far is done.
     pub fn memory(&self) -> Result<Memory> {
-        let counters = self.0.counters().wait()?;
-        let count = |name| counters.get(name).unwrap_or(0);
-        Ok(Memory { used: count(Counters::MEMORY_USED), limit: count(Counters::MEMORY_LIMIT) })
+        wait(self.0.counters(), "use memory_async").map(Memory::new)
+    }
+
+    /// Queues a [`memory`](Self::memory) now, and gives its result later.
+    pub fn memory_async(&self) -> impl Future<Output = Result<Memory>> + Send + use<> {
+        let counters = self.0.counters();
+        async { counters.await.map(Memory::new) }
     }
 
     /// This session's counts, once all work queued so far is done.
     pub fn stats(&self) -> Result<DeviceStats> {
-        let (counters, traffic) = (self.0.counters().wait()?, self.0.channel().traffic());
+        wait(self.0.counters(), "use stats_async").map(|counters| self.stats_from(counters))
+    }
+
+    /// Queues a [`stats`](Self::stats) now, and gives its result later.
+    pub fn stats_async(&self) -> impl Future<Output = Result<DeviceStats>> + Send + use<> {
+        let (counters, device) = (self.0.counters(), self.clone());
+        async move { counters.await.map(|counters| device.stats_from(counters)) }
+    }
+
+    fn stats_from(&self, counters: Counters) -> DeviceStats {
+        let traffic = self.0.channel().traffic();
         let count = |name| counters.get(name).unwrap_or(0);
-        Ok(DeviceStats {
+        DeviceStats {
             tensors: count(Counters::TENSORS),
             ops: count(Counters::OPS),
             copies: count(Counters::COPIES),
@@ -75,6 +95,6 @@ impl Device {
             moves_in_server: traffic.moves[Route::InServer as usize],
             moves_direct: traffic.moves[Route::Direct as usize],
             moves_through_client: traffic.moves[Route::ThroughClient as usize],
-        })
+        }
     }
 }

@@ -1,14 +1,14 @@
-//! Getting a tensor's values out: to this process, or to another device.
+//! Getting a tensor's values into this process.
 
 use std::collections::VecDeque;
 use std::io::Write;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tensor_ir::{Answer, Request, Routes};
-use tensor_router::Collect;
+use tensor_ir::{Answer, Request};
+use tensor_router::{Collect, wait};
 
-use crate::{Device, Element, Error, ErrorKind, Pending, Result, Tensor};
+use crate::{Element, Error, ErrorKind, Pending, Result, Tensor};
 
 /// Gathers a read's chunks straight into the vector that the caller gets.
 struct Values<T> {
@@ -75,12 +75,12 @@ impl Tensor {
     ///
     /// This blocks until they are computed, which is safe on any thread.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        self.to_vec_async().wait()
+        wait(self.to_vec_async(), "use to_vec_async")
     }
 
     /// As [`to_vec`](Self::to_vec), but fails after `timeout`. The session goes on.
     pub fn to_vec_timeout<T: Element>(&self, timeout: Duration) -> Result<Vec<T>> {
-        self.to_vec_async().timeout(timeout).wait()
+        wait(self.to_vec_async().timeout(timeout), "use to_vec_async")
     }
 
     /// Queues a read now, and gives the values later.
@@ -117,36 +117,10 @@ impl Tensor {
             }
             let Some(read) = reads.pop_front() else { return Ok(()) };
             let failed = |e| Error::new(ErrorKind::Io, format!("cannot write a tensor: {e}"));
-            read.wait()?.iter().try_for_each(|chunk| writer.write_all(chunk)).map_err(failed)?;
+            wait(read, "use to_vec_async")?
+                .iter()
+                .try_for_each(|chunk| writer.write_all(chunk))
+                .map_err(failed)?;
         }
-    }
-
-    /// The same values on `device`. On the tensor's own device this is a clone.
-    ///
-    /// The call returns at once. Between two servers the destination fetches the bytes from the
-    /// source, and they pass through this process only where it cannot or may not;
-    /// [`Device::stats`] counts which. A move that fails poisons its result.
-    pub fn to_device(&self, device: &Device) -> Result<Self> {
-        Ok(self.start_move(device, Routes::ANY)?.0)
-    }
-
-    /// The tensor on `device`, and what says that it has arrived if it has to move.
-    pub(crate) fn start_move(
-        &self,
-        device: &Device,
-        routes: Routes,
-    ) -> Result<(Self, Option<Pending<()>>)> {
-        if *self.0.client() == device.0 {
-            return Ok((self.clone(), None));
-        }
-        let (moved, arrived) = device.0.import(&self.0, routes)?;
-        let home = self.device();
-        let back = move |gradients: Vec<Self>| {
-            gradients.iter().map(|it| Ok(Some(it.start_move(&home, routes)?.0))).collect()
-        };
-        Ok((
-            Self::with_gradient(vec![Self::untracked(moved)], &[self], back).swap_remove(0),
-            Some(arrived),
-        ))
     }
 }

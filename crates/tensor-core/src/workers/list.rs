@@ -75,7 +75,7 @@ pub fn read(method: &InitMethod) -> Result<List> {
     }
 }
 
-fn check_name(name: &str) -> Result<()> {
+pub fn check_name(name: &str) -> Result<()> {
     let plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
     match name.chars().all(plain) && (1..=128).contains(&name.len()) {
         true => Ok(()),
@@ -115,9 +115,14 @@ fn read_variable(text: &str, list: &mut List) -> Result<()> {
 
 fn read_file(path: &Path, list: &mut List) -> Result<()> {
     #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct File {
-        version: Option<u32>,
+        #[serde(rename = "version")]
+        _version: Option<u32>,
         workers: BTreeMap<String, Spanned<Value>>,
     }
 
@@ -132,16 +137,18 @@ fn read_file(path: &Path, list: &mut List) -> Result<()> {
             ),
         )
     };
-    let form = "write a line [workers], and under it NAME = \"ws://HOST:PORT\" for each";
-    let file: File = toml::from_str(&text).map_err(|e| {
-        at(e.span().map_or(0, |span| span.start), &format_args!("{}; {form}", e.message()))
-    })?;
-    if let Some(version) = file.version.filter(|version| *version != 1) {
+    if let Some(version) =
+        toml::from_str(&text).ok().map(|it: Versioned| it.version).filter(|version| *version != 1)
+    {
         return Err(file_error(
             path,
             format_args!("its format, version {version}, needs a newer release"),
         ));
     }
+    let form = "write a line [workers], and under it NAME = \"ws://HOST:PORT\" for each";
+    let file: File = toml::from_str(&text).map_err(|e| {
+        at(e.span().map_or(0, |span| span.start), &format_args!("{}; {form}", e.message()))
+    })?;
     for (name, value) in &file.workers {
         let specs = value
             .get_ref()
@@ -157,38 +164,4 @@ fn read_file(path: &Path, list: &mut List) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// A server's entry in a folder of workers, which `file://FOLDER` reads. Dropping it removes the
-/// entry. It holds no token.
-#[derive(Debug)]
-#[must_use = "dropping it withdraws the announcement"]
-pub struct Announcement {
-    path: PathBuf,
-    text: String,
-}
-
-impl Announcement {
-    /// Writes `NAME.toml` into `folder`, in place of any earlier one of that name.
-    pub fn new(folder: impl AsRef<Path>, name: &str, device_strings: &[String]) -> Result<Self> {
-        check_name(name).map_err(|e| e.context(format_args!("the name {name:?}")))?;
-        let (folder, specs) = (folder.as_ref(), Value::from(device_strings.to_vec()));
-        let text = format!("version = 1\n\n[workers]\n\"{name}\" = {specs}\n");
-        // A reader sees the whole file or none.
-        let (path, draft) =
-            (folder.join(format!("{name}.toml")), folder.join(format!("{name}.draft")));
-        let written = std::fs::create_dir_all(folder)
-            .and_then(|()| std::fs::write(&draft, &text))
-            .and_then(|()| std::fs::rename(draft, &path));
-        written.map_err(|e| file_error(&path, e)).map(|()| Self { path, text })
-    }
-}
-
-impl Drop for Announcement {
-    fn drop(&mut self) {
-        // A server that has taken over the name keeps it.
-        if std::fs::read_to_string(&self.path).is_ok_and(|text| text == self.text) {
-            let _ = std::fs::remove_file(&self.path);
-        }
-    }
 }

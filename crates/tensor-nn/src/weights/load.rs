@@ -43,11 +43,11 @@ impl WeightFiles {
             tensors.extend(stored);
             notes.extend(noted);
         }
-        Ok(Self { tensors, notes, ..Self::from_weights(path, []) })
+        Ok(Self { tensors, notes, ..Self::from_data(path, []) })
     }
 
     /// Tensors from elsewhere, such as a checkpoint that a server publishes. Errors call them `name`.
-    pub fn from_weights<'a>(
+    pub fn from_data<'a>(
         name: impl Into<PathBuf>,
         tensors: impl IntoIterator<Item = (&'a str, &'a WeightData)>,
     ) -> Self {
@@ -69,6 +69,7 @@ impl WeightFiles {
     }
 
     /// The names of the files that a `model.safetensors.index.json` lists.
+    #[doc(hidden)]
     pub fn shard_names(index: impl AsRef<Path>) -> Result<Vec<String>> {
         #[derive(serde::Deserialize)]
         struct Index {

@@ -83,7 +83,8 @@ fn save(
         .map_err(|e| e.into_error())
         .and_then(|file| file.sync_all())
         .map_err(failed)?;
-    draft.persist(path).map(drop).map_err(|e| failed(e.error))
+    // Unlike `persist`, this replaces on Windows too a file that is open, as one just loaded is.
+    std::fs::rename(&draft.into_temp_path(), path).map_err(failed)
 }
 
 fn header(tensors: &[Listed], metadata: &[(&str, &str)]) -> Result<Vec<u8>> {

@@ -24,6 +24,7 @@ pub struct TokenInfo {
 
 impl TokenInfo {
     /// The most characters of a name that an admin gives a token.
+    #[doc(hidden)]
     pub const NAME_LEN: usize = 64;
 
     /// A token for every device, which is no admin's.

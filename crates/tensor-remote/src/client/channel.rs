@@ -16,6 +16,7 @@ use tensor_router::{RunnerChannel, RunnerClient, Traffic, WeakClient};
 
 use super::session::Session;
 use super::{ConnectionWatch, detached};
+use crate::protocol::goodbye;
 use crate::{ConnectError, Target};
 
 /// A connect, which gives the labels of the server's devices.
@@ -43,8 +44,12 @@ impl SessionOptions {
     pub const LABEL_LEN: usize = 64;
 
     pub(super) fn label(&self) -> String {
-        let program =
-            || Some(std::env::current_exe().ok()?.file_stem()?.to_string_lossy().into_owned());
+        let program = || match cfg!(target_family = "wasm") {
+            true => Some("a web page".into()),
+            false => {
+                Some(std::env::current_exe().ok()?.file_stem()?.to_string_lossy().into_owned())
+            }
+        };
         let label =
             self.label.clone().or_else(|| std::env::var("TELETENSOR_LABEL").ok()).or_else(program);
         label.unwrap_or_default().chars().take(Self::LABEL_LEN).collect()
@@ -195,9 +200,7 @@ impl Drop for Inner {
     fn drop(&mut self) {
         if let Some(session) = self.session.get() {
             session.hold_exit();
-            session
-                .connection()
-                .end(Error::new(ErrorKind::SessionLost, "the client closed the session"));
+            session.connection().end(goodbye());
         }
     }
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tensor_comm::{Link, Listener, Opening, Peer};
+use tensor_comm::{Link, LinkError, Listener, Opening, Peer};
 use tensor_router::platform;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::registry::Registry;
 use super::seat::{Entry, NewLink, Seat};
-use super::{AccessRequest, Grant, admin, links};
+use super::{AccessRequest, admin, links};
 use crate::protocol::{HELLO_LIMIT, Hello, Purpose, Refusal, Terms, Verdict, lost};
 
 /// How long a peer has for its handshake, and for taking an answer that ends the link.
@@ -27,7 +27,7 @@ enum Admitted {
 
 /// Takes links for ever.
 pub async fn links(listeners: Vec<Box<dyn Listener>>, registry: &Arc<Registry>) {
-    let turns = Arc::new(Semaphore::new(registry.settings.limits.handshakes));
+    let turns = Arc::new(Semaphore::new(registry.settings.limits.max_handshakes));
     let listen = async |mut listener: Box<dyn Listener>| {
         loop {
             match poll_fn(|cx| listener.poll_accept(cx)).await {
@@ -48,7 +48,13 @@ pub async fn links(listeners: Vec<Box<dyn Listener>>, registry: &Arc<Registry>) 
 
 async fn greet(opening: Opening, registry: Arc<Registry>, turn: OwnedSemaphorePermit) {
     let hear = async {
-        let mut link = opening.await.map_err(|e| e.to_string())?;
+        let mut link = opening.await.map_err(|error| {
+            if error == LinkError::Origin {
+                tracing::info!(cause = %error, "refused");
+                registry.errors.add(&error);
+            }
+            error.to_string()
+        })?;
         let frame = link.receive(HELLO_LIMIT).await.map_err(|e| e.to_string())?;
         Ok((link, Hello::decode(&frame)))
     };
@@ -64,13 +70,14 @@ async fn greet(opening: Opening, registry: Arc<Registry>, turn: OwnedSemaphorePe
     let peer = link.peer.clone();
     let admitted = async {
         let (version, hello) = hello?;
-        Ok((version, admit(&registry, &peer, hello).await?))
+        Ok::<_, Refusal>((version, admit(&registry, &peer, hello).await?))
     };
     let (version, admitted) = match admitted.await {
         Ok((_, Admitted::Report(json))) => return answer(link, Verdict::Report { json }).await,
         Ok(admitted) => admitted,
         Err(refusal) => {
-            tracing::info!(%peer, ?refusal, "refused");
+            tracing::info!(%peer, cause = tensor_ir::printable(&refusal.to_string()), "refused");
+            registry.errors.add(format_args!("{} was refused: {refusal}", machine_of(&peer)));
             return answer(link, Verdict::Refused { refusal }).await;
         }
     };
@@ -103,9 +110,7 @@ async fn admit(registry: &Arc<Registry>, peer: &Peer, hello: Hello) -> Result<Ad
             credential: hello.credential.clone(),
             device_index,
         };
-        authorizer
-            .map_or(Some(Grant::new("")), |it| it.authorize(&request))
-            .ok_or(Refusal::Unauthorized)
+        registry.authorize(&request).ok_or(Refusal::Unauthorized)
     };
     match hello.purpose {
         Purpose::Status => {
@@ -128,7 +133,9 @@ async fn admit(registry: &Arc<Registry>, peer: &Peer, hello: Hello) -> Result<Ad
             if authorizer.is_some_and(|it| it.tokens().is_some()) {
                 authorize(Some(device))?;
             }
-            tracing::info!(session = seat.entry.id, %peer, device, user = seat.entry.grant.name, "session opened");
+            let (session, token) = (seat.entry.id, &seat.entry.grant.name);
+            let label = seat.entry.session.as_ref().map(|it| &it.label);
+            tracing::info!(session, %peer, device, token, label, "session opened");
             Ok(Admitted::Session {
                 seat,
                 new_links,
@@ -156,6 +163,14 @@ async fn admit(registry: &Arc<Registry>, peer: &Peer, hello: Hello) -> Result<Ad
     }
 }
 
+/// A peer without its port, which is another for each link.
+fn machine_of(peer: &Peer) -> String {
+    match peer {
+        Peer::Socket(address) => address.ip().to_string(),
+        other => other.to_string(),
+    }
+}
+
 /// Sends a verdict that ends the link.
 async fn answer(mut link: Link, verdict: Verdict) {
     let last_words = async {
@@ -164,4 +179,17 @@ async fn answer(mut link: Link, verdict: Verdict) {
         link.receive(0).await
     };
     platform::within(HANDSHAKE_TIME, last_words).await;
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Incompatible { .. } => f.write_str("it speaks another protocol version"),
+            Self::NoSuchDevice { count } => write!(f, "its device is none of the {count} here"),
+            Self::Unauthorized => f.write_str("its token is missing or wrong"),
+            Self::Full => f.write_str("the server is full"),
+            Self::Failed { cause } => cause.fmt(f),
+            Self::Other { reason } => f.write_str(reason),
+        }
+    }
 }

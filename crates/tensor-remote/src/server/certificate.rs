@@ -5,7 +5,8 @@ use std::path::Path;
 use tensor_comm::websocket::Certificate;
 use tensor_ir::{Error, ErrorKind, Result};
 
-use crate::files::{file_error, load_or_create, read_text};
+use crate::files::{file_error, read_text};
+use crate::secret_file::load_or_create;
 
 /// A server's TLS certificate, with its private key.
 #[derive(Clone, Debug)]

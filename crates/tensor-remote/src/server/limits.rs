@@ -13,20 +13,20 @@ use crate::protocol::{Terms, WINDOWS};
 pub struct Limits {
     /// The bytes that all sessions of one token may hold, on all devices together. By default only
     /// the devices limit them.
-    pub token_memory: u64,
+    pub token_memory_limit: u64,
     /// The bytes that one session may hold. By default only its device limits them.
-    pub session_memory: u64,
+    pub session_memory_limit: u64,
     /// The sessions that may be open at once, with or without a link: 1,024.
-    pub sessions: usize,
+    pub max_sessions: usize,
     /// The tensors that one session may hold: 4,194,304, and at most four times that.
-    pub tensors: u32,
+    pub max_tensors: u32,
     /// The bytes that one session may have queued each way, where an op counts about 150: 32 MiB,
     /// from 4 MiB to 1 GiB. Past that its client waits.
-    pub queued_bytes: u64,
+    pub max_queued: u64,
     /// The bytes of one message on a link: 1 MiB, and at least 256 KiB. Tensors are cut to fit.
-    pub message_bytes: u64,
+    pub max_message: u64,
     /// The links that may be short of a session at once: 512. More wait in the system's own queue.
-    pub handshakes: usize,
+    pub max_handshakes: usize,
     /// How long a session outlives its link, unless its client asks for another time: 60 s.
     pub grace: Duration,
     /// The longest grace period that any session gets: an hour.
@@ -42,13 +42,13 @@ impl Default for Limits {
     fn default() -> Self {
         let Terms { window, frame_limit, keep_alive, .. } = Terms::default();
         Self {
-            token_memory: u64::MAX,
-            session_memory: u64::MAX,
-            sessions: 1024,
-            tensors: 1 << 22,
-            queued_bytes: window,
-            message_bytes: frame_limit.into(),
-            handshakes: 512,
+            token_memory_limit: u64::MAX,
+            session_memory_limit: u64::MAX,
+            max_sessions: 1024,
+            max_tensors: 1 << 22,
+            max_queued: window,
+            max_message: frame_limit.into(),
+            max_handshakes: 512,
             grace: Duration::from_secs(60),
             max_grace: Duration::from_secs(3600),
             keep_alive,
@@ -61,11 +61,11 @@ impl Limits {
     pub(super) fn check(&self) -> Result<()> {
         let rules = [
             (
-                WINDOWS.contains(&self.queued_bytes),
+                WINDOWS.contains(&self.max_queued),
                 "the limit on queued bytes is from 4 MiB to 1 GiB",
             ),
             (
-                Terms::FRAME_LIMITS.contains(&self.message_bytes),
+                Terms::FRAME_LIMITS.contains(&self.max_message),
                 "the limit on a message is from 256 KiB to 1 MiB",
             ),
             (
@@ -73,11 +73,11 @@ impl Limits {
                 "the keep-alive period is from 10 ms to an hour",
             ),
             (
-                (1..=TensorId::LIMIT).contains(&self.tensors),
+                (1..=TensorId::LIMIT).contains(&self.max_tensors),
                 "the limit on tensors is from 1 to 16777216",
             ),
             (
-                (1..=1 << 20).contains(&self.handshakes),
+                (1..=1 << 20).contains(&self.max_handshakes),
                 "the limit on handshakes is from 1 to 1048576",
             ),
         ];
@@ -87,9 +87,9 @@ impl Limits {
     /// The terms for a client that asks for `grace`.
     pub(super) fn terms(&self, grace: Option<Duration>) -> Terms {
         Terms {
-            window: self.queued_bytes,
-            frame_limit: self.message_bytes as u32,
-            max_tensors: self.tensors,
+            window: self.max_queued,
+            frame_limit: self.max_message as u32,
+            max_tensors: self.max_tensors,
             keep_alive: self.keep_alive,
             grace: grace.unwrap_or(self.grace).min(self.max_grace),
         }

@@ -12,7 +12,7 @@ use super::seat::{NewLink, Seat, SessionEntry};
 use super::session::{MAX_FETCHES, Session};
 use crate::connection::{Connection, Stop};
 use crate::exchange::Exchange;
-use crate::protocol::{Terms, Verdict, WINDOWS, lost};
+use crate::protocol::{Terms, Verdict, WINDOWS, goodbye, lost};
 
 /// Serves a new session, whose client takes `window`.
 pub async fn serve_session(
@@ -59,6 +59,9 @@ pub async fn serve_session(
     }
     let cause = connection.ended().await;
     tracing::info!(session = seat.entry.id, %cause, "session ended");
+    if cause != goodbye() {
+        seat.entry.errors.add(&cause);
+    }
     if let Some(mut source) = source {
         connection.linger(&mut *source).await;
     }

@@ -14,10 +14,11 @@ use tensor_ir::{Capability, Error, ErrorKind};
 use tensor_router::platform;
 use tokio::sync::mpsc;
 
+use super::errors::ErrorLog;
 use super::exports::Exports;
 use super::peers::Peers;
 use super::seat::{Entry, NewLink, Seat, SessionEntry};
-use super::{Authorizer, Grant, Limits, PeerPolicy};
+use super::{AccessRequest, Authorizer, Grant, Limits, PeerPolicy};
 use crate::exchange::Exchange;
 use crate::protocol::{Message, Refusal, lost};
 use crate::{DeviceStatus, ServerStatus, SessionOptions, SessionStatus, WeightStore};
@@ -41,6 +42,7 @@ pub struct Registry {
     pub settings: Settings,
     pub exports: Exports,
     pub peers: Peers,
+    pub errors: ErrorLog,
     started: Instant,
     state: Mutex<State>,
     /// A session has ended, or a drain has begun.
@@ -85,11 +87,21 @@ impl Registry {
             devices,
             exports: Exports::new(settings.capability_lifetime),
             peers,
+            errors: ErrorLog::default(),
             settings,
             started: Instant::now(),
             state: Mutex::default(),
             changed: Event::new(),
         })
+    }
+
+    /// What the authorizer grants, if the server has one.
+    pub fn authorize(&self, request: &AccessRequest) -> Option<Grant> {
+        self.settings.authorizer.as_ref().map_or(Some(Grant::new("")), |it| it.authorize(request))
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.state.lock().draining_since.is_some()
     }
 
     /// Seats a session on `device`. The second result gives the links on which it goes on.
@@ -104,21 +116,21 @@ impl Registry {
             .devices
             .get(device)
             .ok_or(Refusal::NoSuchDevice { count: self.devices.len() as u64 })?;
-        let Limits { token_memory, session_memory, .. } = self.settings.limits;
+        let Limits { token_memory_limit, session_memory_limit, .. } = self.settings.limits;
         let key = Capability(crate::random().map_err(|cause| Refusal::Failed { cause })?);
         let (mut state, (new_links, links)) = (self.state.lock(), mpsc::channel(2));
         state.user_budgets.retain(|_, budget| !budget.is_alone());
         let user = state
             .user_budgets
             .entry(grant.user.clone())
-            .or_insert_with(|| MemoryBudget::of("token", token_memory, &[]));
+            .or_insert_with(|| MemoryBudget::of("token", token_memory_limit, &[]));
         let session = SessionEntry {
             device,
             label: tensor_ir::printable(&String::from_iter(
                 label.chars().take(SessionOptions::LABEL_LEN),
             )),
             key,
-            budget: MemoryBudget::of("session", session_memory, &[user, backend.budget()]),
+            budget: MemoryBudget::of("session", session_memory_limit, &[user, backend.budget()]),
             new_links,
             connected: true.into(),
             ops: 0.into(),
@@ -147,13 +159,14 @@ impl Registry {
         // During a drain, the sessions that are left may still move their tensors away.
         if state.closing || (state.draining_since.is_some() && session.is_some()) {
             return Err(Refusal::Other { reason: "the server is shutting down".into() });
-        } else if alike.count() >= self.settings.limits.sessions {
+        } else if alike.count() >= self.settings.limits.max_sessions {
             return Err(Refusal::Full);
         }
         state.admitted += 1;
         let (id, peer, opened) = (state.admitted, Mutex::new(peer), Instant::now());
         let entry = Arc::new(Entry {
             id,
+            errors: self.errors.of_session(id, &grant),
             grant,
             peer,
             session,
@@ -287,7 +300,11 @@ impl Registry {
         }
         status.sessions = state.sessions().count() as u64;
         status.server_links = state.entries.len() as u64 - status.sessions;
+        status.draining = state.draining_since.is_some();
         drop(state);
+        // A server that lets anyone in has one user, and no admin.
+        (status.errors, status.recent_errors) =
+            self.errors.read(viewer.filter(|_| self.settings.authorizer.is_some()));
         let devices = self.devices.iter().map(|(_, device)| DeviceStatus {
             name: device.info().name().to_owned(),
             memory_used_bytes: device.budget().used(),

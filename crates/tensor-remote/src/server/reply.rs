@@ -6,19 +6,26 @@ use bytes::Bytes;
 use tensor_ir::{Answer, Reply, Request, Result};
 use tensor_router::platform;
 
+use super::errors::ErrorLog;
 use crate::exchange::Exchange;
 use crate::protocol::Message;
 
 /// Answers a query from the session's own thread.
 pub struct WireReply {
     exchange: Arc<Exchange>,
+    errors: ErrorLog,
     request: u64,
     admitted: bool,
 }
 
 impl WireReply {
-    pub fn new(exchange: &Arc<Exchange>, request: u64) -> Box<Self> {
-        Box::new(Self { exchange: exchange.clone(), request, admitted: false })
+    pub fn new(exchange: &Arc<Exchange>, errors: &ErrorLog, request: u64) -> Box<Self> {
+        Box::new(Self {
+            exchange: exchange.clone(),
+            errors: errors.clone(),
+            request,
+            admitted: false,
+        })
     }
 
     /// Holds the session up while earlier replies have not left, so a client that never reads
@@ -44,6 +51,9 @@ impl Reply for WireReply {
     }
 
     fn finish(mut self: Box<Self>, answer: Result<Answer>) {
+        if let Err(cause) = &answer {
+            self.errors.add(cause);
+        }
         self.wait_for_turn();
         self.exchange
             .connection

@@ -1,13 +1,12 @@
 //! A server that is taking clients, and how they reach it.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures_channel::oneshot;
 use tensor_router::platform;
 
-use super::TlsCertificate;
 use super::registry::Registry;
 use crate::ServerStatus;
 
@@ -16,6 +15,7 @@ use crate::ServerStatus;
 pub struct RunningServer {
     registry: Arc<Registry>,
     local_addr: Option<SocketAddr>,
+    http_addr: Option<SocketAddr>,
     device_strings: Vec<String>,
     stop: Option<oneshot::Sender<()>>,
     stopped: oneshot::Receiver<()>,
@@ -24,17 +24,22 @@ pub struct RunningServer {
 impl RunningServer {
     pub(super) fn new(
         registry: Arc<Registry>,
-        local_addr: Option<SocketAddr>,
+        [local_addr, http_addr]: [Option<SocketAddr>; 2],
         device_strings: Vec<String>,
         stop: oneshot::Sender<()>,
         stopped: oneshot::Receiver<()>,
     ) -> Self {
-        Self { registry, local_addr, device_strings, stop: Some(stop), stopped }
+        Self { registry, local_addr, http_addr, device_strings, stop: Some(stop), stopped }
     }
 
     /// The address on which it takes WebSocket links, if it does.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         self.local_addr
+    }
+
+    /// The address of its page and its metrics, if it serves them.
+    pub fn http_addr(&self) -> Option<SocketAddr> {
+        self.http_addr
     }
 
     /// For each transport, the string that a client parses into the server's first device.
@@ -77,29 +82,4 @@ impl fmt::Debug for RunningServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("RunningServer").field(&self.device_strings).finish()
     }
-}
-
-/// The device string for a listener. One on every interface is named by a real address of this machine.
-pub fn websocket_string(mut address: SocketAddr, certificate: Option<&TlsCertificate>) -> String {
-    if address.ip().is_unspecified() {
-        address.set_ip(outward_address(address.is_ipv6()).unwrap_or(Ipv4Addr::LOCALHOST.into()));
-    }
-    match certificate {
-        Some(certificate) => format!("wss://{address}?pin={}", certificate.pin()),
-        None => format!("ws://{address}"),
-    }
-}
-
-/// The address that another machine most likely reaches this one by.
-fn outward_address(ipv6: bool) -> Option<IpAddr> {
-    let for_guests = |name: &str| {
-        ["docker", "br-", "virbr", "cni", "podman"].iter().any(|start| name.starts_with(start))
-    };
-    let usable = |it: &if_addrs::Interface| {
-        !it.is_loopback() && !it.is_link_local() && (ipv6 || it.ip().is_ipv4())
-    };
-    let interfaces = if_addrs::get_if_addrs().ok()?.into_iter().filter(usable);
-    interfaces
-        .min_by_key(|it| (!it.is_oper_up(), for_guests(&it.name), it.ip().is_ipv6() != ipv6))
-        .map(|it| it.ip())
 }

@@ -11,6 +11,7 @@ use tensor_ir::{Capability, Error};
 use tokio::sync::mpsc;
 
 use super::Grant;
+use super::errors::ErrorLog;
 use super::registry::Registry;
 use crate::SessionStatus;
 use crate::exchange::Exchange;
@@ -19,6 +20,7 @@ use crate::exchange::Exchange;
 pub struct Entry {
     pub id: u64,
     pub grant: Grant,
+    pub errors: ErrorLog,
     pub peer: Mutex<Peer>,
     /// None for a link from another server.
     pub session: Option<SessionEntry>,
@@ -78,8 +80,8 @@ impl Entry {
         let channel = session.channel.get();
         let idle = channel.and_then(MpscComputeChannel::idle_time);
         SessionStatus {
-            device: session.device,
-            token: self.grant.name.clone(),
+            device_index: session.device,
+            token_name: self.grant.name.clone(),
             label: session.label.clone(),
             connected: session.connected.load(Ordering::Relaxed),
             memory_used_bytes: session.budget.used(),

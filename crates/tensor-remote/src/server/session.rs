@@ -36,7 +36,12 @@ impl<'a> Session<'a> {
         channel: &'a MpscComputeChannel,
     ) -> Self {
         let loads = |store| {
-            Arc::new(Mutex::new(Loads::new(store, seat.entry.grant.clone(), exchange.clone())))
+            Arc::new(Mutex::new(Loads::new(
+                store,
+                seat.entry.grant.clone(),
+                exchange.clone(),
+                seat.entry.errors.clone(),
+            )))
         };
         let loads = seat.registry.settings.store.clone().map(loads);
         Self {
@@ -58,7 +63,7 @@ impl<'a> Session<'a> {
     /// What the session's thread has to do for a message, if anything.
     fn request_for(&mut self, message: Message, data: Bytes) -> Result<Option<Request>> {
         let (Seat { registry, entry }, exchange) = (self.seat, self.exchange);
-        let reply = |request| WireReply::new(exchange, request);
+        let reply = |request| WireReply::new(exchange, &entry.errors, request);
         Ok(Some(match message {
             Message::Execute { batch } => {
                 self.entry.ops.fetch_add(batch.len() as u64, Ordering::Relaxed);

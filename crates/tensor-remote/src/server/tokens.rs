@@ -64,6 +64,7 @@ impl TokenAuthorizer {
     }
 
     /// Whether `token` is one of these.
+    #[doc(hidden)]
     pub fn knows(&self, token: &Credential) -> bool {
         let hash = blake3::hash(token.expose());
         self.tokens.read().iter().filter(|known| known.hash == hash).count() > 0

@@ -9,6 +9,7 @@ use tensor_ir::{Answer, Capability, DType, Error, Reply, Result, convert};
 use tensor_router::platform;
 
 use super::Grant;
+use super::errors::ErrorLog;
 use super::reply::WireReply;
 use crate::WeightStore;
 use crate::catalogue::damaged;
@@ -20,6 +21,7 @@ pub struct Loads {
     store: WeightStore,
     grant: Grant,
     client: Arc<Exchange>,
+    errors: ErrorLog,
     /// When the latest offers began. Blocks used since then are of the checkpoint that is being
     /// loaded, and do not make way for the rest of it.
     offered_at: SystemTime,
@@ -40,9 +42,18 @@ struct Current {
 }
 
 impl Loads {
-    pub fn new(store: WeightStore, grant: Grant, client: Arc<Exchange>) -> Self {
+    pub fn new(store: WeightStore, grant: Grant, client: Arc<Exchange>, errors: ErrorLog) -> Self {
         let (offered_at, current) = (SystemTime::now(), Current::default());
-        Self { store, grant, client, offered_at, is_offering: false, has_warned: false, current }
+        Self {
+            store,
+            grant,
+            client,
+            errors,
+            offered_at,
+            is_offering: false,
+            has_warned: false,
+            current,
+        }
     }
 
     pub fn handle(&mut self, message: Message, data: Bytes, loader: &mut dyn Loader) {
@@ -136,7 +147,7 @@ impl Loads {
     }
 
     fn answer(&self, request: u64, bytes: Result<Vec<u8>>) {
-        let mut reply = WireReply::new(&self.client, request);
+        let mut reply = WireReply::new(&self.client, &self.errors, request);
         let answer = bytes.map(|bytes| reply.data(bytes.into()));
         reply.finish(answer.map(|()| Answer::Done));
     }

@@ -27,7 +27,7 @@ pub struct Publication {
     /// What clients load it by.
     pub name: String,
     /// The names of the tokens that may load it; none for every client.
-    pub tokens: Option<Vec<String>>,
+    pub token_names: Option<Vec<String>>,
     /// Its tensors, by name.
     pub tensors: BTreeMap<String, WeightData>,
     /// The small files that go with them, such as `config.json`, by name.
@@ -39,7 +39,7 @@ impl Publication {
     pub fn new(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
-            tokens: Some(Vec::new()),
+            token_names: Some(Vec::new()),
             tensors: BTreeMap::new(),
             files: BTreeMap::new(),
         }
@@ -81,7 +81,7 @@ impl WeightStore {
     /// Publishes a checkpoint, in place of any of that name, and tells `progress` of the bytes.
     /// A running server has it from then on. It is never evicted.
     pub fn publish(&self, publication: &Publication, progress: impl Fn(u64)) -> Result<()> {
-        let Publication { name, tokens, tensors, files } = publication;
+        let Publication { name, token_names, tensors, files } = publication;
         if !(1..=NAME_LEN).contains(&name.len())
             || name.starts_with("cache/")
             || name.contains(char::is_control)
@@ -110,7 +110,7 @@ impl WeightStore {
                 + data.blocks().map(|(_, len)| on_disk(len.into()) + 68).sum::<u64>()
         };
         let bytes = 8192 + on_disk(tensors.iter().chain(&files).map(size).sum());
-        let entry = Entry { name: name.clone(), tokens: tokens.clone(), bytes };
+        let entry = Entry { name: name.clone(), tokens: token_names.clone(), bytes };
 
         let (_turn, draft) =
             (self.publishers_turn().map_err(|e| self.error(e))?, self.root.join(DRAFT));
@@ -200,7 +200,7 @@ impl WeightStore {
             .map(|Entry { name, tokens, bytes }| StoreEntry {
                 name,
                 is_published: true,
-                tokens,
+                token_names: tokens,
                 bytes,
             })
             .collect()

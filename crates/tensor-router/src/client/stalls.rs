@@ -42,7 +42,7 @@ impl RunnerClient {
         let (all, mut trip) = (since.elapsed(), Duration::MAX);
         for _ in 0..3 {
             let start = Instant::now();
-            let answered = self.counters().timeout(2 * waited / count).wait_quietly();
+            let answered = self.counters().timeout(2 * waited / count).wait_quietly("");
             trip = trip.min(start.elapsed());
             if answered.is_err() || trip < LONG_TRIP || trip * count < all / 2 {
                 return;

@@ -1,6 +1,5 @@
 //! The file in which a server keeps what its admins have added and revoked.
 
-use std::io::Write;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -78,11 +77,8 @@ impl Saved {
         let mut saved = Self::read(path)?;
         change(&mut saved);
         let replace = || {
-            let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-            draft
-                .write_all(&serde_json::to_vec(&saved)?)
-                .and_then(|()| draft.as_file().sync_all())?;
-            draft.persist(path).map(drop).map_err(|e| e.error)
+            let draft = crate::secret_file::draft(path, &serde_json::to_vec(&saved)?)?;
+            draft.persist(path).map_err(|e| e.error)
         };
         replace().map_err(|e| file_error(path, e))
     }

@@ -1,0 +1,65 @@
+//! The endpoints from which the library dials.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::{Arc, LazyLock, Weak};
+
+use iroh::{Endpoint, EndpointAddr};
+use parking_lot::Mutex;
+
+use super::{IrohRelays, Sockets, bind};
+use crate::LinkError;
+use crate::link::unreachable;
+
+/// An endpoint of the library's own. The links to one server share it, and the last closes it.
+pub struct Own {
+    pub endpoint: Endpoint,
+    #[cfg(not(target_family = "wasm"))]
+    runtime: tokio::runtime::Handle,
+}
+
+impl Own {
+    pub async fn for_server(
+        server: &EndpointAddr,
+        relays: IrohRelays,
+    ) -> Result<Arc<Self>, LinkError> {
+        type Shared = HashMap<(EndpointAddr, IrohRelays), Weak<Own>>;
+        static SHARED: LazyLock<Mutex<Shared>> = LazyLock::new(Mutex::default);
+
+        let key = (server.clone(), relays);
+        if let Some(own) = SHARED.lock().get(&key).and_then(Weak::upgrade) {
+            return Ok(own);
+        }
+        // For a server on this machine, no other interface is touched.
+        let sockets = match key.1.are_loopback()
+            && server.ip_addrs().all(|address| address.ip().is_loopback())
+        {
+            true if server.ip_addrs().any(SocketAddr::is_ipv6) => {
+                Sockets::At(vec![(IpAddr::from(Ipv6Addr::LOCALHOST), 0).into()])
+            }
+            true => Sockets::At(vec![(Ipv4Addr::LOCALHOST, 0).into()]),
+            false => Sockets::Any,
+        };
+        let endpoint = bind(None, &sockets, &key.1).await.map_err(unreachable)?;
+        let own = Arc::new(Self {
+            endpoint,
+            #[cfg(not(target_family = "wasm"))]
+            runtime: tokio::runtime::Handle::current(),
+        });
+        let mut shared = SHARED.lock();
+        shared.retain(|_, own| own.strong_count() > 0);
+        shared.insert(key, Arc::downgrade(&own));
+        Ok(own)
+    }
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        let endpoint = self.endpoint.clone();
+        let close = async move { endpoint.close().await };
+        #[cfg(not(target_family = "wasm"))]
+        self.runtime.spawn(close);
+        #[cfg(target_family = "wasm")]
+        wasm_bindgen_futures::spawn_local(close);
+    }
+}

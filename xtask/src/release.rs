@@ -1,0 +1,77 @@
+//! Tries the packages and the git repository as a new user would, outside the checkout.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use crate::{Result, cargo, root, run, target_folder};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const ANSWER: &str = "[[ 8. 12.]\n [18. 26.]]";
+
+pub fn check() -> Result {
+    let work = std::env::temp_dir().join(format!("teletensor-release-{}", std::process::id()));
+    std::fs::create_dir(&work)?;
+    let checked = check_in(&work);
+    std::fs::remove_dir_all(&work)?;
+    checked
+}
+
+fn check_in(work: &Path) -> Result {
+    // Installing the command builds every package, so they are not built here as well.
+    run(&mut cargo(&["package", "--workspace", "--no-verify"]))?;
+    let mut patches = String::from("[patch.crates-io]\n");
+    for entry in root().join("crates").read_dir()? {
+        let name = entry?.file_name().to_string_lossy().into_owned();
+        let package = target_folder()?.join(format!("package/{name}-{VERSION}.crate"));
+        run(Command::new("tar").arg("-xzf").arg(package).current_dir(work))?;
+        patches += &format!("{name}.path = \"{name}-{VERSION}\"\n");
+    }
+    // This stands in for the registry, for all that lies under `work`.
+    std::fs::create_dir(work.join(".cargo"))?;
+    std::fs::write(work.join(".cargo/config.toml"), patches)?;
+    let command = format!("teletensor-cli-{VERSION}");
+    run(cargo_in(work, &["install", "--root", ".", "--path", &command])?.arg("--quiet"))?;
+
+    let mut server = Command::new(work.join("bin/teletensor"));
+    server.args(["serve", "--listen", "127.0.0.1:0"]).env("TELETENSOR_HOME", work.join("home"));
+    let mut server = server.stdout(Stdio::piped()).spawn()?;
+    let line =
+        BufReader::new(server.stdout.as_mut().ok_or("the server has no output")?).lines().next();
+    let both = || -> Result {
+        let line = line.ok_or("the server did not start")??;
+        let device = line.trim_start_matches("TELETENSOR_DEVICE=");
+        try_project(&work.join("packaged"), &format!("version = \"{VERSION}\""), device)?;
+        let url = format!("file://{}", root().display()).replace('\\', "/");
+        try_project(&work.join("cloned"), &format!("git = \"{url}\""), device)
+    };
+    let checked = both();
+    server.kill().and_then(|()| server.wait())?;
+    checked
+}
+
+/// Cargo in `folder`. It builds in the checkout's target folder, to spare the dependencies' builds.
+fn cargo_in(folder: &Path, arguments: &[&str]) -> Result<Command> {
+    let mut command = cargo(arguments);
+    command.current_dir(folder).env("CARGO_TARGET_DIR", target_folder()?.join("release-check"));
+    Ok(command)
+}
+
+/// Runs the README's first program on `device`, in a project that takes the library from `source`.
+fn try_project(folder: &Path, source: &str, device: &str) -> Result {
+    let readme = std::fs::read_to_string(root().join("README.md"))?;
+    let program = readme.split("```rust").nth(1).and_then(|rest| rest.split("```").next());
+    std::fs::create_dir_all(folder.join("src"))?;
+    std::fs::write(folder.join("src/main.rs"), program.ok_or("the README has no program")?)?;
+    let dependency = format!("teletensor = {{ {source}, features = [\"remote-websocket\"] }}");
+    let manifest =
+        format!("[package]\nname = \"first\"\nedition = \"2024\"\n[dependencies]\n{dependency}\n");
+    std::fs::write(folder.join("Cargo.toml"), manifest)?;
+    let output =
+        cargo_in(folder, &["run", "--quiet"])?.env("TELETENSOR_DEVICE", device).output()?;
+    if String::from_utf8_lossy(&output.stdout).trim() != ANSWER {
+        return Err(format!("with {source}, the README's program said: {output:?}").into());
+    }
+    println!("the README's program runs on {device}, with {source}");
+    Ok(())
+}
