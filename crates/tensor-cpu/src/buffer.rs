@@ -4,14 +4,17 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
-use memmap2::MmapMut;
 use parking_lot::Mutex;
 use tensor_compute::{MemoryBudget, Reservation};
 use tensor_ir::{Error, ErrorKind, Result};
 
+use crate::mapping::{Mapper, Mapping};
+
 /// From this size a buffer is a mapping of its own, which goes back to the system when freed.
 const MAPPED: usize = 64 << 10;
-const HUGE_PAGE: usize = 2 << 20;
+/// From this size a buffer starts a cache line, so that no vector of it lies across two.
+const ALIGNED: usize = 1 << 10;
+const LINE: usize = 64;
 /// What any session may keep of freed mappings. A fresh page costs a fault, far more than filling it.
 const POOL_BYTES: usize = 72 << 20;
 const POOL_MAPPINGS: usize = 512;
@@ -23,8 +26,9 @@ pub struct Allocator {
 }
 
 struct Pool {
+    mapper: Mapper,
     /// Oldest first.
-    freed: VecDeque<(MmapMut, Reservation)>,
+    freed: VecDeque<(Mapping, Reservation)>,
     freed_bytes: usize,
     /// What the pools of all sessions may hold together.
     spare: MemoryBudget,
@@ -41,13 +45,21 @@ pub struct Buffer {
 }
 
 enum Memory {
-    Heap(Vec<u64>),
-    Mapped(MmapMut, Weak<Mutex<Pool>>),
+    /// With the words before the first byte.
+    Heap(Vec<u64>, usize),
+    Mapped(Mapping, Weak<Mutex<Pool>>),
 }
 
 impl Allocator {
     pub fn new(budget: MemoryBudget, spare: MemoryBudget) -> Self {
-        let pool = Pool { freed: VecDeque::new(), freed_bytes: 0, spare, live: 0, peak: 0 };
+        let pool = Pool {
+            mapper: Mapper::default(),
+            freed: VecDeque::new(),
+            freed_bytes: 0,
+            spare,
+            live: 0,
+            peak: 0,
+        };
         Self { budget, pool: Arc::new(Mutex::new(pool)) }
     }
 
@@ -62,11 +74,10 @@ impl Allocator {
         };
         let len = isize::try_from(bytes).map_err(|e| refused(&e))? as usize;
         if len < MAPPED {
-            return Ok(Buffer {
-                memory: Memory::Heap(vec![0; len.div_ceil(8)]),
-                len,
-                _counted: counted,
-            });
+            let slack = if len < ALIGNED { 0 } else { LINE / 8 - 1 };
+            let words = vec![0u64; len.div_ceil(8) + slack];
+            let skip = words.as_ptr().align_offset(LINE).min(slack);
+            return Ok(Buffer { memory: Memory::Heap(words, skip), len, _counted: counted });
         }
         let (mut map, reused) = self.pool.lock().take(len).map_err(|e| refused(&e))?;
         if reused && zeroed {
@@ -83,12 +94,12 @@ impl Allocator {
 impl Pool {
     /// The latest freed mapping that holds `len` bytes and wastes at most an eighth, or else a
     /// fresh one; and whether it was used before.
-    fn take(&mut self, len: usize) -> std::io::Result<(MmapMut, bool)> {
+    fn take(&mut self, len: usize) -> std::io::Result<(Mapping, bool)> {
         let fitting =
             self.freed.iter().rposition(|(map, _)| (len..=len + len / 8).contains(&map.len()));
         let map = match fitting.and_then(|at| self.remove(at)) {
             Some(map) => map,
-            None => map_fresh(len)?,
+            None => self.mapper.map(len, self.live)?,
         };
         self.live += map.len();
         self.peak = self.peak.max(self.live);
@@ -96,7 +107,7 @@ impl Pool {
         Ok((map, fitting.is_some()))
     }
 
-    fn give_back(&mut self, map: MmapMut) {
+    fn give_back(&mut self, map: Mapping) {
         let len = map.len() as u64;
         self.live -= map.len();
         while len <= self.spare.limit()
@@ -119,28 +130,18 @@ impl Pool {
         }
     }
 
-    fn remove(&mut self, at: usize) -> Option<MmapMut> {
+    fn remove(&mut self, at: usize) -> Option<Mapping> {
         let (map, _) = self.freed.remove(at)?;
         self.freed_bytes -= map.len();
         Some(map)
     }
 }
 
-fn map_fresh(len: usize) -> std::io::Result<MmapMut> {
-    let map = MmapMut::map_anon(len)?;
-    if len >= HUGE_PAGE {
-        // Fewer faults and TLB misses, where the system allows it.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
-    }
-    Ok(map)
-}
-
 impl Buffer {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         match &self.memory {
-            Memory::Heap(words) => &bytemuck::cast_slice(words)[..self.len],
+            Memory::Heap(words, skip) => &bytemuck::cast_slice(&words[*skip..])[..self.len],
             Memory::Mapped(map, _) => &map[..self.len],
         }
     }
@@ -148,7 +149,9 @@ impl Buffer {
     #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         match &mut self.memory {
-            Memory::Heap(words) => &mut bytemuck::cast_slice_mut(words)[..self.len],
+            Memory::Heap(words, skip) => {
+                &mut bytemuck::cast_slice_mut(&mut words[*skip..])[..self.len]
+            }
             Memory::Mapped(map, _) => &mut map[..self.len],
         }
     }
@@ -162,7 +165,7 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         if let Memory::Mapped(map, pool) =
-            std::mem::replace(&mut self.memory, Memory::Heap(Vec::new()))
+            std::mem::replace(&mut self.memory, Memory::Heap(Vec::new(), 0))
             && let Some(pool) = pool.upgrade()
         {
             pool.lock().give_back(map);

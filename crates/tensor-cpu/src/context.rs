@@ -40,6 +40,11 @@ impl Context {
         Ok(CpuTensor::new(self.allocator.allocate(meta.bytes(), true)?, &meta.shape, meta.dtype))
     }
 
+    /// How many threads [`Self::tasks`] would put on so much `work`.
+    pub fn threads_for(&self, work: usize) -> usize {
+        if work < 2 * TASK_WORK { 1 } else { self.threads.threads() }
+    }
+
     /// Runs `count` tasks, on all threads if their `work` in all repays that. One error is kept.
     pub fn tasks(
         &self,
@@ -47,7 +52,7 @@ impl Context {
         work: usize,
         task: &(dyn Fn(usize) -> Result<()> + Sync),
     ) -> Result<()> {
-        if work < 2 * TASK_WORK {
+        if self.threads_for(work) == 1 {
             return (0..count).try_for_each(task);
         }
         let failure = OnceLock::new();

@@ -7,6 +7,7 @@ mod buffer;
 mod context;
 mod kernels;
 mod lane;
+mod mapping;
 mod maths;
 mod options;
 mod server;

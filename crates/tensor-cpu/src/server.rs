@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use tensor_compute::{ComputeServer, SharedData};
-use tensor_ir::{CheckedOp, Counters, DType, Error, ErrorKind, Layout, Meta, Op, Result};
+use tensor_ir::{CheckedOp, Counters, DType, Error, ErrorKind, Meta, Op, Result};
 
 use crate::buffer::Buffer;
 use crate::context::Context;
@@ -16,7 +16,7 @@ use crate::kernels::{
     sort,
 };
 use crate::lane::{with_lane, with_real};
-use crate::tensor::CpuTensor;
+use crate::tensor::{CpuTensor, View};
 
 const _: () = assert!(cfg!(target_endian = "little"), "buffers hold the wire's bytes as they are");
 
@@ -48,9 +48,9 @@ impl ComputeServer for Context {
     }
 
     fn read(&mut self, tensor: &CpuTensor) -> Result<Bytes> {
-        let CpuTensor { buffer, layout, dtype } = copy::contiguous(self, tensor)?;
+        let View { buffer, layout, dtype } = &*copy::contiguous(self, tensor)?;
         let start = layout.offset * dtype.size();
-        Ok(Bytes::from_owner(Pinned(buffer, start..start + layout.numel() * dtype.size())))
+        Ok(Bytes::from_owner(Pinned(buffer.clone(), start..start + layout.numel() * dtype.size())))
     }
 
     fn execute(
@@ -83,8 +83,7 @@ impl ComputeServer for Context {
     }
 
     fn adopt(&mut self, shared: Arc<SharedData>, meta: &Meta) -> Option<CpuTensor> {
-        let (buffer, layout) = (shared.downcast().ok()?, Layout::packed(&meta.shape));
-        Some(CpuTensor { buffer, layout, dtype: meta.dtype })
+        Some(CpuTensor::new(shared.downcast::<Buffer>().ok()?, &meta.shape, meta.dtype))
     }
 
     fn counters(&self, counters: &mut Counters) {

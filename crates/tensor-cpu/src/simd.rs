@@ -243,3 +243,16 @@ impl<const N: usize, const TILE: usize> Simd for Portable<N, TILE> {
         self.0.iter().sum()
     }
 }
+
+/// Asks for what a stream from memory that is now at `at` will soon read.
+#[inline(always)]
+pub fn prefetch_stream<T>(at: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    unsafe {
+        use std::arch::x86_64::*;
+        _mm_prefetch::<_MM_HINT_T2>(at.cast::<i8>().wrapping_add(1024));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = at;
+}

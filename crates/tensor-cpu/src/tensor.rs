@@ -1,5 +1,6 @@
 //! A view of a counted buffer, and reading it in logical order.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -8,18 +9,30 @@ use tensor_ir::{DType, Layout};
 use crate::buffer::Buffer;
 use crate::lane::{self, Lane};
 
+/// A pointer, since each op moves its tensors several times and a layout is large.
 #[derive(Clone)]
-pub struct CpuTensor {
+pub struct CpuTensor(Arc<View>);
+
+pub struct View {
     pub buffer: Arc<Buffer>,
     pub layout: Layout,
     pub dtype: DType,
 }
 
+impl Deref for CpuTensor {
+    type Target = View;
+
+    #[inline]
+    fn deref(&self) -> &View {
+        &self.0
+    }
+}
+
 impl CpuTensor {
     /// A row-major tensor that fills `buffer`.
     #[inline]
-    pub fn new(buffer: Buffer, dims: &[usize], dtype: DType) -> Self {
-        Self { buffer: Arc::new(buffer), layout: Layout::packed(dims), dtype }
+    pub fn new(buffer: impl Into<Arc<Buffer>>, dims: &[usize], dtype: DType) -> Self {
+        Self(Arc::new(View { buffer: buffer.into(), layout: Layout::packed(dims), dtype }))
     }
 
     #[inline]
@@ -28,8 +41,9 @@ impl CpuTensor {
     }
 
     /// Another view of the same buffer.
+    #[inline]
     pub fn view(&self, layout: Layout) -> Self {
-        Self { buffer: self.buffer.clone(), layout, dtype: self.dtype }
+        Self(Arc::new(View { buffer: self.buffer.clone(), layout, dtype: self.dtype }))
     }
 
     /// The whole buffer.
@@ -48,7 +62,16 @@ impl CpuTensor {
     /// The bytes, if they are packed and nothing else can see them change.
     #[inline]
     pub fn exclusive(&mut self) -> Option<&mut [u8]> {
-        self.is_packed().then(|| Arc::get_mut(&mut self.buffer).map(Buffer::bytes_mut)).flatten()
+        if !self.is_packed() {
+            return None;
+        }
+        Arc::get_mut(&mut Arc::get_mut(&mut self.0)?.buffer).map(Buffer::bytes_mut)
+    }
+
+    /// Whether [`exclusive`](Self::exclusive) is likely to give the bytes. This locks nothing.
+    #[inline]
+    pub fn seems_exclusive(&self) -> bool {
+        Arc::strong_count(&self.0) == 1 && Arc::strong_count(&self.buffer) == 1 && self.is_packed()
     }
 
     /// Reads this tensor as it is.

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use tensor_ir::{DType, Error, Meta, Result};
 
-use super::matmul::{Factor, Matrix, MatrixMut, Tiles, as_left, as_right};
+use super::matmul::{Factor, Matrix, MatrixMut, Tiles, as_right, as_rows};
 use super::rowwise::softmax_row;
 use crate::context::Context;
 use crate::lane::Lane;
@@ -42,7 +42,7 @@ fn attend<W: Factor<Lane: Real>>(
     scale: f64,
     out: &Meta,
 ) -> Result<CpuTensor> {
-    let (q, k, v) = (as_left::<W::Lane>(cx, q)?, as_right(cx, k)?, as_right(cx, v)?);
+    let (q, k, v) = (as_rows::<W::Lane>(cx, q)?, as_right(cx, k)?, as_right(cx, v)?);
     let (batch, heads, queries, size) = (q.dims()[0], q.dims()[1], q.dims()[2], q.dims()[3]);
     let (key_heads, keys, value_size) = (k.dims()[1], k.dims()[2], v.dims()[3]);
     if let Some(position) = causal_from.filter(|position| *position > keys.saturating_sub(queries))

@@ -15,8 +15,8 @@ pub enum Operand<'a> {
 
 /// Whether the output can take over `x`'s buffer.
 #[inline]
-fn reusable(x: &mut CpuTensor, out: &Meta) -> bool {
-    x.dtype == out.dtype && x.layout.numel() == out.shape.numel() && x.exclusive().is_some()
+fn reusable(x: &CpuTensor, out: &Meta) -> bool {
+    x.dtype == out.dtype && x.layout.numel() == out.shape.numel() && x.seems_exclusive()
 }
 
 /// Applies `update` to each block of `x`, broadcast to `out`: in place if nothing else holds `x`.
@@ -33,7 +33,11 @@ fn transform<C: Lane>(
         && let Some(bytes) = x.exclusive()
     {
         cx.blocks(bytes, out.dtype, true, work, update)?;
-        return Ok(x.view(Layout::packed(&out.shape)));
+        return Ok(if x.dims() == &*out.shape {
+            x.clone()
+        } else {
+            x.view(Layout::packed(&out.shape))
+        });
     }
     let x = x.broadcast(&out.shape);
     cx.generate(out, work, &|start, block, spare| {
@@ -56,10 +60,18 @@ pub fn binary(
 ) -> Result<CpuTensor> {
     let commutes = matches!(op, BinaryOp::Add | BinaryOp::Mul);
     let (a, b) = if commutes && reusable(b, out) { (b, a) } else { (a, b) };
-    let b = b.broadcast(&out.shape);
-    with_lane!(a.dtype, C => transform::<C>(cx, a, out, 1, &|start, block, spare| {
-        C::binary(cx.isa, op, block, b.slice(start, block.len(), spare))
-    }))
+    with_lane!(a.dtype, C => {
+        if b.dtype == C::DTYPE && b.layout.numel() == out.shape.numel() && b.layout.is_contiguous() {
+            let b = &b.storage::<C>()[b.layout.offset..];
+            return transform::<C>(cx, a, out, 1, &|start, block, _| {
+                C::binary(cx.isa, op, block, &b[start..start + block.len()])
+            });
+        }
+        let b = b.broadcast(&out.shape);
+        transform::<C>(cx, a, out, 1, &|start, block, spare| {
+            C::binary(cx.isa, op, block, b.slice(start, block.len(), spare))
+        })
+    })
 }
 
 pub fn binary_scalar(
@@ -71,7 +83,7 @@ pub fn binary_scalar(
     out: &Meta,
 ) -> Result<CpuTensor> {
     with_lane!(x.dtype, C => transform::<C>(cx, x, out, 1, &|_, block, other| {
-        other.clear();
+        other.truncate(if reversed { 0 } else { block.len() });
         other.resize(block.len(), C::from_scalar(scalar));
         if reversed {
             block.swap_with_slice(other);
@@ -128,9 +140,14 @@ pub fn select<C: Lane>(
         let (others, keeps) = spare.split_at_mut(len);
         b.read(start, others);
         condition.read(start, keeps);
-        for ((value, other), keep) in block.iter_mut().zip(others).zip(keeps) {
-            *value = if *keep == C::ZERO { *other } else { *value };
-        }
+        cx.isa.vectorize(
+            #[inline(always)]
+            || {
+                for ((value, &mut other), &mut keep) in block.iter_mut().zip(others).zip(keeps) {
+                    *value = std::hint::select_unpredictable(keep == C::ZERO, other, *value);
+                }
+            },
+        );
         Ok(())
     })
 }

@@ -24,8 +24,7 @@ pub trait Factor: Pod + Send + Sync {
     /// The type of the left side and of the result.
     type Lane: Lane;
 
-    /// Sets `out` to `a * b` on this thread. Along its rows `a` is contiguous, and `b` along its
-    /// rows or its columns.
+    /// Sets `out` to `a * b` on this thread. `b` is contiguous along its rows or its columns.
     fn product(isa: Isa, a: Matrix<Self::Lane>, b: Matrix<Self>, out: &mut MatrixMut<Self::Lane>);
 }
 
@@ -63,10 +62,10 @@ unsafe fn vector_product<S: Simd, W: Weight>(
 ) {
     let ([m, k], [depth, n]) = (a.dims(), b.dims());
     assert!(k == depth && [m, n] == [out.rows(), out.columns()]);
-    assert!(a.has_rows() && (b.has_rows() || b.transposed().has_rows()));
+    assert!(b.has_rows() || b.transposed().has_rows());
     // SAFETY: the caller gives the instructions, and the assertions give the rest.
     unsafe {
-        if m > THIN && k > 0 {
+        if (m > THIN || !a.has_rows()) && k > 0 {
             blocked::product::<S, W>(a, b, out, panels);
         } else if b.transposed().has_rows() && k > 0 {
             thin::by_columns::<S, W>(a, b, out);
@@ -78,15 +77,15 @@ unsafe fn vector_product<S: Simd, W: Weight>(
 
 fn plain_product<C: Lane>(a: Matrix<C>, b: Matrix<C>, out: &mut MatrixMut<C>) {
     for i in 0..out.rows() {
-        let sums = out.row(i);
+        let (sums, row) = (out.row(i), || (0..a.dims()[1]).map(|k| a.get(i, k)));
         if b.has_rows() {
             sums.fill(C::ZERO);
-            for (k, x) in a.row(i).iter().enumerate() {
+            for (k, x) in row().enumerate() {
                 sums.iter_mut().zip(b.row(k)).for_each(|(sum, w)| *sum = sum.plus(x.times(*w)));
             }
         } else {
             for (j, sum) in sums.iter_mut().enumerate() {
-                let pairs = a.row(i).iter().zip(b.transposed().row(j));
+                let pairs = row().zip(b.transposed().row(j));
                 *sum = pairs.fold(C::ZERO, |sum, (x, w)| sum.plus(x.times(*w)));
             }
         }
@@ -98,10 +97,17 @@ fn contiguous_along(x: &CpuTensor, back: usize) -> bool {
     x.layout.axes().nth_back(back).is_some_and(|(size, stride)| size <= 1 || stride == 1)
 }
 
-/// `x` as [`Factor::product`] takes its left side.
-pub fn as_left<C: Lane>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
+/// `x` in its lane type, with contiguous rows.
+pub fn as_rows<C: Lane>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
     let x = elementwise::cast(cx, x, C::DTYPE)?;
     if contiguous_along(&x, 0) { Ok(x) } else { copy::pack(cx, &x) }
+}
+
+/// `x` as a left side: a small one that is transposed is not worth a copy.
+fn as_left<C: Lane>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
+    let x = elementwise::cast(cx, x, C::DTYPE)?;
+    let is_small = x.layout.numel() <= blocked::SMALL && contiguous_along(&x, 1);
+    if contiguous_along(&x, 0) || is_small { Ok(x) } else { copy::pack(cx, &x) }
 }
 
 /// `x` as [`Factor::product`] takes its right side.
@@ -141,11 +147,11 @@ fn multiply<W: Factor>(
     let (a_origins, b_origins) = (origins(&a), origins(&b));
 
     let mut buffer = cx.buffer(out.shape.numel(), W::Lane::DTYPE)?;
-    let shares = cx.threads.threads().div_ceil(batch.iter().product());
-    let tile = tile_size(m, Matrix::<W>::of(&b, b.layout.offset), shares);
-    let tiles = Tiles::new(buffer.as_mut::<W::Lane>(), [m, n], tile);
     // A packed product does some eight multiplications in the time of a streamed one.
     let work = out.shape.numel().saturating_mul(depth) / if m > THIN { 8 } else { 1 };
+    let shares = cx.threads_for(work).div_ceil(batch.iter().product());
+    let tile = tile_size(m, Matrix::<W>::of(&b, b.layout.offset), shares);
+    let tiles = Tiles::new(buffer.as_mut::<W::Lane>(), [m, n], tile);
     cx.tasks(tiles.len(), work, &|_| {
         if let Some(mut tile) = tiles.next() {
             let a =
@@ -159,22 +165,29 @@ fn multiply<W: Factor>(
     Ok(CpuTensor::new(buffer, &out.shape, W::Lane::DTYPE))
 }
 
+/// How many of `count` columns of `bytes` each make one task that streams them from memory. A
+/// stream takes a while to reach its speed, so the shares are few, and equal for the threads.
+pub fn streamed_share(count: usize, bytes: usize, threads: usize) -> usize {
+    let shares = (count * bytes).div_ceil(384 << 10).max(1).next_multiple_of(threads);
+    count.div_ceil(shares).next_multiple_of(thin::COLUMNS)
+}
+
 /// The rows and columns of one task, for a product that `threads` threads share.
 fn tile_size<W: Pod>(m: usize, b: Matrix<W>, threads: usize) -> [usize; 2] {
     let [depth, n] = b.dims();
     if m <= THIN {
         return match b.transposed().has_rows() {
-            // Small shares of whole columns, so that the threads finish together.
-            true => {
-                [m, ((48 << 10) / (depth * size_of::<W>())).max(1).next_multiple_of(thin::COLUMNS)]
-            }
+            true => [m, streamed_share(n, depth * size_of::<W>(), threads)],
             // Long pieces of each row, which stream from memory.
             false => [m, n.div_ceil(threads).next_multiple_of(64).min(4096)],
         };
     }
     // Each task packs its own columns, so rows are cut only when the columns are too few.
-    let strips = n.div_ceil(blocked::WIDTH).next_multiple_of(threads);
-    let columns = n.div_ceil(strips).next_multiple_of(16);
+    // Of the widths that waste no lanes, the widest is taken that loads the threads most evenly.
+    let widths =
+        (1..=2 * blocked::WIDTH / blocked::MAX_PANEL).map(|it| it * blocked::MAX_PANEL / 2);
+    let cost = |width: &usize| n.div_ceil(*width).div_ceil(threads) * (width + 8);
+    let columns = widths.rev().min_by_key(cost).unwrap_or(blocked::WIDTH);
     match threads > 1 && columns < 64 && m > n {
         true => [m.div_ceil(2 * threads).next_multiple_of(blocked::ROWS), blocked::WIDTH],
         false => [m, columns],
@@ -201,19 +214,20 @@ mod tests {
             (5, 9, 17),
             (13, 801, 70),
             (8, 33, 300),
+            (7, 20, 128),
         ] {
             let (a, b) = (numbers(m * (k + 3)), numbers(k * n));
             let stored: Vec<W> = b.iter().copied().map(narrow).collect();
-            for strides in [[n, 1], [1, k]] {
+            for (strides, steps) in [([n, 1], [k + 3, 1]), ([1, k], [k + 3, 1]), ([n, 1], [1, m])] {
                 let mut got = vec![f32::NAN; m * n];
-                let left = Matrix::new(&a, [m, k], [k + 3, 1]);
+                let left = Matrix::new(&a, [m, k], steps);
                 kernel(
                     left,
                     Matrix::new(&stored, [k, n], strides),
                     &mut MatrixMut::new(&mut got, [m, n]),
                 );
                 let term = |at: usize, p: usize| {
-                    a[at / n * (k + 3) + p] * b[p * strides[0] + at % n * strides[1]]
+                    a[at / n * steps[0] + p * steps[1]] * b[p * strides[0] + at % n * strides[1]]
                 };
                 let want: Vec<f32> =
                     (0..m * n).map(|at| (0..k).map(|p| term(at, p)).sum()).collect();

@@ -1,18 +1,19 @@
 //! Quantized weights: making blocks, reading them back, and products that read them as they lie.
-#![allow(unsafe_code, reason = "vector kernels need instructions that are detected at run time")]
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod dots;
 
-use bytemuck::{Pod, Zeroable, cast_slice_mut};
+use bytemuck::{Pod, cast_slice_mut};
 use tensor_ir::{DType, Meta, Quantization, Result};
 
+use self::dots::{GROUP, Rounded, dots};
 use super::copy;
-use super::matmul::{Factor, Matrix, Tiles};
+use super::matmul::{Factor, Matrix, Tiles, streamed_share};
 use crate::context::Context;
 use crate::simd::Isa;
-#[cfg(target_arch = "x86_64")]
-use crate::simd::Level;
 use crate::tensor::CpuTensor;
 
 const BLOCK: usize = Quantization::BLOCK;
@@ -20,37 +21,6 @@ const BLOCK: usize = Quantization::BLOCK;
 const THIN: usize = 12;
 /// The weight's rows that one task widens.
 const STRIP: usize = 48;
-
-/// 32 activations, rounded to bytes for integer dot products.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Rounded {
-    integers: [i8; BLOCK],
-    /// Eight times the sum of each pair: what the bias of `q4_0`'s nibbles adds to a product.
-    biases: [i16; BLOCK / 2],
-    scale: f32,
-}
-
-// SAFETY: its fields are plain numbers, and their sizes leave no padding.
-unsafe impl Zeroable for Rounded {}
-// SAFETY: as above.
-unsafe impl Pod for Rounded {}
-
-impl Rounded {
-    #[inline(always)]
-    fn new(values: &[f32; BLOCK]) -> Self {
-        // Compared as bits, a NaN is the largest, and reaches the result through the scale.
-        let scale =
-            f32::from_bits(values.iter().map(|x| x.abs().to_bits()).max().unwrap_or(0)) / 127.0;
-        let inverse = if scale < f32::MIN_POSITIVE { 0.0 } else { 1.0 / scale };
-        // Adding 1.5 times 2^23 leaves the nearest integer in the low bits.
-        let integers = values.map(|x| (x * inverse + 12_582_912.0).to_bits() as i8);
-        let biases = std::array::from_fn(|i| {
-            8 * (i16::from(integers[2 * i]) + i16::from(integers[2 * i + 1]))
-        });
-        Self { integers, biases, scale }
-    }
-}
 
 /// The elements of a tensor that lie side by side.
 fn elements<T: Pod>(x: &CpuTensor) -> &[T] {
@@ -133,56 +103,28 @@ pub fn matmul(
             Ok(())
         })?;
     } else {
-        let mut rounded = cx.buffer(a.len() / BLOCK * size_of::<Rounded>(), DType::U8)?;
+        let groups = (k / BLOCK).div_ceil(GROUP);
+        let mut rounded = cx.buffer(m * groups * size_of::<Rounded>(), DType::U8)?;
         let rounded: &mut [Rounded] = cast_slice_mut(rounded.bytes_mut());
         cx.isa.vectorize(
             #[inline(always)]
             || {
-                for (out, values) in rounded.iter_mut().zip(a.as_chunks().0) {
-                    *out = Rounded::new(values);
+                for (out, row) in rounded.chunks_mut(groups).zip(a.chunks(k)) {
+                    for (out, blocks) in out.iter_mut().zip(row.as_chunks().0.chunks(GROUP)) {
+                        *out = Rounded::new(blocks);
+                    }
                 }
             },
         );
-        // Small shares of whole rows, so that the threads finish together.
-        let share = ((32 << 10) / row_bytes).max(1).next_multiple_of(4);
+        let share = streamed_share(n, row_bytes, cx.threads.threads());
         let tiles = Tiles::new(buffer.as_mut::<f32>(), [m, n], [m, share]);
         cx.tasks(tiles.len(), m.saturating_mul(blocks.len()), &|_| {
             let Some(mut tile) = tiles.next() else { return Ok(()) };
-            for (i, x) in rounded.chunks(k / BLOCK).enumerate() {
+            for (i, x) in rounded.chunks(groups).enumerate() {
                 dots(cx.isa, format, x, rows(tile.column, tile.out.columns()), tile.out.row(i));
             }
             Ok(())
         })?;
     }
     Ok(CpuTensor::new(buffer, &out.shape, DType::F32))
-}
-
-/// Sets each of `out` to the dot product of `x` with the next row of `blocks`.
-fn dots(isa: Isa, format: Quantization, x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
-    match (isa.level(), format) {
-        // SAFETY: an `Isa` names only what this processor has, and each level includes AVX2.
-        #[cfg(target_arch = "x86_64")]
-        (Level::Avx2 | Level::Avx512, Quantization::Q8_0) => unsafe {
-            avx2::dots::<34>(x, blocks, out)
-        },
-        // SAFETY: as above.
-        #[cfg(target_arch = "x86_64")]
-        (Level::Avx2 | Level::Avx512, Quantization::Q4_0) => unsafe {
-            avx2::dots::<18>(x, blocks, out)
-        },
-        _ => {
-            let dot = |(block, x): (&[u8], &Rounded)| {
-                let (scale, integers) = format.unpack(block);
-                let sum: i32 = integers
-                    .iter()
-                    .zip(x.integers)
-                    .map(|(w, x)| i32::from(*w) * i32::from(x))
-                    .sum();
-                scale * x.scale * sum as f32
-            };
-            for (out, row) in out.iter_mut().zip(blocks.chunks(x.len() * format.block_bytes())) {
-                *out = row.chunks(format.block_bytes()).zip(x).map(dot).sum();
-            }
-        }
-    }
 }

@@ -31,7 +31,7 @@ fn along<C: Lane>(
         }
         Ok(())
     })?;
-    Ok(CpuTensor { layout: made.layout.move_dim(last, dim), ..made })
+    Ok(if dim == last { made } else { made.view(made.layout.move_dim(last, dim)) })
 }
 
 pub fn cumsum<C: Lane>(cx: &Context, x: &CpuTensor, dim: usize) -> Result<CpuTensor> {

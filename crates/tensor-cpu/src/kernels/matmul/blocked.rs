@@ -15,9 +15,10 @@ pub const ROWS: usize = 6;
 pub const WIDTH: usize = 192;
 /// The most rows of a packed block.
 const DEPTH: usize = 384;
-/// The widest panel, in vectors and in elements.
-const MAX_TILE: usize = 4;
-const MAX_PANEL: usize = 64;
+/// The elements of a side that is small enough to be read as it lies.
+pub const SMALL: usize = 8 << 10;
+/// The elements of the widest panel. A tile that is half as wide takes half the work.
+pub const MAX_PANEL: usize = 64;
 
 thread_local! {
     /// This thread's packed block.
@@ -27,8 +28,8 @@ thread_local! {
 /// `out = a * b`.
 ///
 /// # Safety
-/// The processor has `S`'s instructions. The sizes agree and the inner one is not zero. `a` has
-/// contiguous rows, and `b` contiguous rows or columns.
+/// The processor has `S`'s instructions. The sizes agree and the inner one is not zero. `b` has
+/// contiguous rows or columns.
 #[inline(always)]
 pub unsafe fn product<S: Simd, W: Weight>(
     a: Matrix<f32>,
@@ -40,7 +41,12 @@ pub unsafe fn product<S: Simd, W: Weight>(
     panels.resize(DEPTH * WIDTH + 16, 0.0);
     let skip = panels.as_ptr().align_offset(64).min(16);
     let panels = &mut panels[skip..][..DEPTH * WIDTH];
-    let (step, a_pitch) = (k.div_ceil(k.div_ceil(DEPTH)).next_multiple_of(8), a.strides()[0]);
+    let (step, [a_pitch, a_step]) =
+        (k.div_ceil(k.div_ceil(DEPTH)).next_multiple_of(8), a.strides());
+    // Whole panels of `f32` that fit the first-level cache are read where they lie.
+    let b_pitch = b.strides()[0];
+    let in_place =
+        size_of::<W>() == 4 && b.has_rows() && n.is_multiple_of(panel) && k * b_pitch <= SMALL;
     let (c, c_pitch) = out.raw();
 
     for column in (0..n).step_by(WIDTH) {
@@ -50,26 +56,33 @@ pub unsafe fn product<S: Simd, W: Weight>(
             // SAFETY: the block is at most DEPTH by WIDTH. Each tile lies within `a`, the packed
             // block and `out`, by the bounds of these loops.
             unsafe {
-                pack::<S, W>(b.rows(start, depth).columns(column, width), panels);
+                let block = b.rows(start, depth).columns(column, width);
+                if !in_place {
+                    pack::<S, W>(block, panels);
+                }
                 for row in (0..m).step_by(ROWS) {
                     for j in (0..width).step_by(panel) {
+                        let (first, panel_pitch) = match in_place {
+                            true => (block.as_ptr().cast::<f32>().add(j), b_pitch),
+                            false => (panels.as_ptr().add(j * depth), panel),
+                        };
                         let tile = RegisterTile {
-                            a: a.as_ptr().add(row * a_pitch + start),
+                            a: a.as_ptr().add(row * a_pitch + start * a_step),
                             a_pitch,
-                            panel: panels.as_ptr().add(j * depth),
+                            a_step,
+                            panel: first,
+                            panel_pitch,
                             depth,
                             c: c.add(row * c_pitch + column + j),
                             c_pitch,
                             width: panel.min(width - j),
                             add: start > 0,
                         };
-                        match m - row {
-                            1 => tile.run::<S, 1>(),
-                            2 => tile.run::<S, 2>(),
-                            3 => tile.run::<S, 3>(),
-                            4 => tile.run::<S, 4>(),
-                            5 => tile.run::<S, 5>(),
-                            _ => tile.run::<S, ROWS>(),
+                        match (S::TILE, 2 * tile.width <= panel) {
+                            (4, false) => tile.run_rows::<S, 4>(m - row),
+                            (4, true) | (2, false) => tile.run_rows::<S, 2>(m - row),
+                            (2, true) => tile.run_rows::<S, 1>(m - row),
+                            _ => unreachable!("a tile is two or four vectors wide"),
                         }
                     }
                 }
@@ -112,8 +125,9 @@ unsafe fn pack<S: Simd, W: Weight>(b: Matrix<W>, panels: &mut [f32]) {
             }
         }
     }
+    let used = width.next_multiple_of(panel / 2);
     for k in 0..depth {
-        for j in if k < rows { columns } else { 0 }..width.next_multiple_of(panel) {
+        for j in if k < rows { columns } else { 0 }..used {
             panels[place(k, j)] = if j < width { b.get(k, j).widen() } else { 0.0 };
         }
     }
@@ -123,7 +137,9 @@ unsafe fn pack<S: Simd, W: Weight>(b: Matrix<W>, panels: &mut [f32]) {
 struct RegisterTile {
     a: *const f32,
     a_pitch: usize,
+    a_step: usize,
     panel: *const f32,
+    panel_pitch: usize,
     depth: usize,
     c: *mut f32,
     c_pitch: usize,
@@ -135,31 +151,47 @@ struct RegisterTile {
 
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 impl RegisterTile {
+    /// Runs up to [`ROWS`] of the `rows` that are left, on the first `V` vectors of the panel.
+    #[inline(always)]
+    unsafe fn run_rows<S: Simd, const V: usize>(&self, rows: usize) {
+        // SAFETY: the caller keeps the contract of `run` for that many rows.
+        unsafe {
+            match rows {
+                1 => self.run::<S, 1, V>(),
+                2 => self.run::<S, 2, V>(),
+                3 => self.run::<S, 3, V>(),
+                4 => self.run::<S, 4, V>(),
+                5 => self.run::<S, 5, V>(),
+                _ => self.run::<S, ROWS, V>(),
+            }
+        }
+    }
+
     /// # Safety
     /// `a` and `c` have `M` rows, of `depth` and `width` elements, and the panel `depth` rows.
     #[inline(always)]
-    unsafe fn run<S: Simd, const M: usize>(&self) {
+    unsafe fn run<S: Simd, const M: usize, const V: usize>(&self) {
         // SAFETY: the contract covers each access.
         unsafe {
             for i in 0..M {
                 prefetch(self.c.add(i * self.c_pitch));
                 prefetch(self.c.add(i * self.c_pitch + self.width - 1));
             }
-            let mut sums = [[S::splat(0.0); MAX_TILE]; M];
+            let mut sums = [[S::splat(0.0); V]; M];
             let mut k = 0;
             while k + 4 <= self.depth {
                 for unrolled in 0..4 {
-                    self.step::<S, M>(k + unrolled, &mut sums);
+                    self.step::<S, M, V>(k + unrolled, &mut sums);
                 }
                 k += 4;
             }
             for k in k..self.depth {
-                self.step::<S, M>(k, &mut sums);
+                self.step::<S, M, V>(k, &mut sums);
             }
 
-            if self.width == S::LANES * S::TILE {
+            if self.width == S::LANES * V {
                 for i in 0..M {
-                    for v in 0..S::TILE {
+                    for v in 0..V {
                         let at = self.c.add(i * self.c_pitch + v * S::LANES);
                         if self.add { sums[i][v].add(S::load(at)) } else { sums[i][v] }.store(at);
                     }
@@ -168,7 +200,7 @@ impl RegisterTile {
             }
             let mut edge = [[0.0; MAX_PANEL]; M];
             for i in 0..M {
-                for v in 0..S::TILE {
+                for v in 0..V {
                     sums[i][v].store(edge[i].as_mut_ptr().add(v * S::LANES));
                 }
             }
@@ -182,16 +214,20 @@ impl RegisterTile {
     }
 
     #[inline(always)]
-    unsafe fn step<S: Simd, const M: usize>(&self, k: usize, sums: &mut [[S; MAX_TILE]; M]) {
+    unsafe fn step<S: Simd, const M: usize, const V: usize>(
+        &self,
+        k: usize,
+        sums: &mut [[S; V]; M],
+    ) {
         // SAFETY: `k` is below `depth`.
         unsafe {
-            let mut b = [S::splat(0.0); MAX_TILE];
-            for v in 0..S::TILE {
-                b[v] = S::load(self.panel.add((k * S::TILE + v) * S::LANES));
+            let mut b = [S::splat(0.0); V];
+            for v in 0..V {
+                b[v] = S::load(self.panel.add(k * self.panel_pitch + v * S::LANES));
             }
             for i in 0..M {
-                let a = S::splat(*self.a.add(i * self.a_pitch + k));
-                for v in 0..S::TILE {
+                let a = S::splat(*self.a.add(i * self.a_pitch + k * self.a_step));
+                for v in 0..V {
                     sums[i][v] = sums[i][v].add_product(a, b[v]);
                 }
             }

@@ -1,7 +1,7 @@
 //! Products with few rows. Memory bounds them, so the right side is read once, as it is stored.
 
 use super::{Matrix, MatrixMut};
-use crate::simd::{Simd, Weight, prefetch};
+use crate::simd::{Simd, Weight, prefetch, prefetch_stream};
 
 /// How many columns, or rows, of the right side are read together.
 pub const COLUMNS: usize = 4;
@@ -17,29 +17,26 @@ pub unsafe fn by_columns<S: Simd, W: Weight>(
     out: &mut MatrixMut<f32>,
 ) {
     let (b, n) = (b.transposed(), out.columns());
-    let ahead = 2 * COLUMNS * b.strides()[0];
-    for j in (0..n).step_by(COLUMNS) {
-        // Past the edge the last column is read again, and its extra sums are dropped.
-        let columns: [&[W]; COLUMNS] = std::array::from_fn(|c| b.row((j + c).min(n - 1)));
-        let kept = COLUMNS.min(n - j);
+    // Neighbouring columns share pages, and a processor follows only one stream in each. So the
+    // columns that are read together are a quarter of the tile apart.
+    let apart = n.div_ceil(COLUMNS);
+    for j in 0..apart {
+        // Past the edge the last column is computed again.
+        let places: [usize; COLUMNS] = std::array::from_fn(|c| (j + c * apart).min(n - 1));
+        let columns: [&[W]; COLUMNS] = std::array::from_fn(|c| b.row(places[c]));
         for i in 0..out.rows() {
             // SAFETY: the caller gives the instructions.
-            let sums = unsafe { dots::<S, W>(a.row(i), columns, ahead) };
-            match out.row(i)[j..].first_chunk_mut() {
-                Some(whole) => *whole = sums,
-                None => out.row(i)[j..].copy_from_slice(&sums[..kept]),
+            let sums = unsafe { dots::<S, W>(a.row(i), columns) };
+            for c in 0..COLUMNS {
+                out.row(i)[places[c]] = sums[c];
             }
         }
     }
 }
 
-/// The dot product of `x` with each column, fetching what lies `ahead` elements on meanwhile.
+/// The dot product of `x` with each column.
 #[inline(always)]
-unsafe fn dots<S: Simd, W: Weight>(
-    x: &[f32],
-    columns: [&[W]; COLUMNS],
-    ahead: usize,
-) -> [f32; COLUMNS] {
+unsafe fn dots<S: Simd, W: Weight>(x: &[f32], columns: [&[W]; COLUMNS]) -> [f32; COLUMNS] {
     assert!(columns.iter().all(|column| column.len() == x.len()));
     let whole = x.len() - x.len() % (2 * S::LANES);
     let mut totals = [0.0; COLUMNS];
@@ -50,7 +47,7 @@ unsafe fn dots<S: Simd, W: Weight>(
             let (low, high) = (S::load(x.as_ptr().add(k)), S::load(x.as_ptr().add(k + S::LANES)));
             for c in 0..COLUMNS {
                 let at = columns[c].as_ptr().add(k);
-                prefetch(at.wrapping_add(ahead));
+                prefetch_stream(at);
                 sums[c][0] = sums[c][0].add_product(low, W::load(at));
                 sums[c][1] = sums[c][1].add_product(high, W::load(at.add(S::LANES)));
             }

@@ -1,64 +1,91 @@
-//! Integer dot products with blocks, on AVX2.
+//! Integer dot products with blocks, two at a time, on AVX2.
+#![allow(unsafe_code, reason = "vector loads take pointers")]
 
 use std::arch::x86_64::*;
 
-use super::Rounded;
+use super::dots::{GROUP, Rounded};
+use crate::simd::prefetch_stream;
 
 /// The rows that share each load of the activations.
-const ROWS: usize = 4;
+pub const ROWS: usize = 4;
 
-/// As [`super::dots`], for blocks of `BYTES`: 34 for `q8_0`, and 18 for `q4_0`.
+/// The rows of `count` that are read together in turn number `turn`. They lie far apart, so that
+/// each is a stream of its own. Past the edge the last is given again.
+#[inline(always)]
+pub fn places(turn: usize, count: usize) -> [usize; ROWS] {
+    std::array::from_fn(|r| (turn + r * count.div_ceil(ROWS)).min(count - 1))
+}
+
+/// Sets those `places` of `out` to the totals of `sums`.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn store_totals([a, b, c, d]: [__m256; ROWS], places: [usize; ROWS], out: &mut [f32]) {
+    let folded = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+    let totals = _mm_add_ps(_mm256_castps256_ps128(folded), _mm256_extractf128_ps::<1>(folded));
+    let totals: [f32; ROWS] = bytemuck::cast(totals);
+    for r in 0..ROWS {
+        out[places[r]] = totals[r];
+    }
+}
+
+/// As [`super::dots::dots`], for blocks of `BYTES`: 34 for `q8_0`, and 18 for `q4_0`.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub fn dots<const BYTES: usize>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
-    let (pitch, count) = (x.len() * BYTES, out.len());
-    assert!(blocks.len() == count * pitch);
-    let (ones, nibbles, halves) =
-        (_mm256_set1_epi16(1), _mm256_set1_epi8(15), _mm256_set_epi64x(4, 4, 0, 0));
-    for (group, out) in out.chunks_mut(ROWS).enumerate() {
-        // Past the edge the last row is read again, and its extra sums are dropped.
-        let rows: [*const u8; ROWS] =
-            std::array::from_fn(|r| blocks[(group * ROWS + r).min(count - 1) * pitch..].as_ptr());
-        let (mut sums, ahead) =
-            ([_mm256_setzero_ps(); ROWS], rows[0].wrapping_add(2 * ROWS * pitch));
-        for (at, x) in x.iter().enumerate() {
-            // SAFETY: each row has `x.len()` blocks, and every load lies within block `at` of one,
-            // or within `x`. A prefetch never faults.
+    let pitch = blocks.len() / out.len();
+    let (len, ones, nibbles) = (pitch / BYTES, _mm256_set1_epi16(1), _mm256_set1_epi8(15));
+    for turn in 0..out.len().div_ceil(ROWS) {
+        let places = places(turn, out.len());
+        let rows: [*const u8; ROWS] = std::array::from_fn(|r| blocks[places[r] * pitch..].as_ptr());
+        let mut sums = [_mm256_setzero_ps(); ROWS];
+        for at in (0..len).step_by(2) {
+            // An odd row's last block is read twice, and meets zeros the second time.
+            let (x, place, gap) =
+                (&x[at / GROUP], at % GROUP, if at + 1 < len { BYTES } else { 0 });
+            // SAFETY: each row has `len` blocks, and every load lies within one of them, or within
+            // two neighbouring entries of `x`.
             unsafe {
-                for line in 0..(ROWS * BYTES).div_ceil(64) {
-                    _mm_prefetch::<_MM_HINT_T0>(
-                        ahead.wrapping_add(at * ROWS * BYTES + 64 * line).cast(),
-                    );
-                }
-                let integers = _mm256_loadu_si256(x.integers.as_ptr().cast());
-                let (biases, scale) =
-                    (_mm256_loadu_si256(x.biases.as_ptr().cast()), _mm256_set1_ps(x.scale));
+                let low = _mm256_loadu_si256(x.low.as_ptr().add(place).cast());
+                let high = _mm256_loadu_si256(x.high.as_ptr().add(place).cast());
+                let offset = _mm256_slli_epi32::<3>(_mm256_loadu_si256(
+                    x.minus_sums.as_ptr().add(place).cast(),
+                ));
+                let scales = _mm256_loadu_ps(x.scales.as_ptr().add(place).cast());
                 for (row, sum) in rows.iter().zip(&mut sums) {
-                    let block = row.add(at * BYTES);
-                    // The instruction takes one side unsigned.
-                    let pairs = if BYTES == 34 {
-                        let weights = _mm256_loadu_si256(block.add(2).cast());
-                        _mm256_maddubs_epi16(
-                            _mm256_abs_epi8(weights),
-                            _mm256_sign_epi8(integers, weights),
-                        )
+                    let (first, second) = (row.add(at * BYTES), row.add(at * BYTES + gap));
+                    prefetch_stream(first);
+                    let both =
+                        |from| _mm256_loadu2_m128i(second.add(from).cast(), first.add(from).cast());
+                    let products = if BYTES == 34 {
+                        let half = |weights, x| {
+                            let pairs = _mm256_maddubs_epi16(
+                                _mm256_abs_epi8(weights),
+                                _mm256_sign_epi8(x, weights),
+                            );
+                            _mm256_madd_epi16(pairs, ones)
+                        };
+                        _mm256_add_epi32(half(both(2), low), half(both(18), high))
                     } else {
-                        let twice =
-                            _mm256_broadcastsi128_si256(_mm_loadu_si128(block.add(2).cast()));
-                        let weights = _mm256_and_si256(_mm256_srlv_epi64(twice, halves), nibbles);
-                        _mm256_sub_epi16(_mm256_maddubs_epi16(weights, integers), biases)
+                        let half = |weights, x| {
+                            _mm256_maddubs_epi16(_mm256_and_si256(weights, nibbles), x)
+                        };
+                        let pairs = _mm256_add_epi16(
+                            half(both(2), low),
+                            half(_mm256_srli_epi16::<4>(both(2)), high),
+                        );
+                        _mm256_add_epi32(_mm256_madd_epi16(pairs, ones), offset)
                     };
-                    let own = _mm256_cvtph_ps(_mm_set1_epi16(block.cast::<i16>().read_unaligned()));
-                    let products = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs, ones));
-                    *sum = _mm256_fmadd_ps(_mm256_mul_ps(own, scale), products, *sum);
+                    let scale =
+                        |block: *const u8| _mm_set1_epi16(block.cast::<i16>().read_unaligned());
+                    let own =
+                        _mm256_cvtph_ps(_mm_blend_epi32::<0b1100>(scale(first), scale(second)));
+                    *sum = _mm256_fmadd_ps(
+                        _mm256_mul_ps(own, scales),
+                        _mm256_cvtepi32_ps(products),
+                        *sum,
+                    );
                 }
             }
         }
-        let folded =
-            _mm256_hadd_ps(_mm256_hadd_ps(sums[0], sums[1]), _mm256_hadd_ps(sums[2], sums[3]));
-        let totals: [f32; ROWS] = bytemuck::cast(_mm_add_ps(
-            _mm256_castps256_ps128(folded),
-            _mm256_extractf128_ps::<1>(folded),
-        ));
-        out.iter_mut().zip(totals).for_each(|(out, total)| *out = total);
+        store_totals(sums, places, out);
     }
 }
