@@ -23,6 +23,18 @@ pub enum Sockets {
     At(Vec<SocketAddr>),
 }
 
+/// Whether to send packets in batches that the kernel cuts up, which doubles a link's rate.
+///
+/// A connection stalls if the kernel refuses them (iroh 4555). Before 6.11, Linux does for any
+/// interface without checksum offload. Since then it is rare, as over IPsec, and passes: the
+/// endpoint's later connections send no batches, and the session goes on over one of those.
+fn can_offload() -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let numbers =
+        release.split(|it: char| !it.is_ascii_digit()).map_while(|it| it.parse::<u32>().ok());
+    cfg!(target_os = "linux") && numbers.take(2).ge([6, 11])
+}
+
 /// Makes an endpoint. One for a server has its `identity`; one without takes no links.
 pub async fn bind(
     identity: Option<SecretKey>,
@@ -49,7 +61,6 @@ pub async fn bind(
         }
     };
     builder = with_sockets(builder, sockets, relays)?;
-    // Segmentation offload stalls some links (iroh 4555).
     let transport = QuicTransportConfig::builder()
         .max_concurrent_bidi_streams(u32::from(identity.is_some()).into())
         .max_concurrent_uni_streams(0u32.into())
@@ -57,7 +68,7 @@ pub async fn bind(
         .receive_window(FIRST_WINDOW.into())
         .stream_receive_window(WINDOW.into())
         .send_window(WINDOW.into())
-        .enable_segmentation_offload(false);
+        .enable_segmentation_offload(can_offload());
     if let Some(key) = identity {
         builder = builder.secret_key(key);
     }

@@ -9,22 +9,30 @@ use iroh::TransportAddr;
 use iroh::endpoint::{Connection, RecvStream, SendStream};
 
 use super::endpoint::WINDOW;
+use super::own::Own;
 use crate::byte_stream::{Outgoing, Reader, Writer};
 use crate::link::too_long;
 use crate::{FrameSink, FrameSource, Link, LinkPath, Peer};
+
+/// Who keeps a link's endpoint open.
+pub enum Holder {
+    Library(Arc<Own>),
+    Application(#[allow(dead_code, reason = "it is only kept")] Option<iroh::Endpoint>),
+}
 
 /// A link on `streams`, which holds `endpoint` for as long as it lives.
 pub fn link(
     connection: Connection,
     (sender, receiver): (SendStream, RecvStream),
-    endpoint: Arc<dyn Send + Sync>,
+    endpoint: Holder,
 ) -> Link {
     Link {
         peer: Peer::Iroh(connection.remote_id()),
         sink: Box::new(Sink {
             writer: Writer::new(sender),
             connection: connection.clone(),
-            _endpoint: endpoint,
+            endpoint,
+            is_closing: false,
         }),
         source: Box::new(Source {
             reader: Reader::new(receiver),
@@ -38,7 +46,18 @@ pub fn link(
 struct Sink {
     writer: Writer<SendStream>,
     connection: Connection,
-    _endpoint: Arc<dyn Send + Sync>,
+    endpoint: Holder,
+    is_closing: bool,
+}
+
+impl Drop for Sink {
+    fn drop(&mut self) {
+        if let Holder::Library(own) = &self.endpoint
+            && !self.is_closing
+        {
+            own.clone().linger();
+        }
+    }
 }
 
 impl FrameSink for Sink {
@@ -53,6 +72,7 @@ impl FrameSink for Sink {
     }
 
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.is_closing = true;
         self.writer.poll_close(cx)
     }
 

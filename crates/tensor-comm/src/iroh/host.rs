@@ -1,13 +1,13 @@
 //! A server as an Iroh client knows it, and dialling it.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::{fmt, str::FromStr};
 
 use iroh::endpoint::{ConnectError, ConnectWithOptsError};
 use iroh::{Endpoint, EndpointAddr, EndpointId, TransportAddr};
 use iroh_tickets::endpoint::EndpointTicket;
 
+use super::framing::Holder;
 use super::own::Own;
 use super::{IROH_ALPN, IrohRelays, explain, framing};
 use crate::link::{opening, unreachable};
@@ -100,8 +100,8 @@ impl IrohHost {
                 }
             }
         }
-        let (endpoint, held): (_, Arc<dyn Send + Sync>) = match (self.endpoint, self.relays) {
-            (Some(endpoint), _) => (endpoint.clone(), Arc::new(endpoint)),
+        let (endpoint, held) = match (self.endpoint, self.relays) {
+            (Some(endpoint), _) => (endpoint.clone(), Holder::Application(Some(endpoint))),
             (None, relays) => {
                 let named = || IrohRelays::for_server(self.server.relay_urls().cloned().collect());
                 let relays =
@@ -110,7 +110,7 @@ impl IrohHost {
                     return Err(none_known());
                 }
                 let own = Own::for_server(&self.server, relays).await?;
-                (own.endpoint.clone(), own)
+                (own.endpoint.clone(), Holder::Library(own))
             }
         };
         let connection =

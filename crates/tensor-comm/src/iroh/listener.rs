@@ -1,7 +1,6 @@
 //! Takes links from an Iroh router.
 
 use std::io;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use iroh::endpoint::Connection;
@@ -42,7 +41,7 @@ impl Listener for Receiver<Connection> {
         let Some(connection) = ready!(self.poll_recv(cx)) else { return Poll::Pending };
         Poll::Ready(Ok(Box::pin(async move {
             let streams = connection.accept_bi().await.map_err(unreachable)?;
-            Ok(framing::link(connection, streams, Arc::new(())))
+            Ok(framing::link(connection, streams, framing::Holder::Application(None)))
         })))
     }
 }

@@ -53,6 +53,17 @@ impl Own {
     }
 }
 
+impl Own {
+    /// Keeps it for the link that replaces a broken one, with what it has learnt of the network.
+    pub fn linger(self: Arc<Self>) {
+        #[cfg(not(target_family = "wasm"))]
+        self.runtime.clone().spawn(async move {
+            tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+            drop(self);
+        });
+    }
+}
+
 impl Drop for Own {
     fn drop(&mut self) {
         let endpoint = self.endpoint.clone();
