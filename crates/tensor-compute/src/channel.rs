@@ -17,6 +17,10 @@ use crate::Loader;
 /// The [`Request::cost`] at which a queue is full.
 const CAPACITY: u64 = 8 << 20;
 
+/// How long a worker yields before it sleeps. A client that has just had an answer sends its next
+/// batch within this, and waking a sleeping core would double the round trip.
+const STAY_AWAKE: Duration = Duration::from_micros(100);
+
 /// A handle to one session's ordered queue. Every method but `push` waits while the queue is full.
 pub trait ComputeChannel: Clone + Send + Sync {
     /// Queues `request` at once, for a caller that bounds what it sends by other means.
@@ -180,9 +184,19 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
+    fn next(&self) -> Option<(Job, u64)> {
+        let mut since = None;
+        while self.receiver.is_empty()
+            && since.get_or_insert_with(Instant::now).elapsed() < STAY_AWAKE
+        {
+            std::thread::yield_now();
+        }
+        self.receiver.recv().ok()
+    }
+
     /// `handle` does a job, and says how long the device was busy with it.
     pub fn run(mut self, mut handle: impl FnMut(Job, &AtomicBool) -> Duration) {
-        while let Ok((job, cost)) = self.receiver.recv() {
+        while let Some((job, cost)) = self.next() {
             if self.gauge.stopped.load(Ordering::Relaxed) {
                 return;
             }

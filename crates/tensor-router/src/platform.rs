@@ -1,4 +1,4 @@
-//! Everything that differs between a native program and a browser: spawning, timers and blocking.
+//! Everything that differs between a native program and a browser: spawning, timers, blocking and paging.
 
 #[cfg_attr(not(target_family = "wasm"), path = "platform/native.rs")]
 #[cfg_attr(target_family = "wasm", path = "platform/browser.rs")]
@@ -57,4 +57,20 @@ pub(crate) fn timed_out(timeout: Duration) -> Error {
 pub(crate) fn random_seed() -> u64 {
     // A browser's `RandomState` is the same in every run, so the time goes in too.
     RandomState::new().hash_one(web_time::SystemTime::now())
+}
+
+/// Asks for huge pages behind the room that `values` has left. Filling a large vector otherwise
+/// takes longer in page faults than on the wire.
+#[cfg_attr(target_os = "linux", allow(unsafe_code, reason = "no safe call gives this advice"))]
+pub fn prefer_huge_pages<T>(values: &mut Vec<T>) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let room = values.spare_capacity_mut();
+    let (start, len) = (room.as_mut_ptr().cast::<u8>(), size_of_val(room));
+    let skip = start.align_offset(HUGE_PAGE);
+    let _whole = len.saturating_sub(skip) / HUGE_PAGE * HUGE_PAGE;
+    #[cfg(target_os = "linux")]
+    if _whole > 0 {
+        // SAFETY: these pages lie within the vector, and the advice changes no byte.
+        unsafe { libc::madvise(start.add(skip).cast(), _whole, libc::MADV_HUGEPAGE) };
+    }
 }

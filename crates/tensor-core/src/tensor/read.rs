@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tensor_ir::{Answer, Request};
-use tensor_router::{Collect, wait};
+use tensor_router::{Collect, platform, wait};
 
 use crate::{Element, Error, ErrorKind, Pending, Result, Tensor};
 
@@ -30,6 +30,9 @@ impl<T: Element> Collect for Values<T> {
                 format!("this process has no memory for {} values", self.count),
             )
         })?;
+        if self.values.is_empty() {
+            platform::prefer_huge_pages(&mut self.values);
+        }
         T::extend_from_bytes(&mut self.values, &bytes);
         Ok(())
     }

@@ -110,7 +110,9 @@ pub fn spawn(task: impl Future<Output = ()> + Send + 'static) -> Result<()> {
     use tensor_ir::{Error, ErrorKind};
 
     static RUNTIME: LazyLock<std::io::Result<tokio::runtime::Runtime>> = LazyLock::new(|| {
-        let threads = thread::available_parallelism().map_or(1, usize::from).min(4);
+        // More would only wake each other, and take cores from the kernels.
+        let threads =
+            thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 4));
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         builder.worker_threads(threads).thread_name("tt-network").enable_all().build()
     });
