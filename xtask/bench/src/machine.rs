@@ -3,11 +3,13 @@
 mod arithmetic;
 pub mod link;
 
+use std::time::Instant;
+
 use anyhow::Result;
 use teletensor::{CpuOptions, Device, Quantization};
 use tensor_testkit::Transport;
 
-use crate::{Figures, median_seconds, ours};
+use crate::{Figures, ours};
 
 /// A multiplication and an addition for each weight in the layers of [`ours::MODEL`].
 const PREFILL_FLOP: f64 = 2.0 * 106.2e6;
@@ -24,9 +26,9 @@ pub fn measure(workload: &str, transport: Transport) -> Result<Figures> {
         "decode-2048" => Some(1.0 / scan(weight_bytes(None)? + CACHE_BYTES)?),
         "decode-q8_0" => Some(1.0 / scan(weight_bytes(Some(Quantization::Q8_0))?)?),
         "decode-q4_0" => Some(1.0 / scan(weight_bytes(Some(Quantization::Q4_0))?)?),
-        "matmul" => arithmetic::peak()?.map(|peak| peak / 1e9),
-        "prefill" => arithmetic::peak()?.map(|peak| peak / PREFILL_FLOP),
-        "finetune" => arithmetic::peak()?.map(|peak| FINETUNE_FLOP / peak),
+        "matmul" => arithmetic::peak().map(|peak| peak / 1e9),
+        "prefill" => arithmetic::peak().map(|peak| peak / PREFILL_FLOP),
+        "finetune" => arithmetic::peak().map(|peak| FINETUNE_FLOP / peak),
         // Small ops are bound by their bookkeeping, which a device in this process has too.
         "stream" | "train" => {
             return ours::measure(workload, &Device::cpu_with(&CpuOptions::default().threads(2)));
@@ -47,22 +49,36 @@ fn weight_bytes(format: Option<Quantization>) -> Result<usize> {
     Ok(stored as usize / 64 * format.map_or(64, Quantization::block_bytes))
 }
 
-/// The seconds for two threads to read `bytes` of memory between them, each in four streams.
+/// The seconds for two threads to read `bytes` of huge pages between them, each in four streams.
 fn scan(bytes: usize) -> Result<f64> {
-    let words = vec![1u64; bytes / 8];
-    let sum = |half: &[u64]| {
-        let (lines, _) = half.as_chunks::<8>();
+    let mut memory = memmap2::MmapMut::map_anon(bytes)?;
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    memory.fill(1);
+    // Several passes, so that starting the threads counts for little.
+    let passes = |half: &[u8]| {
+        let (lines, _) = half.as_chunks::<64>();
         let quarter = lines.len() / 4;
-        std::hint::black_box(
-            (0..quarter)
-                .map(|i| (0..4).map(|part| lines[part * quarter + i][0]).sum::<u64>())
-                .sum::<u64>(),
-        );
+        for _ in 0..8 {
+            let lines = std::hint::black_box(lines);
+            let turn =
+                |i: usize| (0..4).map(|part| u64::from(lines[part * quarter + i][0])).sum::<u64>();
+            std::hint::black_box((0..quarter).map(turn).sum::<u64>());
+        }
     };
-    median_seconds(7, || {
+    Ok(best_seconds(|| {
         std::thread::scope(|scope| {
-            words.chunks(words.len().div_ceil(2)).for_each(|half| drop(scope.spawn(|| sum(half))))
-        });
-        Ok(())
-    })
+            memory.chunks(bytes.div_ceil(2)).for_each(|half| drop(scope.spawn(|| passes(half))))
+        })
+    }) / 8.0)
+}
+
+/// A limit is the best that the machine does, so of several runs the fastest counts.
+fn best_seconds(work: impl Fn()) -> f64 {
+    let time = |_| {
+        let start = Instant::now();
+        work();
+        start.elapsed().as_secs_f64()
+    };
+    (0..8).map(time).fold(f64::MAX, f64::min)
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 use teletensor::nn::{AdamW, Module, Optimizer, Parameter, Sgd, mse_loss};
 use teletensor::{DType, Device, Quantization, Tensor};
 
-use crate::{Figures, median_seconds};
+use crate::{Figures, median, median_seconds};
 
 pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const TRAINED_MODEL: &str = "distilbert/distilgpt2";
@@ -130,9 +130,13 @@ pub fn generate(model: &Model, prompt: &[u32], count: usize) -> Result<f64> {
 fn decode_late(model: &Model) -> Result<f64> {
     let prompt = Vec::from_iter(100..100 + 2048 - 64);
     let run = || greedy(&prompt, 65).run(model, |_| Ok(()));
-    let (first, second) = (run()?, run()?);
-    ensure!(second.tokens.len() == 65 && second.tokens == first.tokens);
-    Ok(64.0 / second.decode.as_secs_f64())
+    let first = run()?;
+    let rate = |_| {
+        let later = run()?;
+        ensure!(later.tokens.len() == 65 && later.tokens == first.tokens);
+        Ok(64.0 / later.decode.as_secs_f64())
+    };
+    (0..3).map(rate).collect::<Result<_>>().map(median)
 }
 
 /// The seconds of a step that reads its loss, which has to fall over the `runs`.

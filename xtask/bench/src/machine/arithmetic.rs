@@ -1,22 +1,18 @@
 //! Two threads that do nothing but multiply and add, in registers.
 #![allow(unsafe_code, reason = "the instructions are detected at run time")]
 
-use anyhow::Result;
-
-use crate::median_seconds;
+use super::best_seconds;
 
 /// Enough sums to hide the instruction's latency.
 const SUMS: usize = 12;
 const STEPS: usize = 10_000_000;
 
 /// The `f32` operations in a second, on a processor for which there is a loop.
-pub fn peak() -> Result<Option<f64>> {
-    let Some((lanes, work)) = widest() else { return Ok(None) };
-    let seconds = median_seconds(7, || {
-        std::thread::scope(|scope| (0..2).for_each(|_| drop(scope.spawn(work))));
-        Ok(())
-    })?;
-    Ok(Some(2.0 * 2.0 * (lanes * SUMS) as f64 * STEPS as f64 / seconds))
+pub fn peak() -> Option<f64> {
+    let (lanes, work) = widest()?;
+    let seconds =
+        best_seconds(|| std::thread::scope(|scope| (0..2).for_each(|_| drop(scope.spawn(work)))));
+    Some(2.0 * 2.0 * (lanes * SUMS) as f64 * STEPS as f64 / seconds)
 }
 
 #[cfg(target_arch = "x86_64")]

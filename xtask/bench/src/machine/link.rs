@@ -1,15 +1,18 @@
 //! A bare TCP or Iroh stream on loopback.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tensor_comm::iroh::{EndpointAddr, IrohRelays, SecretKey, Sockets, bind};
 use tensor_testkit::{DelayProxy, Transport};
-use tokio::runtime::Runtime;
+use tokio::runtime::{Builder, Runtime};
 
 use crate::median_seconds;
+
+/// The far end reads a long message through a buffer of this size, which stays in its cache.
+const PIECE: usize = 256 << 10;
 
 /// The MiB in a second that a bare stream carries of `bulk`'s 64.
 pub fn bulk_rate(transport: Transport, delay: Option<Duration>) -> Result<f64> {
@@ -34,20 +37,34 @@ fn tcp(delay: Option<Duration>, bytes: usize, runs: usize) -> Result<f64> {
     }
     let (mut near, mut far) = (TcpStream::connect(address)?, listener.accept()?.0);
     near.set_nodelay(true).and(far.set_nodelay(true))?;
-    let (message, mut received) = (vec![1; bytes], vec![1; bytes]);
+    let (message, mut received) = (vec![1; bytes], vec![1; bytes.min(PIECE)]);
+    // Waking a sleeping thread takes longer than a small message does, so for those neither sleeps.
+    let is_small = bytes < 1 << 10;
+    near.set_nonblocking(is_small).and(far.set_nonblocking(is_small))?;
     std::thread::spawn(move || {
-        while far.read_exact(&mut received).and_then(|()| far.write_all(&[1])).is_ok() {}
+        let mut answer = || {
+            (0..bytes.div_ceil(PIECE)).try_for_each(|_| receive(&mut far, &mut received))?;
+            far.write_all(&[1])
+        };
+        while answer().is_ok() {}
     });
     median_seconds(runs, || {
-        Ok(near.write_all(&message).and_then(|()| near.read_exact(&mut [0]))?)
+        Ok(near.write_all(&message).and_then(|()| receive(&mut near, &mut [0]))?)
     })
 }
 
-/// The endpoints have a runtime each, as two processes would, and the library's QUIC settings but
-/// for the connection's receive window, which is wide open.
+fn receive(socket: &mut TcpStream, bytes: &mut [u8]) -> std::io::Result<()> {
+    while socket.peek(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+        std::thread::yield_now();
+    }
+    socket.read_exact(bytes)
+}
+
+/// The endpoints have a runtime each, as two processes would, and the library's QUIC settings.
 fn iroh(delay: Option<Duration>, bytes: usize, runs: usize) -> Result<f64> {
     const ALPN: &[u8] = b"bare";
-    let (near, far) = (Runtime::new()?, Runtime::new()?);
+    let runtime = || Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let (near, far) = (runtime()?, runtime()?);
     let endpoint = |runtime: &Runtime, key, address: SocketAddr| {
         runtime.block_on(bind(key, &Sockets::At(vec![address]), &IrohRelays::Disabled))
     };
@@ -61,7 +78,7 @@ fn iroh(delay: Option<Duration>, bytes: usize, runs: usize) -> Result<f64> {
     let address = EndpointAddr::new(server.id()).with_ip_addr(address);
     far.spawn(async move {
         let connection = server.accept().await.context("nobody came")?.await?;
-        connection.set_receive_window(u32::MAX.into());
+        connection.set_receive_window((16u32 << 20).into());
         let ((mut sender, mut receiver), mut received) =
             (connection.accept_bi().await?, vec![1; bytes]);
         while receiver.read_exact(&mut received).await.is_ok() {

@@ -67,7 +67,7 @@ function show(status) {
   ]);
   fill("sessions", status.session_list, [
     ["Session", (it) => it.id],
-    ["Token", (it) => it.token_name, "free"],
+    ["Token", (it) => it.token_name],
     ["Label", (it) => it.label, "free"],
     ["Device", (it) => it.device_index],
     ["Peer", (it) => (it.connected ? it.peer : "link down")],
