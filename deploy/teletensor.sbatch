@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Starts a Teletensor server for each task, and runs a client that finds them all:
 #
-#   sbatch --nodes 4 --gpus-per-task 1 deploy/teletensor.sbatch CLIENT [ARGUMENT]...
+#   sbatch --ntasks 4 --gpus-per-task 1 deploy/teletensor.sbatch CLIENT [ARGUMENT]...
 #
 # The client gets one more argument, file://FOLDER, for RpcOptions::set_init_method, and the job's
 # token in TELETENSOR_TOKEN. Submit from a folder that the nodes share, with teletensor on the path.

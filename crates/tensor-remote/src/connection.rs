@@ -201,7 +201,7 @@ impl Connection {
         let Terms { keep_alive, frame_limit, .. } = self.terms;
         let (mut assembler, mut tick) =
             (Assembler::new(frame_limit as usize), platform::sleep(keep_alive));
-        let mut partial = 0;
+        let mut arrived = self.bytes_received.load(Ordering::Relaxed);
         let stop = poll_fn(|cx| {
             self.task.lock().get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
             let mut broken = None;
@@ -213,7 +213,9 @@ impl Connection {
             while Pin::new(&mut tick).poll(cx).is_ready() {
                 tick = platform::sleep(keep_alive);
                 let mut flow = self.flow.lock();
-                if std::mem::replace(&mut partial, source.partial()) != partial {
+                // On a slow link, any part of a message is the sign of life.
+                let now = self.bytes_received.load(Ordering::Relaxed) + source.partial() as u64;
+                if std::mem::replace(&mut arrived, now) != now {
                     flow.hear();
                 }
                 if !flow.tick() {

@@ -47,7 +47,10 @@ impl Upload {
             return Err(wrong_length(meta, end));
         }
         while !data.is_empty() {
-            client.wait_for_credit()?;
+            // A browser cannot wait. It has had credit for the tensor, and holds these bytes anyway.
+            if !cfg!(target_family = "wasm") {
+                client.wait_for_credit()?;
+            }
             let chunk = data.split_to(data.len().min(Request::CHUNK));
             let offset = self.offset;
             self.offset += chunk.len() as u64;

@@ -6,6 +6,7 @@ mod admin;
 mod command;
 mod config;
 mod connecting;
+mod costs;
 mod custom_ops;
 mod flaky;
 mod formats;
@@ -35,6 +36,22 @@ fn assert_works(device: &Device) {
 /// Runs a future on an executor that is not tokio.
 fn block_on<F: Future>(future: F) -> F::Output {
     tensor_router::platform::block_on(future, None, "").unwrap()
+}
+
+/// Runs the calling test again as a process of its own, and gives true only there. What a client
+/// takes of memory or of the processor shows only so, and only Linux tells.
+fn is_alone_on_linux() -> bool {
+    if !cfg!(target_os = "linux") {
+        return !tensor_testkit::skips("REQUIRE_TOOLS", "this is not Linux");
+    } else if std::env::var_os("ALONE").is_some() {
+        return true;
+    }
+    let mut this = tensor_testkit::clean_command(std::env::current_exe().unwrap());
+    let test = std::thread::current().name().unwrap().to_owned();
+    let output = this.args([&test, "--exact"]).env("ALONE", "1").output().unwrap();
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert!(said.contains("ok. 1 passed"), "{said}");
+    false
 }
 
 /// Checks that `result` is an error whose message has `words`.

@@ -88,13 +88,15 @@ fn only_an_admin_sees_other_users() {
 
 #[test]
 fn errors_are_kept_within_a_bound_and_a_goodbye_is_none() {
-    let server = Server::start(Transport::Ws, &[]);
+    let server = Server::with_token(Transport::Ws, "secret", &[]);
     assert_works(&server.connect());
+    server.options().credential("wrong").init().unwrap_err();
     eventually("the session has ended", || server.status().sessions == 0);
     let device = server.connect();
     (100..300).for_each(|index| fail_a_read(&device, index));
     let status = server.status();
-    assert_eq!((status.errors, status.recent_errors.len()), (200, 50));
+    assert_eq!((status.errors, status.recent_errors.len()), (201, 50));
+    assert!(status.recent_errors[49].message.contains("refused"));
     assert!(status.recent_errors[0].message.contains("299"));
 }
 

@@ -7,11 +7,11 @@ use teletensor::{DType, Device, Tensor};
 use tensor_comm::iroh::{IROH_ALPN, IrohHost, IrohProtocol, IrohRelays, SecretKey, Sockets, bind};
 use tensor_comm::{Connector, DialRule, Listener};
 use tensor_router::platform;
-use tensor_testkit::{Server, Transport, clean_command, eventually, status_field};
+use tensor_testkit::{Server, Transport, eventually, status_field};
 
-use crate::assert_works;
 use crate::flaky::flaky;
 use crate::resuming::{greet, new_session};
+use crate::{assert_works, is_alone_on_linux};
 
 /// Forty layers, each with its own weight. The result is `len * (start + 40 * scalar + 780)`.
 fn step(weights: &[Tensor], start: &Tensor, len: usize, scalar: i64) -> Tensor {
@@ -43,14 +43,8 @@ fn steps_that_differ_in_a_shape_a_scalar_or_a_tensor_each_give_their_own_result(
 
 #[test]
 fn a_new_shape_at_each_of_100_000_steps_makes_no_cache_grow() {
-    if !cfg!(target_os = "linux") {
-        return println!("SKIPPED: only Linux tells a process's memory");
-    } else if std::env::var_os("ALONE").is_none() {
-        // The client's memory shows only in a process of its own.
-        let mut this = clean_command(std::env::current_exe().unwrap());
-        let output = this.arg("a_new_shape_at_each").env("ALONE", "1").output().unwrap();
-        let said = String::from_utf8_lossy(&output.stdout);
-        return assert!(said.contains("ok. 1 passed"), "{said}");
+    if !is_alone_on_linux() {
+        return;
     }
     let server = Server::start(Transport::Ws, &[]);
     let device = server.connect();

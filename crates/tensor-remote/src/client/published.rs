@@ -8,8 +8,10 @@ use tensor_ir::{Error, ErrorKind, Result, printable};
 use tensor_router::{Pending, RunnerClient, WeightData};
 
 use super::RemoteStore;
+use super::weights::NATIVE_ONLY;
 use crate::catalogue::{Catalogue, FILE_LIMIT, Item, NAME_LEN, damaged, is_file_name};
 use crate::protocol::{Block, Message};
+use tensor_router::wait;
 
 /// A checkpoint in a server's store. Its weights load there without crossing the link.
 #[derive(Clone)]
@@ -23,7 +25,11 @@ pub struct Published {
 impl RemoteStore<'_> {
     /// The checkpoint that is published to this session's token as `name`, if there is one.
     pub fn published(&self, name: &str) -> Result<Option<Published>> {
-        let json = if name.len() > NAME_LEN { Vec::new() } else { self.ask(name, None).wait()? };
+        let json = if name.len() > NAME_LEN {
+            Vec::new()
+        } else {
+            wait(self.ask(name, None), NATIVE_ONLY)?
+        };
         if json.is_empty() {
             return Ok(None);
         }
@@ -68,7 +74,7 @@ impl Published {
         let (asked, mut bytes) =
             (Vec::from_iter(super::weights::blocks(data)?.map(ask)), Vec::new());
         for (block, answer) in asked {
-            let piece = answer.wait()?;
+            let piece = wait(answer, NATIVE_ONLY)?;
             if Block::of(&piece) != block {
                 return Err(damaged(&self.name));
             }

@@ -1,12 +1,11 @@
 //! The state of a session's link, for a program to watch.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use event_listener::Event;
 use parking_lot::Mutex;
 use tensor_ir::Error;
-use tensor_router::platform::{self, Instant};
+use tensor_router::platform::Instant;
 
 /// How a session stands with its server.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,8 +85,9 @@ impl ConnectionWatch {
     }
 
     /// Blocks for [`changed`](Self::changed); none if nothing changes within `timeout`.
-    pub fn wait(&mut self, timeout: Duration) -> Option<ConnectionState> {
-        platform::block_on(self.changed(), Some(timeout), "await changed()").ok()
+    #[cfg(not(target_family = "wasm"))]
+    pub fn wait(&mut self, timeout: std::time::Duration) -> Option<ConnectionState> {
+        tensor_router::platform::block_on(self.changed(), Some(timeout), "await changed()").ok()
     }
 }
 

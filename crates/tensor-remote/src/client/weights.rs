@@ -11,6 +11,9 @@ use super::RemoteChannel;
 use super::session::Session;
 use crate::protocol::{Block, Message, violation};
 
+/// What a browser is told when the store would make it wait.
+pub(super) const NATIVE_ONLY: &str = "only a native program can use a server's weight store";
+
 /// The blocks in one `Offer`, which fit a head.
 const OFFER_LEN: usize = 4096;
 /// Past a tebibyte of blocks, a session forgets what it has asked.
@@ -57,7 +60,7 @@ impl<'a> RemoteStore<'a> {
         };
         let answers: Vec<_> = unknown.chunks(OFFER_LEN).map(ask).collect();
         for (blocks, answer) in unknown.chunks(OFFER_LEN).zip(answers) {
-            let answer = answer.wait()?;
+            let answer = tensor_router::wait(answer, NATIVE_ONLY)?;
             if answer.len() != blocks.len() {
                 return Err(violation("it answered another offer"));
             }

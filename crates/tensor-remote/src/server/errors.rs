@@ -36,6 +36,10 @@ struct Kept {
 }
 
 impl Kept {
+    fn user(&self) -> Option<&String> {
+        self.session.as_ref().map(|it| &it.1.user)
+    }
+
     fn session_id(&self) -> Option<u64> {
         self.session.as_ref().map(|it| it.0)
     }
@@ -57,17 +61,20 @@ impl ErrorLog {
             new.count += state.latest.remove(place).map_or(0, |it| it.count);
         }
         state.total += 1;
-        state.latest.truncate(KEPT - 1);
         state.latest.push_front(new);
+        if state.latest.len() > KEPT {
+            // Whoever has the most loses the oldest, so one user cannot push out the others'.
+            let share = |of: &Kept| state.latest.iter().filter(|it| it.user() == of.user()).count();
+            let last = (0..=KEPT).max_by_key(|place| share(&state.latest[*place]));
+            state.latest.remove(last.unwrap_or(KEPT));
+        }
     }
 
     /// How many there have been, and the latest that `viewer` may see; all of them for none.
     pub fn read(&self, viewer: Option<&Grant>) -> (u64, Vec<ErrorStatus>) {
         let state = self.state.lock();
-        let is_seen = |kept: &&Kept| {
-            let owner = kept.session.as_ref().map(|it| &it.1.user);
-            viewer.is_none_or(|it| it.admin || owner == Some(&it.user))
-        };
+        let is_seen =
+            |kept: &&Kept| viewer.is_none_or(|it| it.admin || kept.user() == Some(&it.user));
         let status = |kept: &Kept| ErrorStatus {
             age_seconds: kept.at.elapsed().as_secs_f64(),
             session: kept.session_id(),

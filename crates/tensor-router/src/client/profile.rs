@@ -36,7 +36,7 @@ impl RunnerClient {
     /// Runs `work`, and records what this session does meanwhile.
     pub fn record<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Recorded)> {
         // With nothing left to do, the runner answers the start at once.
-        self.counters().wait()?;
+        crate::wait(self.counters(), "profile from a native program")?;
         let (running, asked) = (Running(self, SharedMarks::default()), Instant::now());
         self.switch(Query::StartProfile, Some(running.1.clone()), ()).wait()?;
         let zero = asked + asked.elapsed() / 2;

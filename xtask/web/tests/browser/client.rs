@@ -37,7 +37,8 @@ fn it_computes_right_values_over_both_transports() {
         assert_fails(connect(&browser, &server.spec, "wrong"), "did not let this client in");
         connect(&browser, &server.spec, TOKEN).unwrap();
         assert_computes(&browser);
-        assert_eq!(browser.run("return probe.echo(1_500_000)"), 0);
+        // That is more than a session may have on its way.
+        assert_eq!(browser.run("return probe.echo(9_000_000)"), 0);
         assert_eq!(server.status().session_list[0].label, "a web page");
         let count = call(&browser, "return module.count_devices(spec, token)", &server.spec, TOKEN);
         assert_eq!(count.unwrap(), 3);
