@@ -1,6 +1,7 @@
 //! Links over Iroh: QUIC to a public key, straight or through a relay. A link is one connection
 //! with one stream.
 
+mod congestion;
 mod endpoint;
 mod framing;
 mod host;

@@ -119,6 +119,8 @@ struct Pace {
 
 impl Pace {
     const WINDOW: usize = 8;
+    /// The time of a step, until two have been seen. Too low a guess wastes a few after a stop token.
+    const FIRST_GUESS: Duration = Duration::from_millis(8);
 
     /// Each step has to reach every device, so the farthest sets the pace.
     fn measure(model: &Model) -> teletensor::Result<Self> {
@@ -127,11 +129,15 @@ impl Pace {
                 model.stages.iter().map(|stage| stage.device.sync_async()).collect();
             syncs.into_iter().try_for_each(Pending::wait)
         };
-        // The first also waits for whatever was queued before.
-        sync()?;
-        let start = Instant::now();
-        sync()?;
-        Ok(Self { round_trip: start.elapsed(), arrivals: VecDeque::new() })
+        let round_trip = match model.round_trip.get() {
+            Some(known) => *known,
+            None => {
+                // The first also waits for whatever was queued before.
+                let start = sync().map(|()| Instant::now())?;
+                *sync().map(|()| model.round_trip.get_or_init(|| start.elapsed()))?
+            }
+        };
+        Ok(Self { round_trip, arrivals: VecDeque::new() })
     }
 
     fn arrived(&mut self) {
@@ -150,7 +156,7 @@ impl Pace {
             Some(span) if !span.is_zero() => {
                 self.round_trip.div_duration_f64(span) * (self.arrivals.len() - 1) as f64
             }
-            _ => 0.0,
+            _ => self.round_trip.div_duration_f64(Self::FIRST_GUESS),
         };
         (per_trip as usize).saturating_add(2).min(MAX_AHEAD)
     }

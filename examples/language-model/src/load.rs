@@ -38,6 +38,7 @@ impl<'a> Loader<'a> {
         }
         Ok(Model {
             config: config.clone(),
+            round_trip: Default::default(),
             positions,
             stages,
             norm: self.norm(norm, first)?,

@@ -23,6 +23,8 @@ pub struct Model {
     pub(crate) head: Linear,
     /// Each weight that the fields above hold, once.
     pub(crate) weights: Vec<Weight>,
+    /// The time to its farthest device and back, once that has been measured.
+    pub(crate) round_trip: std::sync::OnceLock<std::time::Duration>,
 }
 
 /// Its members are only what is trained. The rest is in the folder that it was loaded from.

@@ -68,6 +68,7 @@ pub async fn bind(
         .receive_window(FIRST_WINDOW.into())
         .stream_receive_window(WINDOW.into())
         .send_window(WINDOW.into())
+        .congestion_controller_factory(std::sync::Arc::new(super::congestion::Factory))
         .enable_segmentation_offload(can_offload());
     if let Some(key) = identity {
         builder = builder.secret_key(key);
