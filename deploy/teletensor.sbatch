@@ -22,7 +22,8 @@ srun --ntasks "$tasks" --kill-on-bad-exit bash -c '
     exec teletensor serve --listen 0.0.0.0:0 --tls --no-store \
         --name "task-$SLURM_PROCID" --announce "$0" ${SERVE_FLAGS:-}' "$workers" &
 servers=$!
-trap 'kill $servers 2>/dev/null || true; wait; rm -r "$workers"' EXIT
+# Ctrl+C is what stops a server at once and in good order.
+trap 'scancel --quiet --signal=INT "$SLURM_JOB_ID" || true; wait; rm -r "$workers"' EXIT
 
 until [ "$(find "$workers" -name '*.toml' | wc -l)" -ge "$tasks" ]; do
     kill -0 $servers 2>/dev/null || { echo "a server did not start" >&2; exit 1; }

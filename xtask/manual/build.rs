@@ -1,6 +1,6 @@
 //! Makes each `rust` block of the manual a function or a module, named for its page.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// What a sample may use without making it.
 const GIVEN: &str = "device: Device, host: RemoteHost, x: Tensor, y: Tensor, weight: Tensor, \
@@ -8,12 +8,17 @@ const GIVEN: &str = "device: Device, host: RemoteHost, x: Tensor, y: Tensor, wei
     mut optimizers: Vec<Sgd>, batch_size: usize, rows: usize, columns: usize, name: &str, \
     token: &str, spec: &str, all_weights: Vec<WeightData>, expected: TensorSpec";
 
+fn pages() -> std::io::Result<Vec<PathBuf>> {
+    let pages = Path::new("../../docs").read_dir()?.map(|entry| entry.map(|it| it.path()));
+    pages.chain([Ok("../../README.md".into())]).collect()
+}
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../../README.md\ncargo::rerun-if-changed=../../docs");
-    let pages = Path::new("../../docs").read_dir()?.map(|entry| entry.map(|it| it.path()));
+    // The copy that `cargo package` builds has no manual beside it.
+    let is_packaged = Path::new("Cargo.toml.orig").exists();
     let mut code = String::new();
-    for page in pages.chain([Ok("../../README.md".into())]) {
-        let page = page?;
+    for page in if is_packaged { Vec::new() } else { pages()? } {
         if page.extension().is_none_or(|it| it != "md") {
             continue;
         }

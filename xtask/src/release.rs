@@ -31,7 +31,7 @@ fn check_in(work: &Path) -> Result {
     std::fs::create_dir(work.join(".cargo"))?;
     std::fs::write(work.join(".cargo/config.toml"), patches)?;
     let command = format!("teletensor-cli-{VERSION}");
-    run(cargo_in(work, &["install", "--root", ".", "--path", &command])?.arg("--quiet"))?;
+    run(&mut cargo_in(work, &["install", "--debug", "--root", ".", "--path", &command])?)?;
 
     let mut server = Command::new(work.join("bin/teletensor"));
     server.args(["serve", "--listen", "127.0.0.1:0"]).env("TELETENSOR_HOME", work.join("home"));
@@ -50,9 +50,10 @@ fn check_in(work: &Path) -> Result {
     checked
 }
 
-/// Cargo in `folder`. It builds in the checkout's target folder, to spare the dependencies' builds.
+/// Cargo in `folder`. It builds under the checkout's target folder, and as quickly as it can.
 fn cargo_in(folder: &Path, arguments: &[&str]) -> Result<Command> {
     let mut command = cargo(arguments);
+    command.env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_INCREMENTAL", "0");
     command.current_dir(folder).env("CARGO_TARGET_DIR", target_folder()?.join("release-check"));
     Ok(command)
 }

@@ -10,7 +10,8 @@ use crate::{Figures, median, median_seconds};
 
 pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const TRAINED_MODEL: &str = "distilbert/distilgpt2";
-const REFERENCE: &str = include_str!("../../../examples/generate/tests/fixtures/generation.json");
+/// A prompt, and what transformers answers with [`MODEL`].
+const REFERENCE: &str = include_str!("reference.json");
 
 pub fn measure(workload: &str, device: &Device) -> Result<Figures> {
     let figure = match workload {
@@ -91,7 +92,7 @@ fn load(device: &Device) -> Result<Model> {
 
 /// The model, once it has given a reference text.
 pub fn checked(model: Model) -> Result<Model> {
-    let case = &serde_json::from_str::<Value>(REFERENCE)?["cases"][1];
+    let case = serde_json::from_str::<Value>(REFERENCE)?;
     let ids = |field: &str| serde_json::from_value::<Vec<u32>>(case[field].clone());
     let (prompt, expected) = (ids("prompt_ids")?, ids("token_ids")?);
     ensure!(greedy(&prompt, expected.len()).run(&model, |_| Ok(()))?.tokens == expected);
@@ -103,7 +104,7 @@ fn load_quantized(device: &Device, format: Quantization) -> Result<Model> {
     let model = Checkpoint::open(&language_model::locate(MODEL)?)?
         .with_quantization(Some(format))
         .load(device)?;
-    let case = &serde_json::from_str::<Value>(REFERENCE)?["cases"][1];
+    let case = serde_json::from_str::<Value>(REFERENCE)?;
     let ids = |field: &str| serde_json::from_value::<Vec<u32>>(case[field].clone());
     let text = [ids("prompt_ids")?, ids("token_ids")?].concat();
     // A token at a time, which takes the kernels that are timed.
