@@ -1,5 +1,10 @@
 //! The manual's code samples, which have to compile, and the functions that they leave to the reader.
 #![allow(unused, non_snake_case, reason = "a sample makes a value to show how, and stops there")]
+#![allow(
+    clippy::too_many_arguments,
+    clippy::redundant_closure,
+    reason = "these show what is given"
+)]
 
 use std::fs::File;
 use std::ops::Range;

@@ -84,7 +84,7 @@ fn save(
         .and_then(|file| file.sync_all())
         .map_err(failed)?;
     // Unlike `persist`, this replaces on Windows too a file that is open, as one just loaded is.
-    std::fs::rename(&draft.into_temp_path(), path).map_err(failed)
+    std::fs::rename(draft.into_temp_path(), path).map_err(failed)
 }
 
 fn header(tensors: &[Listed], metadata: &[(&str, &str)]) -> Result<Vec<u8>> {
