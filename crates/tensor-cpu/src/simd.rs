@@ -244,6 +244,14 @@ impl<const N: usize, const TILE: usize> Simd for Portable<N, TILE> {
     }
 }
 
+/// Which `N` of `count` rows are read together, in turn `turn` of `count.div_ceil(N)`. Neighbouring
+/// rows share pages, and a processor follows only one stream in each, so these lie far apart. Past
+/// the edge the last row is given again.
+#[inline(always)]
+pub fn far_apart<const N: usize>(turn: usize, count: usize) -> [usize; N] {
+    std::array::from_fn(|r| (turn + r * count.div_ceil(N)).min(count - 1))
+}
+
 /// Asks for what a stream from memory that is now at `at` will soon read.
 #[inline(always)]
 pub fn prefetch_stream<T>(at: *const T) {

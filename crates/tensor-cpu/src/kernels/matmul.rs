@@ -105,9 +105,8 @@ pub fn as_rows<C: Lane>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
 
 /// `x` as a left side: a small one that is transposed is not worth a copy.
 fn as_left<C: Lane>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
-    let x = elementwise::cast(cx, x, C::DTYPE)?;
-    let is_small = x.layout.numel() <= blocked::SMALL && contiguous_along(&x, 1);
-    if contiguous_along(&x, 0) || is_small { Ok(x) } else { copy::pack(cx, &x) }
+    let is_small = x.layout.numel() <= blocked::SMALL && contiguous_along(x, 1);
+    if is_small && x.dtype == C::DTYPE { Ok(x.clone()) } else { as_rows::<C>(cx, x) }
 }
 
 /// `x` as [`Factor::product`] takes its right side.

@@ -1,7 +1,7 @@
 //! Products with few rows. Memory bounds them, so the right side is read once, as it is stored.
 
 use super::{Matrix, MatrixMut};
-use crate::simd::{Simd, Weight, prefetch, prefetch_stream};
+use crate::simd::{Simd, Weight, far_apart, prefetch, prefetch_stream};
 
 /// How many columns, or rows, of the right side are read together.
 pub const COLUMNS: usize = 4;
@@ -17,12 +17,8 @@ pub unsafe fn by_columns<S: Simd, W: Weight>(
     out: &mut MatrixMut<f32>,
 ) {
     let (b, n) = (b.transposed(), out.columns());
-    // Neighbouring columns share pages, and a processor follows only one stream in each. So the
-    // columns that are read together are a quarter of the tile apart.
-    let apart = n.div_ceil(COLUMNS);
-    for j in 0..apart {
-        // Past the edge the last column is computed again.
-        let places: [usize; COLUMNS] = std::array::from_fn(|c| (j + c * apart).min(n - 1));
+    for turn in 0..n.div_ceil(COLUMNS) {
+        let places = far_apart::<COLUMNS>(turn, n);
         let columns: [&[W]; COLUMNS] = std::array::from_fn(|c| b.row(places[c]));
         for i in 0..out.rows() {
             // SAFETY: the caller gives the instructions.

@@ -4,19 +4,12 @@
 use std::arch::x86_64::*;
 
 use super::dots::{GROUP, Rounded};
-use crate::simd::prefetch_stream;
+use crate::simd::{far_apart, prefetch_stream};
 
 /// The rows that share each load of the activations.
 pub const ROWS: usize = 4;
 
-/// The rows of `count` that are read together in turn number `turn`. They lie far apart, so that
-/// each is a stream of its own. Past the edge the last is given again.
-#[inline(always)]
-pub fn places(turn: usize, count: usize) -> [usize; ROWS] {
-    std::array::from_fn(|r| (turn + r * count.div_ceil(ROWS)).min(count - 1))
-}
-
-/// Sets those `places` of `out` to the totals of `sums`.
+/// Sets these `places` of `out` to the totals of `sums`.
 #[inline]
 #[target_feature(enable = "avx2")]
 pub fn store_totals([a, b, c, d]: [__m256; ROWS], places: [usize; ROWS], out: &mut [f32]) {
@@ -34,7 +27,7 @@ pub fn dots<const BYTES: usize>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
     let pitch = blocks.len() / out.len();
     let (len, ones, nibbles) = (pitch / BYTES, _mm256_set1_epi16(1), _mm256_set1_epi8(15));
     for turn in 0..out.len().div_ceil(ROWS) {
-        let places = places(turn, out.len());
+        let places = far_apart::<ROWS>(turn, out.len());
         let rows: [*const u8; ROWS] = std::array::from_fn(|r| blocks[places[r] * pitch..].as_ptr());
         let mut sums = [_mm256_setzero_ps(); ROWS];
         for at in (0..len).step_by(2) {
