@@ -1,9 +1,9 @@
 //! Tries the packages and the git repository as a new user would, outside the checkout.
 
-use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
+use crate::served::Served;
 use crate::{Result, cargo, root, run, target_folder};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -35,19 +35,11 @@ fn check_in(work: &Path) -> Result {
 
     let mut server = Command::new(work.join("bin/teletensor"));
     server.args(["serve", "--listen", "127.0.0.1:0"]).env("TELETENSOR_HOME", work.join("home"));
-    let mut server = server.stdout(Stdio::piped()).spawn()?;
-    let line =
-        BufReader::new(server.stdout.as_mut().ok_or("the server has no output")?).lines().next();
-    let both = || -> Result {
-        let line = line.ok_or("the server did not start")??;
-        let device = line.trim_start_matches("TELETENSOR_DEVICE=");
-        try_project(&work.join("packaged"), &format!("version = \"{VERSION}\""), device)?;
-        let url = format!("file://{}", root().display()).replace('\\', "/");
-        try_project(&work.join("cloned"), &format!("git = \"{url}\""), device)
-    };
-    let checked = both();
-    server.kill().and_then(|()| server.wait())?;
-    checked
+    let mut server = Served::start(&mut server)?;
+    let device = server.next_device()?;
+    try_project(&work.join("packaged"), &format!("version = \"{VERSION}\""), &device)?;
+    let url = format!("file://{}", root().display()).replace('\\', "/");
+    try_project(&work.join("cloned"), &format!("git = \"{url}\""), &device)
 }
 
 /// Cargo in `folder`. It builds under the checkout's target folder, and as quickly as it can.

@@ -6,15 +6,19 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 pub struct Browser {
     driver: Child,
     session: String,
+    /// Holds the profile, which a driver that is killed does not remove.
+    _scratch: TempDir,
 }
 
 impl Browser {
     pub fn open(url: &str) -> Self {
-        let mut command = Command::new("chromedriver");
+        let (mut command, scratch) = (Command::new("chromedriver"), TempDir::new().unwrap());
+        command.env("TMPDIR", scratch.path());
         let mut driver =
             command.arg("--port=0").stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         let port = BufReader::new(driver.stdout.as_mut().unwrap()).lines().find_map(|line| {
@@ -39,8 +43,8 @@ impl Browser {
         }
         let wanted =
             json!({ "goog:chromeOptions": { "args": flags }, "timeouts": { "script": 180_000 } });
-        let mut browser =
-            Self { driver, session: format!("http://127.0.0.1:{}/session", port.unwrap()) };
+        let session = format!("http://127.0.0.1:{}/session", port.unwrap());
+        let mut browser = Self { driver, session, _scratch: scratch };
         let made = browser.post("", json!({ "capabilities": { "alwaysMatch": wanted } })).unwrap();
         browser.session += &format!("/{}", made["sessionId"].as_str().unwrap());
         browser.post("/url", json!({ "url": url })).unwrap();
