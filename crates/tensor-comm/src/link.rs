@@ -130,9 +130,9 @@ pub enum LinkError {
     /// The peer's certificate is not trusted, or TLS failed in another way.
     #[error("{0}")]
     Tls(String),
-    /// The peer is a web page of an origin that may not connect.
-    #[error("a web page was refused: its origin is not allowed")]
-    Origin,
+    /// The peer is a web page of this origin, which may not connect.
+    #[error("a web page was refused: its origin {0:?} is not allowed")]
+    Origin(String),
 }
 
 /// A link that is being opened.

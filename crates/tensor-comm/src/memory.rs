@@ -17,10 +17,9 @@ const DEPTH: usize = 16;
 /// The two ends of a link.
 pub fn pair() -> (Link, Link) {
     let ((a_out, b_in), (b_out, a_in)) = (channel(DEPTH), channel(DEPTH));
-    let end = |sender, receiver: Receiver<Bytes>| Link {
-        sink: Box::new(Sink { sender, queue: VecDeque::new() }),
-        source: Box::new(receiver),
-        peer: Peer::InProcess,
+    let end = |sender, receiver: Receiver<Bytes>| {
+        let sink = Sink { sender, queue: VecDeque::new() };
+        Link::new(Box::new(sink), Box::new(receiver), Peer::InProcess)
     };
     (end(a_out, a_in), end(b_out, b_in))
 }

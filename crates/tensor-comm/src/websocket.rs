@@ -5,6 +5,8 @@ mod browser;
 #[cfg(not(target_family = "wasm"))]
 mod framing;
 #[cfg(not(target_family = "wasm"))]
+mod origins;
+#[cfg(not(target_family = "wasm"))]
 mod socket;
 #[cfg(not(target_family = "wasm"))]
 mod tls;

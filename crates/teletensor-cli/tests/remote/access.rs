@@ -14,7 +14,7 @@ use tensor_comm::iroh::IrohHost;
 use tensor_comm::websocket::{WebSocketListener, WebSocketUrl};
 use tensor_comm::{Connector, DialRule, Listener};
 use tensor_remote::protocol::{Refusal, Verdict, Versions};
-use tensor_testkit::{Server, Transport, clean_command};
+use tensor_testkit::{Server, Transport, clean_command, eventually};
 
 use crate::unchecked_peer::upgraded;
 use crate::{assert_fails, assert_works, file_with, spellings};
@@ -120,10 +120,19 @@ fn a_web_page_is_refused_unless_its_origin_is_allowed() {
         upgraded(server, &format!("Origin: {origin}\r\n")).1[9..12].to_owned()
     };
     assert_eq!(status(&Server::start(Transport::Ws, &[]), "https://example.org"), "403");
-    let server = Server::start(Transport::Ws, &["--allow-origin", "https://example.org/"]);
-    assert_eq!(status(&server, "https://example.org"), "101");
-    for other in ["http://example.org", "https://example.org.example.com", "null", ""] {
+    let allowed = ["https://example.org/", "HTTPS://Example.net:443", "http://example.net:443"];
+    let server = Server::start(Transport::Ws, &allowed.map(|it| ["--allow-origin", it]).concat());
+    for origin in ["https://example.org", "https://example.net", "http://example.net:443"] {
+        assert_eq!(status(&server, origin), "101", "{origin}");
+    }
+    for other in
+        ["http://example.org", "https://example.org.example.com", "http://example.net", "null", ""]
+    {
         assert_eq!(status(&server, other), "403", "{other}");
+        let named = format!("its origin {other:?} is not allowed");
+        eventually("the operator is told which", || {
+            server.status().recent_errors.iter().any(|it| it.message.contains(&named))
+        });
     }
 }
 

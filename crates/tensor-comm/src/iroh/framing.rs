@@ -14,45 +14,34 @@ use crate::byte_stream::{Outgoing, Reader, Writer};
 use crate::link::too_long;
 use crate::{FrameSink, FrameSource, Link, LinkPath, Peer};
 
-/// Who keeps a link's endpoint open.
-pub enum Holder {
+/// The endpoint that a link was dialled from, which the link keeps open.
+pub enum Dialler {
     Library(Arc<Own>),
-    Application(#[allow(dead_code, reason = "it is only kept")] Option<iroh::Endpoint>),
+    Application(#[allow(dead_code, reason = "it is only kept")] iroh::Endpoint),
 }
 
-/// A link on `streams`, which holds `endpoint` for as long as it lives.
+/// A link on `streams`. One that was accepted has no `dialler`: its router keeps the endpoint.
 pub fn link(
     connection: Connection,
     (sender, receiver): (SendStream, RecvStream),
-    endpoint: Holder,
+    dialler: Option<Dialler>,
 ) -> Link {
-    Link {
-        peer: Peer::Iroh(connection.remote_id()),
-        sink: Box::new(Sink {
-            writer: Writer::new(sender),
-            connection: connection.clone(),
-            endpoint,
-            is_closing: false,
-        }),
-        source: Box::new(Source {
-            reader: Reader::new(receiver),
-            connection,
-            len: None,
-            frame: Vec::new(),
-        }),
-    }
+    let (peer, writer) = (Peer::Iroh(connection.remote_id()), Writer::new(sender));
+    let sink = Sink { writer, connection: connection.clone(), dialler, is_closing: false };
+    let source = Source { reader: Reader::new(receiver), connection, len: None, frame: Vec::new() };
+    Link::new(Box::new(sink), Box::new(source), peer)
 }
 
 struct Sink {
     writer: Writer<SendStream>,
     connection: Connection,
-    endpoint: Holder,
+    dialler: Option<Dialler>,
     is_closing: bool,
 }
 
 impl Drop for Sink {
     fn drop(&mut self) {
-        if let Holder::Library(own) = &self.endpoint
+        if let Some(Dialler::Library(own)) = &self.dialler
             && !self.is_closing
         {
             own.clone().linger();

@@ -7,7 +7,7 @@ use iroh::endpoint::{ConnectError, ConnectWithOptsError};
 use iroh::{Endpoint, EndpointAddr, EndpointId, TransportAddr};
 use iroh_tickets::endpoint::EndpointTicket;
 
-use super::framing::Holder;
+use super::framing::Dialler;
 use super::own::Own;
 use super::{IROH_ALPN, IrohRelays, explain, framing};
 use crate::link::{opening, unreachable};
@@ -100,8 +100,8 @@ impl IrohHost {
                 }
             }
         }
-        let (endpoint, held) = match (self.endpoint, self.relays) {
-            (Some(endpoint), _) => (endpoint.clone(), Holder::Application(Some(endpoint))),
+        let (endpoint, dialler) = match (self.endpoint, self.relays) {
+            (Some(endpoint), _) => (endpoint.clone(), Dialler::Application(endpoint)),
             (None, relays) => {
                 let named = || IrohRelays::for_server(self.server.relay_urls().cloned().collect());
                 let relays =
@@ -110,7 +110,7 @@ impl IrohHost {
                     return Err(none_known());
                 }
                 let own = Own::for_server(&self.server, relays).await?;
-                (own.endpoint.clone(), Holder::Library(own))
+                (own.endpoint.clone(), Dialler::Library(own))
             }
         };
         let connection =
@@ -125,7 +125,7 @@ impl IrohHost {
                 _ => unreachable(explain(&error)),
             })?;
         let streams = connection.open_bi().await.map_err(unreachable)?;
-        let mut link = framing::link(connection, streams, held);
+        let mut link = framing::link(connection, streams, Some(dialler));
         link.source.trust();
         Ok(link)
     }

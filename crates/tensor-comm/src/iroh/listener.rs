@@ -41,7 +41,7 @@ impl Listener for Receiver<Connection> {
         let Some(connection) = ready!(self.poll_recv(cx)) else { return Poll::Pending };
         Poll::Ready(Ok(Box::pin(async move {
             let streams = connection.accept_bi().await.map_err(unreachable)?;
-            Ok(framing::link(connection, streams, framing::Holder::Application(None)))
+            Ok(framing::link(connection, streams, None))
         })))
     }
 }

@@ -11,7 +11,8 @@ use super::{IrohRelays, Sockets, bind};
 use crate::LinkError;
 use crate::link::unreachable;
 
-/// An endpoint of the library's own. The links to one server share it, and the last closes it.
+/// An endpoint of the library's own. The links to one server share it, and the last closes it: at
+/// once after a goodbye, and after [lingering](Self::linger) if that link broke.
 pub struct Own {
     pub endpoint: Endpoint,
     #[cfg(not(target_family = "wasm"))]
@@ -51,9 +52,7 @@ impl Own {
         shared.insert(key, Arc::downgrade(&own));
         Ok(own)
     }
-}
 
-impl Own {
     /// Keeps it for the link that replaces a broken one, with what it has learnt of the network.
     pub fn linger(self: Arc<Self>) {
         #[cfg(not(target_family = "wasm"))]

@@ -89,23 +89,23 @@ impl Connector for WebSocketUrl {
             poll_fn(|cx| match socket.socket.ready_state() {
                 WebSocket::CONNECTING => socket.wake_at_next_event(cx),
                 WebSocket::OPEN => Poll::Ready(Ok(())),
-                _ => Poll::Ready(Err(did_not_open())),
+                _ => Poll::Ready(Err(did_not_open(&url))),
             })
             .await?;
             let socket = SendWrapper::new(Rc::new(socket));
-            Ok(Link {
-                sink: Box::new(Sink { socket: socket.clone(), alarm: SendWrapper::new(None) }),
-                source: Box::new(Source(socket)),
-                peer: Peer::Unknown,
-            })
+            let sink = Sink { socket: socket.clone(), alarm: SendWrapper::new(None) };
+            Ok(Link::new(Box::new(sink), Box::new(Source(socket)), Peer::Unknown))
         })
     }
 }
 
 /// A browser hides from a page why its socket did not open.
-fn did_not_open() -> LinkError {
+fn did_not_open(url: &WebSocketUrl) -> LinkError {
     let origin = text_at(global().into(), &["location", "origin"]);
-    unreachable(format_args!("the server is down, or was not started with --allow-origin {origin}"))
+    let tls = if url.secure { " has a certificate that the browser does not trust," } else { "" };
+    unreachable(format_args!(
+        "the server is down,{tls} or was not started with --allow-origin {origin}"
+    ))
 }
 
 struct Sink {

@@ -39,7 +39,7 @@ where
         message: None,
         control: Vec::new(),
     };
-    Link { sink: Box::new(sink), source: Box::new(source), peer: Peer::Socket(address) }
+    Link::new(Box::new(sink), Box::new(source), Peer::Socket(address))
 }
 
 /// The latest ping that has no answer yet. Only the latest needs one.

@@ -2,16 +2,13 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, join, split};
 use tokio::net::{TcpListener, TcpStream};
-use tokio_tungstenite::tungstenite::handshake::server::{
-    Callback, ErrorResponse, Request, Response,
-};
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 
+use super::origins::Origins;
 use super::{Certificate, WebSocketUrl, framing, tls};
 use crate::link::unreachable;
 use crate::{Connector, DialRule, Link, LinkError, Listener, Opening};
@@ -79,10 +76,6 @@ pub struct WebSocketListener {
     origins: Origins,
 }
 
-/// The web pages that may connect. A browser names the page's origin; other programs name none.
-#[derive(Clone, Debug)]
-struct Origins(Arc<[String]>);
-
 impl WebSocketListener {
     /// Listens on `address`, a host and a port; port 0 picks a free one. With a `certificate` it
     /// speaks TLS. Of web pages, it takes only those from `origins`.
@@ -94,7 +87,7 @@ impl WebSocketListener {
         Ok(Self {
             socket: TcpListener::bind(address).await?,
             certificate,
-            origins: Origins(origins.into()),
+            origins: Origins::new(origins),
         })
     }
 
@@ -122,39 +115,17 @@ impl Listener for WebSocketListener {
     }
 }
 
-impl Callback for Origins {
-    fn on_request(self, request: &Request, response: Response) -> Result<Response, ErrorResponse> {
-        let allowed = |origin: &[u8]| {
-            self.0.iter().any(|it| it.trim_end_matches('/').as_bytes().eq_ignore_ascii_case(origin))
-        };
-        if request
-            .headers()
-            .get_all(http::header::ORIGIN)
-            .iter()
-            .all(|origin| allowed(origin.as_bytes()))
-        {
-            return Ok(response);
-        }
-        let mut refusal =
-            ErrorResponse::new(Some("This server does not allow the page's origin.\n".into()));
-        *refusal.status_mut() = http::StatusCode::FORBIDDEN;
-        Err(refusal)
-    }
-}
-
 async fn grant_upgrade(
     (reader, writer): (impl Reads, impl Writes),
     origins: Origins,
     address: SocketAddr,
 ) -> Result<Link, LinkError> {
-    let limited = join(reader.take(REQUEST_LIMIT), writer);
+    let (limited, mut refused) = (join(reader.take(REQUEST_LIMIT), writer), None);
+    let check = origins.check(&mut refused);
     let upgraded =
-        tokio_tungstenite::accept_hdr_async_with_config(limited, origins, handshake_config()).await;
-    let failed = |error| match error {
-        tokio_tungstenite::tungstenite::Error::Http(_) => LinkError::Origin,
-        other => unreachable(other),
-    };
-    let (reader, writer) = upgraded.map_err(failed)?.into_inner().into_inner();
+        tokio_tungstenite::accept_hdr_async_with_config(limited, check, handshake_config()).await;
+    let upgraded = upgraded.map_err(|e| refused.map_or_else(|| unreachable(e), LinkError::Origin));
+    let (reader, writer) = upgraded?.into_inner().into_inner();
     Ok(framing::link(reader.into_inner(), writer, Role::Server, address))
 }
 

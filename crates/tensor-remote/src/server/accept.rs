@@ -49,7 +49,7 @@ pub async fn links(listeners: Vec<Box<dyn Listener>>, registry: &Arc<Registry>) 
 async fn greet(opening: Opening, registry: Arc<Registry>, turn: OwnedSemaphorePermit) {
     let hear = async {
         let mut link = opening.await.map_err(|error| {
-            if error == LinkError::Origin {
+            if let LinkError::Origin(_) = error {
                 tracing::info!(cause = %error, "refused");
                 registry.errors.add(&error);
             }

@@ -1,6 +1,6 @@
 //! The latest things that went wrong on a server, for its status.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Instant;
@@ -64,8 +64,9 @@ impl ErrorLog {
         state.latest.push_front(new);
         if state.latest.len() > KEPT {
             // Whoever has the most loses the oldest, so one user cannot push out the others'.
-            let share = |of: &Kept| state.latest.iter().filter(|it| it.user() == of.user()).count();
-            let last = (0..=KEPT).max_by_key(|place| share(&state.latest[*place]));
+            let mut shares = HashMap::<_, usize>::new();
+            state.latest.iter().for_each(|it| *shares.entry(it.user()).or_default() += 1);
+            let last = (0..=KEPT).max_by_key(|place| shares[&state.latest[*place].user()]);
             state.latest.remove(last.unwrap_or(KEPT));
         }
     }
