@@ -91,6 +91,12 @@ struct Gauge {
 }
 
 impl Gauge {
+    /// A queue that has stopped makes nobody wait.
+    #[inline]
+    fn is_below(&self, cost: u64) -> bool {
+        self.queued.load(Ordering::SeqCst) < cost || self.stopped.load(Ordering::SeqCst)
+    }
+
     fn stop(&self) {
         self.stopped.store(true, Ordering::SeqCst);
         self.room.notify(usize::MAX);
@@ -114,16 +120,20 @@ impl MpscComputeChannel {
     /// Whether a request can be sent without waiting.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.gauge.queued.load(Ordering::SeqCst) < CAPACITY
-            || self.gauge.stopped.load(Ordering::SeqCst)
+        self.gauge.is_below(CAPACITY)
     }
 
-    /// Resolves once the queue has room.
+    /// Resolves once the queue has been less than half full, so that a run of requests fits.
     pub async fn room(&self) {
-        while !self.has_room() {
+        loop {
             let changed = self.gauge.room.listen();
-            if !self.has_room() {
-                changed.await;
+            if self.gauge.is_below(CAPACITY / 2) {
+                return;
+            }
+            changed.await;
+            // Another producer may have been quicker. To ask for half again could starve this one.
+            if self.has_room() {
+                return;
             }
         }
     }

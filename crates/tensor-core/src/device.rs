@@ -61,10 +61,10 @@ impl Device {
         self.0.sync()
     }
 
-    /// Resolves once the device can take more ops without blocking.
+    /// Resolves once the device can take some 5,000 more ops without blocking.
     ///
     /// An op blocks its thread while the device is far behind. Async code that queues much work
-    /// awaits this now and then, so that it never does.
+    /// awaits this before each such run, so that it never does. A session's tasks share that room.
     pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         self.0.channel().ready()
     }

@@ -131,15 +131,19 @@ impl Connection {
         }
     }
 
-    /// Resolves once the backlog is short.
+    /// Resolves once the backlog has been below half its limit, so that a run of messages fits.
     pub async fn room(&self) -> Result<()> {
-        while !self.has_room()? {
+        loop {
             let changed = self.changed.listen();
-            if !self.has_room()? {
-                changed.await;
+            if self.has_room()? && self.backlog.load(Ordering::SeqCst) < BACKLOG / 2 {
+                return Ok(());
+            }
+            changed.await;
+            // Another sender may have been quicker. To ask for half again could starve this one.
+            if self.has_room()? {
+                return Ok(());
             }
         }
-        Ok(())
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -202,6 +206,7 @@ impl Connection {
         let (mut assembler, mut tick) =
             (Assembler::new(frame_limit as usize), platform::sleep(keep_alive));
         let mut arrived = self.bytes_received.load(Ordering::Relaxed);
+        let mut ticked = platform::Instant::now();
         let stop = poll_fn(|cx| {
             self.task.lock().get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
             let mut broken = None;
@@ -210,8 +215,10 @@ impl Connection {
                 Poll::Ready(Stop::Broken(cause)) => broken = Some(cause),
                 Poll::Pending => {}
             }
-            while Pin::new(&mut tick).poll(cx).is_ready() {
-                tick = platform::sleep(keep_alive);
+            // A browser holds back a hidden page's timers, but not the peer's signs of life.
+            let mut is_late = ticked.elapsed() >= keep_alive;
+            while std::mem::take(&mut is_late) || Pin::new(&mut tick).poll(cx).is_ready() {
+                (tick, ticked) = (platform::sleep(keep_alive), platform::Instant::now());
                 let mut flow = self.flow.lock();
                 // On a slow link, any part of a message is the sign of life.
                 let now = self.bytes_received.load(Ordering::Relaxed) + source.partial() as u64;

@@ -40,7 +40,7 @@ pub trait RunnerChannel: Any + Display + Send + Sync {
     /// Whether there is credit for more work; an error once the session is gone.
     fn has_credit(&self) -> Result<bool>;
 
-    /// Resolves once there is credit for more work.
+    /// Resolves once there is credit for a run of work, of at least 2 MiB.
     fn ready(&self) -> BoxFuture<Result<()>>;
 
     /// What has crossed the wire, if there is one.

@@ -37,7 +37,8 @@ async function redraw() {
       frame.free();
     }
   } catch (error) {
-    if (mine === session) say(error.message, true);
+    // The next frame replaces this. The end of the session is for `follow` to tell.
+    if (mine === session) costs.textContent = `The frame failed: ${error.message}`;
   }
   mine.isDrawing = false;
   if (mine !== session) mine.viewer.free();

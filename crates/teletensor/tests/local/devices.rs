@@ -123,10 +123,30 @@ fn a_kernel_that_panics_poisons_its_output_and_nothing_else() {
     assert_eq!(x.to_vec::<u8>().unwrap(), [7]);
 }
 
+fn is_ready(device: &Device) -> bool {
+    use std::task::{Context, Waker};
+    std::pin::pin!(device.ready()).poll(&mut Context::from_waker(Waker::noop())).is_ready()
+}
+
+#[test]
+fn after_ready_a_run_of_ops_never_blocks() {
+    for served in [false, true] {
+        let (local, gate) = gated();
+        let server = RemoteServer::new([&local]).with_websocket("127.0.0.1:0").start().unwrap();
+        let device = if served { server.device_strings()[0].parse().unwrap() } else { local };
+        let producer = std::thread::spawn(move || {
+            while is_ready(&device) {
+                (0..5000).for_each(|_| drop(Tensor::ones([1], DType::U8, &device).unwrap()));
+            }
+        });
+        eventually("the producer is told to wait, and not made to", || producer.is_finished());
+        producer.join().unwrap();
+        drop(gate);
+    }
+}
+
 #[test]
 fn a_producer_waits_for_a_device_that_is_behind_while_drops_do_not() {
-    use std::task::{Context, Waker};
-
     for served in [false, true] {
         let (local, gate) = gated();
         let server = RemoteServer::new([&local]).with_websocket("127.0.0.1:0").start().unwrap();
@@ -138,13 +158,8 @@ fn a_producer_waits_for_a_device_that_is_behind_while_drops_do_not() {
                     drop(Tensor::from_vec(vec![0u8; 1 << 20], [1 << 20], &device).unwrap())
                 })
             });
-            let is_ready = || {
-                std::pin::pin!(device.ready())
-                    .poll(&mut Context::from_waker(Waker::noop()))
-                    .is_ready()
-            };
             eventually("the device has no room", || {
-                if served { server.status().bytes_received > 30 << 20 } else { !is_ready() }
+                if served { server.status().bytes_received > 30 << 20 } else { !is_ready(&device) }
             });
             drop(held);
             assert!(!producer.is_finished());

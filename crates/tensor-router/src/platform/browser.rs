@@ -1,11 +1,13 @@
 //! The page's event loop stands behind spawning and timers, and nothing may block.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use gloo_timers::callback::Timeout;
 use tensor_ir::{Error, ErrorKind, Result};
 
 /// The output of `future` if it is there already; or else an error with `instead` as the remedy.
@@ -22,37 +24,38 @@ pub fn block_on<F: Future>(
     }
 }
 
-type Action = Arc<Mutex<Option<Box<dyn FnOnce() + Send>>>>;
+thread_local! {
+    /// The timers that are set, by their numbers. Removing one clears it, and frees its closure.
+    static SET: RefCell<HashMap<u64, Timeout>> = RefCell::default();
+}
 
 /// A call that is due later. Dropping this cancels it.
 #[must_use = "dropping a timer cancels it"]
-pub struct Timer(Option<Action>);
+pub struct Timer(u64);
 
 /// Calls `action` after `delay`.
 pub fn after(delay: Duration, action: impl FnOnce() + Send + 'static) -> Timer {
-    let action: Action = Arc::new(Mutex::new(Some(Box::new(action))));
-    let due = action.clone();
-    let millis = delay.as_millis().min(i32::MAX as u128) as u32;
-    gloo_timers::callback::Timeout::new(millis, move || {
-        let action = due.lock().take();
-        if let Some(action) = action {
-            action();
-        }
-    })
-    .forget();
-    Timer(Some(action))
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    let number = NEXT.fetch_add(1, Ordering::Relaxed);
+    let timeout = Timeout::new(delay.as_millis().min(i32::MAX as u128) as u32, move || {
+        let _spent = Timer(number);
+        action();
+    });
+    SET.with_borrow_mut(|set| set.insert(number, timeout));
+    Timer(number)
 }
 
 impl Timer {
     /// Lets the call happen though nothing holds its timer.
-    pub fn detach(mut self) {
-        self.0 = None;
+    pub fn detach(self) {
+        std::mem::forget(self);
     }
 }
 
 impl Drop for Timer {
     fn drop(&mut self) {
-        let _action = self.0.as_ref().and_then(|action| action.lock().take());
+        // The action may hold other timers, so it is dropped only after the borrow.
+        drop(SET.with_borrow_mut(|set| set.remove(&self.0)));
     }
 }
 

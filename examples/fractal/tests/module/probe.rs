@@ -60,6 +60,16 @@ impl Probe {
         ])
     }
 
+    /// Counts in `runs` runs of 5,000 ops, with no read between them.
+    pub async fn count(&self, runs: u32) -> Result<u32, JsError> {
+        let mut count = Tensor::zeros([1], DType::U32, &self.0)?;
+        for _ in 0..runs {
+            self.0.ready().await?;
+            count = (0..5000).try_fold(count, |count, _| count.add(1))?;
+        }
+        Ok(count.to_vec_async().await?[0])
+    }
+
     /// Queues ops without a pause until one fails, and gives its error and the count on the device.
     pub async fn flood(&self) -> Result<Vec<String>, JsError> {
         let (mut count, mut queued) = (Tensor::zeros([1], DType::U32, &self.0)?, 0u32);

@@ -73,7 +73,32 @@ fn a_call_that_would_block_names_its_async_form() {
         browser.run("return probe.flood()"),
         json!(["a browser cannot block; await device.ready() before this op", "0 lost"])
     );
+    // That is more than a session may have on its way.
+    assert_eq!(browser.run("return probe.count(80)"), 400_000);
     assert_computes(&browser);
+}
+
+#[test]
+fn a_page_whose_timers_are_held_back_keeps_its_link_and_leaves_no_timer_behind() {
+    let Some(browser) = on_page() else { return };
+    let server = server(Transport::Ws, &["--keep-alive", "1s"]);
+    // A browser does this to a page that has been hidden for some minutes.
+    browser.run(
+        "const [set, clear] = [setTimeout, clearTimeout];
+        window.timers = new Set();
+        window.setTimeout = (action, delay) => {
+            const timer = set(action, delay < 100 ? delay : 600_000);
+            if (delay >= 100) timers.add(timer);
+            return timer;
+        };
+        window.clearTimeout = (timer) => (timers.delete(timer), clear(timer));",
+    );
+    connect(&browser, &server.spec, TOKEN).unwrap();
+    eventually("eight periods have passed", || server.status().session_list[0].age_seconds > 8.0);
+    assert_eq!(browser.run("return probe.reconnects()"), 0);
+    assert_ne!(browser.run("return timers.size"), 0);
+    browser.run("probe.free()");
+    eventually("each timer is cleared", || browser.run("return timers.size") == 0);
 }
 
 /// Cuts the link in the middle of an upload, and mends it once the server has seen that.
@@ -126,7 +151,7 @@ fn a_page_of_another_origin_is_refused() {
             .status()
             .recent_errors
             .iter()
-            .any(|it| it.message.contains("its origin is not allowed"))
+            .any(|it| it.message.contains(&format!("origin {:?} is not allowed", *crate::ORIGIN)))
     });
     assert_eq!(server.status().sessions, 0);
 }
