@@ -5,7 +5,8 @@
 #
 # The client gets one more argument, file://FOLDER, for RpcOptions::set_init_method, and the job's
 # token in TELETENSOR_TOKEN. Submit from a folder that the nodes share, with teletensor on the path.
-# SERVE_FLAGS adds flags to each server.
+# SERVE_FLAGS adds flags to each server. A server hosts every card that it can open, so tasks on one
+# node get a card each only where Slurm has ConstrainDevices=yes.
 #SBATCH --job-name=teletensor
 set -euo pipefail
 [ $# -gt 0 ] || { echo "give the client's command after the script's name" >&2; exit 2; }
@@ -17,9 +18,10 @@ export TELETENSOR_TOKEN
 # Since Slurm 22.05, srun does not take this over from the job by itself.
 [ -z "${SLURM_CPUS_PER_TASK:-}" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
+# The job has its own list of tokens, or those added to the user's other servers would get in.
 # shellcheck disable=SC2016 # Each task's own shell expands these.
 srun --ntasks "$tasks" --kill-on-bad-exit bash -c '
-    exec teletensor serve --listen 0.0.0.0:0 --tls --no-store \
+    exec teletensor serve --listen 0.0.0.0:0 --tls --no-store --saved-tokens "$0/tokens.json" \
         --name "task-$SLURM_PROCID" --announce "$0" ${SERVE_FLAGS:-}' "$workers" &
 servers=$!
 # Ctrl+C is what stops a server at once and in good order.
