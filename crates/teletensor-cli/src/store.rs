@@ -105,6 +105,7 @@ fn whom(tokens: Option<&[String]>) -> String {
 pub fn run(command: &Command, out: &mut impl Write) -> Result<()> {
     match command {
         Command::Add { model, published_as, to, store } => {
+            let folder = store.location.folder()?;
             let (store, mut publication) = (store.open()?, read(model)?);
             publication.name = published_as.clone().unwrap_or(publication.name);
             publication.token_names =
@@ -115,10 +116,11 @@ pub fn run(command: &Command, out: &mut impl Write) -> Result<()> {
             store.publish(&publication, move |bytes| bar.inc(bytes))?;
             writeln!(
                 out,
-                "published {} ({}) to {}",
+                "published {} ({}) to {}, in {}",
                 publication.name,
                 bytes(total),
-                whom(publication.token_names.as_deref())
+                whom(publication.token_names.as_deref()),
+                folder.display()
             )?;
         }
         Command::List { store } => {

@@ -60,9 +60,9 @@ pub mod backend {
     pub use bytes::Bytes;
     pub use tensor_compute::{Backend, ComputeServer, MemoryBudget, Reservation, SharedData};
     pub use tensor_ir::{
-        ArgReduceOp, BinaryOp, Capabilities, CheckedOp, CompareOp, Counters, CustomCall, DTypeSet,
-        DeviceInfo, Dims, Meta, NormOp, Op, OpSpec, PoolOp, RandomOp, ReduceOp, Shape, SoftmaxOp,
-        UnaryOp, Window,
+        ArgReduceOp, BinaryOp, Capabilities, CheckedOp, CompareOp, Counters, DTypeSet, DeviceInfo,
+        Dims, Meta, NormOp, Op, OpSpec, PoolOp, RandomOp, ReduceOp, Shape, SoftmaxOp, UnaryOp,
+        Window,
     };
 }
 

@@ -203,7 +203,8 @@ members! {
     }
 }
 
-/// A window that slides over two dimensions; each field is `[height, width]`.
+/// A window that slides over two dimensions; each field is `[height, width]`. Like a variant of
+/// [`Op`], it never gains a field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
     /// The window's size.
@@ -215,6 +216,7 @@ pub struct Window {
 }
 
 /// A call of a custom op.
+#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CustomCall {
     /// The name that it is registered under.

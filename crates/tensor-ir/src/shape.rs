@@ -14,6 +14,8 @@ pub const MAX_RANK: usize = 8;
 const MAX_ELEMENTS: u64 = if usize::BITS >= 64 { 1 << 44 } else { usize::MAX as u64 };
 
 /// One number for each dimension, not yet checked.
+///
+/// Read it as a slice, and make it with `collect` or `into`. The type behind it may change.
 pub type Dims = SmallVec<[usize; 4]>;
 
 /// The sizes of a tensor's dimensions: at most [`MAX_RANK`], with a product that cannot overflow.

@@ -298,9 +298,12 @@ async fn listen(address: &str) -> Result<(std::net::SocketAddr, TcpListener)> {
 fn cannot_listen(address: &str, cause: &std::io::Error) -> Error {
     let remedy = match cause.kind() {
         std::io::ErrorKind::AddrInUse => {
-            "stop what holds the port, or choose another (0 picks a free one)"
+            "stop what holds the port, or choose another (0 picks a free one)".into()
         }
-        _ => "give HOST:PORT with an address of this machine, such as 127.0.0.1:3000",
+        _ => {
+            let port = address.rsplit(':').next().and_then(|it| it.parse().ok()).unwrap_or(3000u16);
+            format!("give HOST:PORT with an address of this machine, such as 127.0.0.1:{port}")
+        }
     };
     Error::new(ErrorKind::Io, format!("cannot listen on {address}: {cause}; {remedy}"))
 }

@@ -1,6 +1,7 @@
 //! The flags that say what a server logs.
 
 use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -10,9 +11,13 @@ pub struct Log {
     /// The form of the log on standard error
     #[arg(long, value_name = "FORMAT", value_enum, default_value = "text", ignore_case = true)]
     log_format: Format,
-    /// The least that is logged: error, warn, info or debug
-    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    /// The least that is logged
+    #[arg(long, value_name = "LEVEL", default_value = "info", ignore_case = true, value_parser = level())]
     log_level: Level,
+}
+
+fn level() -> impl TypedValueParser<Value = Level> {
+    PossibleValuesParser::new(["error", "warn", "info", "debug"]).try_map(|name| name.parse())
 }
 
 #[derive(Clone, Copy, ValueEnum)]

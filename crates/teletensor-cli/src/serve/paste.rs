@@ -28,7 +28,7 @@ impl MadeToken {
             String::from_iter(strings.iter().map(whole))
         };
         format!(
-            "\nClients need the token that {} keeps. On another machine, paste:\n{}or, in PowerShell:\n{}",
+            "\nClients need the token that {} keeps. In a checkout on another machine, paste:\n{}or, in PowerShell:\n{}A program of your own takes the same two variables.\n",
             path.display(),
             lines(posix),
             lines(powershell)

@@ -60,9 +60,10 @@ fn completions_know_the_commands_and_their_flags() {
 #[test]
 fn each_failure_is_one_line_with_its_cause() {
     let server = Server::start(Transport::Ws, &[]);
-    let cases: [(&[&str], &str); 7] = [
+    let cases: [(&[&str], &str); 8] = [
         (&["serve", "--listen", server.address()], "choose another"),
         (&["serve", "--listen", "127.0.0.1"], "give HOST:PORT"),
+        (&["serve", "--http", "9090"], "such as 127.0.0.1:9090"),
         (&["serve", "--device", "tpu"], "names no device"),
         (&["serve", "--device", &server.spec], "not a server"),
         (&["status", "ws://127.0.0.1:1"], "cannot reach ws://127.0.0.1:1"),

@@ -33,6 +33,12 @@ impl TokenInfo {
     }
 }
 
+impl From<&str> for TokenInfo {
+    fn from(name: &str) -> Self {
+        Self::new(name)
+    }
+}
+
 /// Manages a running server. Each call blocks, and needs an admin's token.
 #[derive(Clone, Debug)]
 pub struct Admin(Target);

@@ -22,7 +22,7 @@ pub enum ConnectionState {
     /// The link is up, and the server is shutting down.
     #[non_exhaustive]
     Draining {
-        /// When it will end the session.
+        /// When it will end the session. In a browser this is the `web-time` crate's `Instant`.
         deadline: Instant,
     },
     /// The session is over, and its tensors fail with this error.

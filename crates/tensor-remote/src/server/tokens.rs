@@ -40,17 +40,13 @@ impl Token {
 impl TokenAuthorizer {
     /// One with a single token, an admin's, which is named `default`. `default()` has none.
     pub fn new(token: impl Into<Credential>) -> Self {
-        Self::default().with(TokenInfo { admin: true, ..TokenInfo::new("default") }, token)
+        Self::default().with_token(TokenInfo { admin: true, ..TokenInfo::new("default") }, token)
     }
 
-    /// Adds a token for every device, which is no admin's.
-    pub fn with_token(self, name: &str, token: impl Into<Credential>) -> Self {
-        self.with(TokenInfo::new(name), token)
-    }
-
-    /// Adds a token that may do what `info` says.
-    pub fn with(mut self, info: TokenInfo, token: impl Into<Credential>) -> Self {
-        self.tokens.get_mut().push(Token { info, hash: blake3::hash(token.into().expose()) });
+    /// Adds a token that may do what `info` says. A name stands for [`TokenInfo::new`].
+    pub fn with_token(mut self, info: impl Into<TokenInfo>, token: impl Into<Credential>) -> Self {
+        let hash = blake3::hash(token.into().expose());
+        self.tokens.get_mut().push(Token { info: info.into(), hash });
         self
     }
 

@@ -57,7 +57,7 @@ impl TokenAuthorizer {
                     "an earlier line has the same name or the same token; give each its own",
                 ));
             }
-            all = all.with(
+            all = all.with_token(
                 TokenInfo {
                     name: name.into(),
                     admin: words.len() == 1 || !marks.is_empty(),
