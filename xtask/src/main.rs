@@ -7,10 +7,8 @@ mod release;
 mod served;
 
 use std::env::consts::EXE_SUFFIX;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
-
-use xtask::{root, tool};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -24,9 +22,18 @@ const USAGE: &str = "usage: cargo xtask CHORE
   release-check         packages the crates, and tries them as a new user would
   install-peers         builds Burn, PyTorch and llama.cpp for the benchmarks (an hour)";
 
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap_or(Path::new("."))
+}
+
 fn cargo(arguments: &[&str]) -> Command {
-    let mut command = tool(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    command.args(arguments);
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    command.args(arguments).current_dir(root());
+    // Cargo sets these for this program. Build scripts watch some, and would run again.
+    let own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| own(&name.to_string_lossy())) {
+        command.env_remove(name);
+    }
     command
 }
 

@@ -64,7 +64,8 @@ impl Device {
     /// Resolves once the device can take some 5,000 more ops without blocking.
     ///
     /// An op blocks its thread while the device is far behind. Async code that queues much work
-    /// awaits this before each such run, so that it never does. A session's tasks share that room.
+    /// awaits this before each such run, so that it never does. The room is 2 MiB, which the bytes
+    /// of uploads take too, and which a session's tasks share.
     pub fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         self.0.channel().ready()
     }

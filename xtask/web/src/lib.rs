@@ -6,19 +6,28 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow, ensure};
 use tiny_http::{Header, Response, Server};
 use wasm_bindgen_cli_support::Bindgen;
-use xtask::root;
 
 const TARGET: &str = "wasm32-unknown-unknown";
 /// Names the `bin` folder of another Rust toolchain, for where rustup cannot add the target.
 const TOOLCHAIN: &str = "TELETENSOR_WASM_TOOLCHAIN";
 
+fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
+}
+
 fn tool(name: &str) -> Command {
-    let mut command = xtask::tool(name);
+    let mut command = Command::new(name);
     if let Some(folder) = std::env::var_os(TOOLCHAIN) {
         let rest = std::env::var_os("PATH").unwrap_or_default();
         let folders = [folder.into()].into_iter().chain(std::env::split_paths(&rest));
         command.env("PATH", std::env::join_paths(folders).unwrap_or_default());
     }
+    // Cargo sets these for this program. Build scripts watch some, and would run again.
+    let own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| own(&name.to_string_lossy())) {
+        command.env_remove(name);
+    }
+    command.current_dir(root());
     command
 }
 
