@@ -48,6 +48,8 @@ pub use tensor_remote::{
     Admin, ConnectError, ConnectionState, ConnectionWatch, Credential, DeviceStatus, ErrorStatus,
     Published, ServerStatus, SessionStatus, TokenFile, TokenInfo, Transport,
 };
+#[doc(hidden)]
+pub use tensor_router::text;
 pub use tensor_router::{Pending, WeightData};
 #[cfg(feature = "remote")]
 pub use workers::{Announcement, RpcOptions, TensorChannel, Workers};

@@ -12,6 +12,7 @@ mod marks;
 mod pending;
 pub mod platform;
 mod tensor;
+pub mod text;
 mod transfer;
 mod upload;
 mod weight;

@@ -1,38 +1,23 @@
 //! The text, and the pieces of it that each step takes.
 
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use language_model::Config;
 
 use crate::Arguments;
 
 /// The tokenizer takes some fifty bytes of memory for each of the text.
-const MAX_BYTES: u64 = 64 << 20;
+const MAX_MIB: u64 = 64;
 const USUAL_LENGTH: usize = 128;
 /// A shorter text is more likely a mistake than something to learn from.
 const LEAST_LENGTH: usize = 16;
 
-/// A file's text, without a byte-order mark and with plain line ends.
+/// The text of a file that is not empty.
 pub fn read(path: &Path) -> Result<String> {
-    let (shown, mut bytes) = (path.display(), Vec::new());
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {shown}"))?;
-    ensure!(
-        bytes.len() as u64 <= MAX_BYTES,
-        "{shown} is larger than {} MiB; train on a part of it",
-        MAX_BYTES >> 20
-    );
-    let (encoding, mark) =
-        encoding_rs::Encoding::for_bom(&bytes).unwrap_or((encoding_rs::UTF_8, 0));
-    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
-    let Some(text) = text.filter(|text| !text.contains('\0')) else {
-        bail!("{shown} is not text in UTF-8; if it is text, save it as UTF-8")
-    };
-    ensure!(!text.trim().is_empty(), "{shown} is empty");
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    let text = teletensor::text::read(path, MAX_MIB)?;
+    ensure!(!text.trim().is_empty(), "{} is empty", path.display());
+    Ok(text)
 }
 
 pub struct Corpus {

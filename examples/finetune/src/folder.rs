@@ -122,11 +122,7 @@ impl Folder {
 
     /// Writes `model`, which was loaded from the folder `source`, as Hugging Face lays one out.
     pub fn write_model(&self, source: &Path, model: &Model) -> Result<()> {
-        let read = |name| {
-            fs::read_to_string(source.join(name))
-                .with_context(|| format!("cannot read {}", source.join(name).display()))
-        };
-        let read = |name| read(name).map(|text| text.trim_start_matches('\u{feff}').to_owned());
+        let read = |name| language_model::files::text(&source.join(name));
         for name in COMPANIONS.into_iter().filter(|name| source.join(name).exists()) {
             self.write(name, read(name)?.as_bytes())?;
         }

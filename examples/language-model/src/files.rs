@@ -5,13 +5,15 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-/// A file's text, without the byte-order mark that some editors add.
+/// The largest tokenizers are a tenth of this.
+const MAX_MIB: u64 = 512;
+
+/// A file's text.
 pub fn text(path: &Path) -> Result<String> {
-    let text =
-        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    Ok(teletensor::text::read(path, MAX_MIB)?)
 }
 
+/// A file's JSON.
 pub fn json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&text(path)?).with_context(|| format!("{} is damaged", path.display()))
 }

@@ -3,7 +3,7 @@
 mod checkpoint;
 mod config;
 mod decode;
-mod files;
+pub mod files;
 mod load;
 mod model;
 mod parts;

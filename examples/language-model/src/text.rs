@@ -68,8 +68,8 @@ impl Text {
 
     /// The ids of `prompt`: as a user's turn in the chat template, unless `raw` or there is none.
     pub fn encode(&self, prompt: &str, raw: bool) -> Result<Vec<u32>> {
-        let chat =
-            self.template.as_deref().filter(|_| !raw).map(|template| self.chat(template, prompt));
+        let turn = [json!({ "role": "user", "content": prompt })];
+        let chat = self.template.as_deref().filter(|_| !raw).map(|it| self.chat(it, &turn, true));
         let chat = chat.transpose().context("the model's chat template failed; --raw skips it")?;
         // A template writes the special tokens itself.
         let encoded = self.tokenizer.encode(chat.as_deref().unwrap_or(prompt), chat.is_none());
@@ -82,7 +82,19 @@ impl Text {
         Ok(encoded.map_err(|e| anyhow!("cannot tokenize the text: {e}"))?.get_ids().to_vec())
     }
 
-    fn chat(&self, template: &str, prompt: &str) -> Result<String, minijinja::Error> {
+    /// The ids of a whole conversation to train on, in the chat template.
+    pub fn encode_conversation(&self, messages: &[Value]) -> Result<Vec<u32>> {
+        let template = self.template.as_deref().context("the model has no chat template")?;
+        let chat = self.chat(template, messages, false);
+        self.encode_plain(&chat.context("the model's chat template failed")?)
+    }
+
+    fn chat(
+        &self,
+        template: &str,
+        messages: &[Value],
+        add_generation_prompt: bool,
+    ) -> Result<String, minijinja::Error> {
         let refuse = |why: String| minijinja::Error::new(ErrorKind::InvalidOperation, why);
         let mut jinja = Environment::new();
         jinja.set_trim_blocks(true);
@@ -94,8 +106,8 @@ impl Text {
                 .map_err(|e| refuse(e.to_string()))
         });
         let mut variables = self.special.clone();
-        variables.insert("messages".into(), json!([{ "role": "user", "content": prompt }]));
-        variables.insert("add_generation_prompt".into(), true.into());
+        variables.insert("messages".into(), messages.into());
+        variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
         variables.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
         jinja.render_str(&template.replace("\r\n", "\n"), variables)
     }

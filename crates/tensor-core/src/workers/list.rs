@@ -98,10 +98,9 @@ fn add(list: &mut List, name: &str, spec: &str) -> Result<()> {
 }
 
 fn read_variable(text: &str, list: &mut List) -> Result<()> {
-    let entries = text
-        .trim_start_matches('\u{feff}')
-        .split([',', '\n'])
-        .filter(|entry| !entry.trim().is_empty());
+    // A variable that a shell filled from a file has that file's byte-order mark.
+    let text = tensor_router::text::read_from(text.as_bytes(), 1)?;
+    let entries = text.split([',', '\n']).filter(|entry| !entry.trim().is_empty());
     for (number, entry) in (1..).zip(entries) {
         let pair = entry
             .split_once('=')

@@ -76,9 +76,8 @@ impl WeightFiles {
             weight_map: BTreeMap<String, String>,
         }
         let path = index.as_ref();
-        let text = std::fs::read_to_string(path).map_err(|e| file_error(path, e))?;
-        let index: Index = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|e| file_error(path, e))?;
+        let text = tensor_core::text::read(path, 100)?;
+        let index: Index = serde_json::from_str(&text).map_err(|e| file_error(path, e))?;
         let names: BTreeSet<String> = index.weight_map.into_values().collect();
         match names.iter().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
             Some(name) => {
