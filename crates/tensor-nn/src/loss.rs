@@ -25,19 +25,19 @@ pub fn cross_entropy(
         || Tensor::zeros(targets.shape(), DType::Bool, &targets.device()),
         |index| targets.eq(index),
     )?;
-    let (targets, counted) =
-        (targets.masked_fill(&ignored, 0)?, ignored.logical_not()?.to_dtype(DType::F32)?);
-    let shares = counted.div(&counted.sum()?)?.to_dtype(dtype)?;
-    let logarithms = logits.detach().log_softmax(-1)?;
-    let loss =
-        logarithms.gather(-1, &targets)?.masked_fill(&ignored, 0)?.mul(&shares)?.sum()?.neg()?;
+    let targets = targets.masked_fill(&ignored, 0)?;
+    let log_probabilities = logits.detach().log_softmax(-1)?;
+    let chosen = log_probabilities.gather(-1, &targets)?.masked_fill(&ignored, 0)?.upcast()?;
+    let count = ignored.logical_not()?.to_dtype(chosen.dtype())?.sum()?;
+    let loss = chosen.sum()?.div(&count)?.neg()?.to_dtype(dtype)?;
 
     let backward = move |gradients: Vec<Tensor>| {
-        let scale = shares.masked_fill(&ignored, 0)?.mul(&gradients[0])?;
-        let mut chances = { logarithms }.exp()?;
-        chances.mul_(&scale)?;
-        chances.scatter_add_(-1, &targets, &scale.neg()?)?;
-        Ok(vec![Some(chances)])
+        let share = gradients[0].clone().upcast()?.div(&count)?.to_dtype(dtype)?;
+        let scale = share.masked_fill(&ignored, 0)?;
+        let mut gradient = { log_probabilities }.exp()?;
+        gradient.mul_(&scale)?;
+        gradient.scatter_add_(-1, &targets, &scale.neg()?)?;
+        Ok(vec![Some(gradient)])
     };
     Ok(Tensor::with_gradient(vec![loss], &[logits], backward).swap_remove(0))
 }
@@ -47,5 +47,8 @@ pub fn mse_loss(x: &Tensor, target: &Tensor) -> Result<Tensor> {
     if x.shape() != target.shape() {
         return Err(Error::invalid(format!("mse_loss: {x:?} and {target:?} differ in shape")));
     }
-    x.sub(target)?.square()?.mean()
+    if x.dtype() != target.dtype() {
+        return Err(Error::invalid(format!("mse_loss: {x:?} and {target:?} differ in dtype")));
+    }
+    x.clone().upcast()?.sub(&target.clone().upcast()?)?.square()?.mean()?.to_dtype(x.dtype())
 }

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod autodiff;
+mod composites;
 mod devices;
 mod gpu;
 mod gpu_sequences;

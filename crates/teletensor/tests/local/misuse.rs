@@ -9,6 +9,7 @@ fn a_wrong_shape_dtype_or_device_names_the_op_and_both_sides() {
     let (x, ints) = (ones(&[2, 3]), Tensor::ones([2, 3], DType::I32, &device).unwrap());
     let elsewhere = Tensor::ones([2, 3], DType::F32, &cpu()).unwrap();
     let (image, huge) = (ones(&[1, 2, 4, 4]), usize::MAX);
+    let padding = Tensor::ones([4], DType::I64, &device).unwrap();
     let cases = [
         (x.add(&ones(&[4])), "add(f32[2, 3], f32[4]): [2, 3] and [4] do not broadcast"),
         (x.mul(&ints), "mul(f32[2, 3], i32[2, 3]): dtypes f32 and i32 differ"),
@@ -42,6 +43,10 @@ fn a_wrong_shape_dtype_or_device_names_the_op_and_both_sides() {
             "the input has 2 channels",
         ),
         (image.conv2d(&image, None, ConvOptions::default().stride([0, 1])), "stride 0"),
+        (
+            image.attention(&image, &image, AttentionOptions::default().mask(&padding)),
+            "the mask is i64; make it bool with mask.ne(0)",
+        ),
         (image.max_pool2d(PoolOptions::new([5, 5])), "the window spans 5"),
         (
             ones(&[1, 3, 4, 4]).attention(&image, &image, AttentionOptions::default()),

@@ -37,11 +37,7 @@ pub fn rule(op: &Op, inputs: &[&Tensor]) -> Option<Backward> {
     let kept: Vec<_> = inputs.iter().map(|input| (input.detach(), input.requires_grad())).collect();
     Some(Box::new(move |mut given: Gradients| {
         let leaf = |(input, needed): (Tensor, bool)| {
-            let wide = if matches!(input.dtype(), DType::F16 | DType::BF16) {
-                input.to_dtype(DType::F32)?
-            } else {
-                input
-            };
+            let wide = input.upcast()?;
             if needed { wide.require_grad() } else { Ok(wide) }
         };
         let leaves = kept.into_iter().map(leaf).collect::<Result<Vec<_>>>()?;

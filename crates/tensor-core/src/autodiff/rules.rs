@@ -20,6 +20,18 @@ macro_rules! keeping {
 }
 pub(super) use keeping;
 
+/// As [`keeping`], for a derivative of several steps: half precision is computed in `f32`.
+macro_rules! upcasting {
+    ($($kept:ident),* => |$g:ident| $body:expr) => {
+        keeping!($($kept),* => |$g| {
+            $(let $kept = $kept.upcast()?;)*
+            let $g = $g.upcast()?;
+            $body
+        })
+    };
+}
+pub(super) use upcasting;
+
 pub fn is_transposition(op: &Op) -> bool {
     matches!(op, Op::Permute { order } if order.len() >= 2 && order[order.len() - 2..] == [order.len() - 1, order.len() - 2])
 }
@@ -93,10 +105,10 @@ fn derivative(op: &Op, inputs: &[&Tensor], place: usize, y: &Tensor) -> Result<D
         (Op::Cumsum { dim }, _) => keeping!(=> |g| g.flip(dim)?.cumsum(dim)?.flip(dim)),
         (Op::Sort { dim, .. }, _) => keeping!(y => |g| scattered(&meta, dim, &y, &g)),
         (Op::Softmax { op: SoftmaxOp::Softmax, dim }, _) => {
-            keeping!(y => |g| g.sub(&g.mul(&y)?.sum_dim(dim, true)?)?.mul(&y))
+            upcasting!(y => |g| g.sub(&g.mul(&y)?.sum_dim(dim, true)?)?.mul(&y))
         }
         (Op::Softmax { dim, .. }, _) => {
-            keeping!(y => |g| g.sub(&y.exp()?.mul(&g.sum_dim(dim, true)?)?))
+            upcasting!(y => |g| g.sub(&y.exp()?.mul(&g.sum_dim(dim, true)?)?))
         }
         (Op::QuantizedMatmul { format }, 0) => keeping!(other => |g| {
             g.unsqueeze(0)?.matmul(&other.dequantize(format)?)?.squeeze(0)
@@ -157,7 +169,7 @@ fn derivative(op: &Op, inputs: &[&Tensor], place: usize, y: &Tensor) -> Result<D
             let (cos, sin) = (inputs[1], inputs[2]);
             keeping!(cos, sin => |g| g.apply(Op::Rope { interleaved }, &[&cos, &sin.neg()?]))
         }
-        (Op::Rope { interleaved }, _) => keeping!(x => |g| {
+        (Op::Rope { interleaved }, _) => upcasting!(x => |g| {
             let half = x.size(-1)? / 2;
             let side = |it: &Tensor, side: usize| if interleaved { it.slice_step(-1, side.min(2 * half).., 2) } else { it.narrow(-1, side * half, half) };
             let product = |of_g, of_x| side(&g, of_g)?.mul(&side(&x, of_x)?);
@@ -180,15 +192,15 @@ fn reduction(op: ReduceOp, x: &Tensor, mask: u8, y: &Tensor) -> Option<Derivativ
     Some(match op {
         ReduceOp::Sum => keeping!(=> |g| g.reshape(&kept[..])?.expand(&*shape)),
         ReduceOp::Mean => {
-            keeping!(=> |g| g.div(folded.iter().map(|dim| shape[*dim]).product::<usize>())?.reshape(&kept[..])?.expand(&*shape))
+            upcasting!(=> |g| g.div(folded.iter().map(|dim| shape[*dim]).product::<usize>())?.reshape(&kept[..])?.expand(&*shape))
         }
         // Equal extremes share the gradient.
-        ReduceOp::Max | ReduceOp::Min => keeping!(x, y => |g| {
+        ReduceOp::Max | ReduceOp::Min => upcasting!(x, y => |g| {
             let chosen = x.eq(&y.reshape(&kept[..])?)?.to_dtype(g.dtype())?;
             g.reshape(&kept[..])?.div(&chosen.sum_dim(&folded[..], true)?)?.mul(&chosen)
         }),
         // The product of the others, which is zero if any of them is.
-        ReduceOp::Prod => keeping!(x => |g| {
+        ReduceOp::Prod => upcasting!(x => |g| {
             let is_zero = x.eq(0)?;
             let (factors, zeros) = (x.masked_fill(&is_zero, 1)?, is_zero.sum_dim(&folded[..], true)?);
             let others = factors.prod_dim(&folded[..], true)?.div(&factors)?;

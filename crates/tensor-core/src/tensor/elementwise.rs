@@ -180,6 +180,15 @@ impl Tensor {
         if dtype == self.dtype() { Ok(self.clone()) } else { self.apply(Op::Cast { dtype }, &[]) }
     }
 
+    /// Converts `f16` and `bf16` to `f32`, for a composite op whose steps would overflow or round.
+    #[doc(hidden)]
+    pub fn upcast(self) -> Result<Self> {
+        match self.dtype() {
+            DType::F16 | DType::BF16 => self.to_dtype(DType::F32),
+            _ => Ok(self),
+        }
+    }
+
     /// `if_true` where this `bool` tensor is true, and `if_false` elsewhere; PyTorch's `where`.
     pub fn where_cond(&self, if_true: &Self, if_false: &Self) -> Result<Self> {
         if_true.apply(Op::Where, &[if_false, self])

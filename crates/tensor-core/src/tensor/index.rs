@@ -56,8 +56,23 @@ impl Tensor {
 
     /// The elements along `dim` in reverse.
     pub fn flip(&self, dim: impl Dim) -> Result<Self> {
-        let size = self.shape()[self.dim("flip", dim)?] as i64;
-        self.index_select(dim, &Self::arange(size - 1, -1, -1, DType::I32, &self.device())?)
+        /// A longer dimension is flipped as blocks of this size, so that no index is large.
+        const BLOCK: usize = 1 << 22;
+        let dim = self.dim("flip", dim)?;
+        let size = self.shape()[dim];
+        let reversed =
+            |len: usize| Self::arange(len as i64 - 1, -1, -1, DType::I32, &self.device());
+        if size <= BLOCK {
+            return self.index_select(dim, &reversed(size)?);
+        }
+        let rest = size % BLOCK;
+        let head = self.narrow(dim, 0, size - rest)?;
+        let outer = self.shape()[..dim].iter().product();
+        let inner = self.shape()[dim + 1..].iter().product();
+        let blocks = [outer, size / BLOCK, BLOCK, inner];
+        let within = reversed(BLOCK)?.unsqueeze(1)?.expand(blocks)?;
+        let flipped = head.reshape(blocks)?.flip(1)?.gather(2, &within)?.reshape(head.shape())?;
+        Self::cat(&[self.narrow(dim, size - rest, rest)?.flip(dim)?, flipped], dim)
     }
 
     /// This tensor with `source` written over it, from `starts`: one index for each dimension.

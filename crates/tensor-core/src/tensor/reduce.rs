@@ -39,10 +39,12 @@ impl Tensor {
             .filter(|dim| mask >> dim & 1 == 1)
             .map(|dim| self.shape()[dim])
             .product();
-        let squares = self.sub(&self.mean_dim(&dims[..], true)?)?.square()?;
+        let x = self.clone().upcast()?;
+        let squares = x.sub(&x.mean_dim(&dims[..], true)?)?.square()?;
         squares
             .mean_dim(&dims[..], keepdim)?
-            .mul(count as f64 / count.saturating_sub(correction) as f64)
+            .mul(count as f64 / count.saturating_sub(correction) as f64)?
+            .to_dtype(self.dtype())
     }
 
     /// The `i64` index of the first largest element along `dim`. NaN counts as largest.

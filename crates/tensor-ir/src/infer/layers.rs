@@ -48,8 +48,15 @@ pub fn attention(q: &Meta, k: &Meta, v: &Meta, mask: Option<&Meta>) -> Result<Me
     require!(grouped, "{heads} query heads are no multiple of {key_heads} key heads");
     let scores = Shape::new(&[batch, heads, queries, keys])?;
     if let Some(mask) = mask {
-        if mask.dtype != DType::Bool {
+        if mask.dtype.is_float() {
             same_dtype(q, mask)?;
+        } else {
+            // A cast to floats would add the ones and zeros to the scores, and mask nothing.
+            require!(
+                mask.dtype == DType::Bool,
+                "the mask is {}; make it bool with mask.ne(0), true for the keys that take part",
+                mask.dtype
+            );
         }
         broadcasts_to(mask, &scores)?;
     }
