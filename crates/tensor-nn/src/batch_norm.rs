@@ -21,8 +21,9 @@ pub struct BatchNorm {
 impl BatchNorm {
     /// A norm with a momentum of 0.1 and an eps of 1e-5.
     pub fn new(channels: usize, device: &Device) -> Result<Self> {
-        let running =
-            |value: f64| Tensor::full([channels], value, DType::F32, device).map(Parameter::from);
+        let running = |value: f64| {
+            Tensor::full([channels], value, DType::F32, device).map(|it| Parameter::frozen(&it))
+        };
         Ok(Self {
             weight: filled(channels, 1.0, device)?,
             bias: filled(channels, 0.0, device)?,

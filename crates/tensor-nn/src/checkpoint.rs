@@ -1,13 +1,14 @@
 //! All that a run needs to go on as if it had never stopped, in one safetensors file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use tensor_core::{Device, Result};
+use tensor_core::{DType, Device, Result, Tensor};
 
+use crate::optimizer::{Entry, REMAINDER};
 use crate::weights::{file_error, save_with_metadata};
-use crate::{Module, Optimizer, Parameter, WeightFiles};
+use crate::{Module, Optimizer, OptimizerState, Parameter, WeightFiles};
 
 /// The keys of the file's metadata that hold the format's version, and the [`Facts`] as JSON.
 const VERSION_KEY: &str = "teletensor_checkpoint_version";
@@ -30,6 +31,9 @@ struct Facts {
     step: u64,
     notes: BTreeMap<String, String>,
     optimizer_steps: u64,
+    /// For the parameters that have not had a gradient at each of those.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    parameter_steps: BTreeMap<String, u64>,
     /// As text, which keeps every bit.
     learning_rate: String,
     random: Vec<tensor_core::RngState>,
@@ -45,7 +49,7 @@ fn named(model: &dyn Module, optimizer: &dyn Optimizer) -> Vec<(String, Paramete
 
 /// The devices of `parameters`, in the order in which they first hold one.
 fn devices(parameters: &[(String, Parameter)]) -> Vec<Device> {
-    let mut seen = std::collections::HashSet::new();
+    let mut seen = HashSet::new();
     parameters
         .iter()
         .map(|(_, it)| it.value().device())
@@ -72,6 +76,9 @@ impl Checkpoint {
             step: self.step,
             notes: self.notes.clone(),
             optimizer_steps: state.steps,
+            parameter_steps: (state.entries.iter().filter(|entry| entry.steps != state.steps))
+                .map(|entry| (entry.name.clone(), entry.steps))
+                .collect(),
             learning_rate: state.learning_rate.to_string(),
             random: devices(&parameters).iter().map(Device::rng_state).collect(),
         };
@@ -93,43 +100,81 @@ impl Checkpoint {
         model: &dyn Module,
         optimizer: &mut dyn Optimizer,
     ) -> Result<Self> {
-        let (path, parameters) = (path.as_ref(), named(model, optimizer));
+        let path = path.as_ref();
         let (file, facts) = open(path)?;
         let learning_rate = facts
             .learning_rate
             .parse()
             .map_err(|e| file_error(path, format_args!("its learning rate is damaged: {e}")))?;
-        for (name, parameter) in &parameters {
-            let (stored, value) = (file.get(name)?, parameter.value());
-            if (stored.shape(), stored.dtype()?) != (value.shape(), value.dtype()) {
-                return Err(file_error(
-                    path,
-                    format_args!(
-                        "{name} is {}{:?} there, and {value:?} here",
-                        stored.dtype()?,
-                        stored.shape()
-                    ),
-                ));
+        check_fit(path, &file, model, optimizer.state())?;
+
+        let state = optimizer.state_mut();
+        (state.steps, state.learning_rate) = (facts.optimizer_steps, learning_rate);
+        for entry in &mut state.entries {
+            let is_stored = has_slots(&file, entry, state.slot_names);
+            (entry.slots, entry.remainder) = (Vec::new(), None);
+            if is_stored || entry.parameter.is_trainable() {
+                entry.reset(state.slot_names)?;
             }
+            let usual = if is_stored || state.slot_names.is_empty() { state.steps } else { 0 };
+            entry.steps = facts.parameter_steps.get(&entry.name).copied().unwrap_or(usual);
         }
-        if let Some((name, _)) =
-            file.iter().find(|(name, _)| parameters.iter().all(|(known, _)| known != name))
-        {
-            return Err(file_error(
-                path,
-                format_args!("it has {name}, which this model or optimizer has not"),
-            ));
-        }
-        for (name, parameter) in &parameters {
+        let parameters = named(model, optimizer);
+        for (name, parameter) in parameters.iter().filter(|(name, _)| file.get(name).is_ok()) {
             parameter.set(&file.load(name, &parameter.value().device())?)?;
         }
         devices(&parameters)
             .iter()
             .zip(facts.random)
             .for_each(|(device, state)| device.set_rng_state(state));
-        let state = optimizer.state_mut();
-        (state.steps, state.learning_rate) = (facts.optimizer_steps, learning_rate);
         Ok(Self { step: facts.step, notes: facts.notes })
+    }
+}
+
+fn slot_key(entry: &Entry, slot: &str) -> String {
+    format!("optimizer.{}.{slot}", entry.name)
+}
+
+/// Whether `file` has state for `entry`. It has none for what was not trained when it was saved.
+fn has_slots(file: &WeightFiles, entry: &Entry, slot_names: &[&str]) -> bool {
+    slot_names.iter().chain([&REMAINDER]).any(|slot| file.get(&slot_key(entry, slot)).is_ok())
+}
+
+fn check_fit(
+    path: &Path,
+    file: &WeightFiles,
+    model: &dyn Module,
+    state: &OptimizerState,
+) -> Result<()> {
+    let mut known = HashSet::new();
+    let mut check = |name: String, value: Tensor, other_dtype: DType| {
+        let stored = file.get(&name)?;
+        let (shape, dtype) = (stored.shape(), stored.dtype()?);
+        if shape != value.shape() || ![value.dtype(), other_dtype].contains(&dtype) {
+            let why = format_args!("{name} is {dtype}{shape:?} there, and {value:?} here");
+            return Err(file_error(path, why));
+        }
+        known.insert(name);
+        Ok(())
+    };
+    for (name, parameter) in model.named_parameters() {
+        check(format!("model.{name}"), parameter.value(), parameter.value().dtype())?;
+    }
+    let is_stored = |entry: &Entry| has_slots(file, entry, state.slot_names);
+    // A file with no slot of this optimizer is another's, and the first that it lacks is named.
+    let is_anothers = !state.entries.iter().any(is_stored);
+    for entry in state.entries.iter().filter(|entry| is_anothers || is_stored(entry)) {
+        let has_remainder = file.get(&slot_key(entry, REMAINDER)).is_ok();
+        for slot in state.slot_names.iter().chain(has_remainder.then_some(&REMAINDER)) {
+            check(slot_key(entry, slot), entry.parameter.value(), entry.slot_dtype())?;
+        }
+    }
+    match file.iter().find(|(name, _)| !known.contains(*name)) {
+        Some((name, _)) => Err(file_error(
+            path,
+            format_args!("it has {name}, which this model or optimizer has not"),
+        )),
+        None => Ok(()),
     }
 }
 

@@ -2,11 +2,14 @@
 
 mod adam;
 mod sgd;
+mod state;
 
 use std::collections::HashSet;
 
 pub use adam::{Adam, AdamLike, AdamW};
 pub use sgd::Sgd;
+pub use state::OptimizerState;
+pub(crate) use state::{Entry, REMAINDER};
 use tensor_core::{DType, Device, Error, Result, Tensor};
 
 use crate::Parameter;
@@ -20,17 +23,18 @@ pub trait Optimizer: Send + Sync {
     fn state_mut(&mut self) -> &mut OptimizerState;
 
     /// Changes one weight, and the `slots` that are kept for it, in place. The state has already
-    /// counted this step.
+    /// counted this step. A weight of half precision comes as `f32`.
     fn update(&self, weight: &mut Tensor, gradient: Tensor, slots: &[Parameter]) -> Result<()>;
 
     /// Changes each parameter that has a gradient, and takes that away.
     fn step(&mut self) -> Result<()> {
         self.state_mut().steps += 1;
-        self.state().entries.iter().try_for_each(|Entry { parameter, slots, .. }| {
-            parameter.update(|weight| {
-                weight.take_grad().map_or(Ok(()), |gradient| self.update(weight, gradient, slots))
-            })
-        })
+        for index in 0..self.state().entries.len() {
+            let Some(gradient) = self.state_mut().begin_update(index)? else { continue };
+            let entry = &self.state().entries[index];
+            entry.update(|weight| self.update(weight, gradient.upcast()?, &entry.slots))?;
+        }
+        Ok(())
     }
 
     /// Drops the gradients without a step.
@@ -43,72 +47,6 @@ pub trait Optimizer: Send + Sync {
         check_setting("learning rate", rate, 0.0..f64::INFINITY)?;
         self.state_mut().learning_rate = rate;
         Ok(())
-    }
-}
-
-/// An optimizer's parameters, with all that a checkpoint keeps of it.
-#[derive(Debug)]
-pub struct OptimizerState {
-    entries: Vec<Entry>,
-    slot_names: &'static [&'static str],
-    pub(crate) steps: u64,
-    pub(crate) learning_rate: f64,
-}
-
-#[derive(Debug)]
-struct Entry {
-    name: String,
-    parameter: Parameter,
-    slots: Vec<Parameter>,
-}
-
-impl OptimizerState {
-    /// The state for those of `parameters` that are trained. Each gets a tensor of zeros like
-    /// itself for each of `slot_names`. One that is listed twice counts once.
-    pub fn new(
-        parameters: impl IntoIterator<Item = (String, Parameter)>,
-        slot_names: &'static [&'static str],
-        learning_rate: f64,
-    ) -> Result<Self> {
-        let mut seen = HashSet::new();
-        let trained = parameters
-            .into_iter()
-            .filter(|(_, parameter)| parameter.is_trainable() && seen.insert(parameter.clone()));
-        let entry = |(name, parameter): (String, Parameter)| {
-            let slots = slot_names
-                .iter()
-                .map(|_| parameter.value().zeros_like().map(Parameter::from))
-                .collect::<Result<_>>()?;
-            Ok(Entry { name, parameter, slots })
-        };
-        let entries = trained.map(entry).collect::<Result<Vec<_>>>()?;
-        if entries.is_empty() {
-            return Err(Error::invalid(
-                "the optimizer has no parameter that is trained; make them with Parameter::new",
-            ));
-        }
-        check_setting("learning rate", learning_rate, 0.0..f64::INFINITY)?;
-        Ok(Self { entries, slot_names, steps: 0, learning_rate })
-    }
-
-    /// How many steps were taken.
-    pub fn steps(&self) -> u64 {
-        self.steps
-    }
-
-    /// The learning rate.
-    pub fn learning_rate(&self) -> f64 {
-        self.learning_rate
-    }
-
-    /// Each slot, under its parameter's name and its own.
-    pub(crate) fn named_slots(&self) -> impl Iterator<Item = (String, Parameter)> {
-        self.entries.iter().flat_map(|entry| {
-            self.slot_names
-                .iter()
-                .zip(&entry.slots)
-                .map(|(slot, it)| (format!("{}.{slot}", entry.name), it.clone()))
-        })
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tensor_core::{DType, Device, Error, Result, Tensor, no_grad};
@@ -10,14 +11,31 @@ use tensor_core::{DType, Device, Error, Result, Tensor, no_grad};
 /// A cell that holds a weight. Clones are the same parameter, and compare equal: give one to two
 /// layers to tie them.
 ///
-/// A tensor converts into one that is not trained.
+/// A plain tensor converts into one that gets no gradient until an optimizer is given it, so
+/// inference records nothing. Only [`set_trainable`](Self::set_trainable) keeps it from training.
 #[derive(Clone)]
-pub struct Parameter(Arc<Mutex<Tensor>>);
+pub struct Parameter(Arc<Cell>);
+
+struct Cell {
+    value: Mutex<Tensor>,
+    is_frozen: AtomicBool,
+}
 
 impl Parameter {
     /// A parameter that is trained.
     pub fn new(value: &Tensor) -> Result<Self> {
-        Ok(Self(Arc::new(Mutex::new(value.require_grad()?))))
+        value.require_grad().map(Self::holding)
+    }
+
+    /// One that no optimizer changes, such as a running statistic.
+    pub fn frozen(value: &Tensor) -> Self {
+        let parameter = Self::holding(value.detach());
+        parameter.0.is_frozen.store(true, Ordering::Relaxed);
+        parameter
+    }
+
+    fn holding(value: Tensor) -> Self {
+        Self(Arc::new(Cell { value: Mutex::new(value), is_frozen: AtomicBool::new(false) }))
     }
 
     /// A trained one of `f32`, uniform within `1 / sqrt(inputs)` of zero, as PyTorch's layers start.
@@ -28,32 +46,41 @@ impl Parameter {
 
     /// Its value now. While that is held, an update has to copy the weight.
     pub fn value(&self) -> Tensor {
-        self.0.lock().clone()
+        self.0.value.lock().clone()
     }
 
     /// Whether it gets a gradient.
     pub fn is_trainable(&self) -> bool {
-        self.0.lock().requires_grad()
+        self.0.value.lock().requires_grad()
     }
 
     /// Freezes it, or lets it be trained.
     pub fn set_trainable(&self, trainable: bool) -> Result<()> {
-        let mut value = self.0.lock();
+        let mut value = self.0.value.lock();
         if trainable != value.requires_grad() {
             *value = if trainable { value.require_grad()? } else { value.detach() };
         }
+        self.0.is_frozen.store(!trainable, Ordering::Relaxed);
         Ok(())
+    }
+
+    /// Lets it be trained, unless it is frozen or holds no floats.
+    pub(crate) fn train_unless_frozen(&self) -> Result<()> {
+        if self.0.is_frozen.load(Ordering::Relaxed) || !self.value().dtype().is_float() {
+            return Ok(());
+        }
+        self.set_trainable(true)
     }
 
     /// What backward passes have added up for it since the last step.
     pub fn grad(&self) -> Option<Tensor> {
-        self.0.lock().grad()
+        self.0.value.lock().grad()
     }
 
     /// Replaces its value with one of the same shape, which takes its dtype and its device. Its
     /// gradient is dropped.
     pub fn set(&self, new: &Tensor) -> Result<()> {
-        let mut value = self.0.lock();
+        let mut value = self.0.value.lock();
         if new.shape() != value.shape() {
             return Err(Error::invalid(format!("the parameter {value:?} cannot become {new:?}")));
         }
@@ -65,13 +92,14 @@ impl Parameter {
     /// Changes it by in-place ops such as `sub_`, which are not recorded. `change` must not use
     /// this parameter in another way.
     pub fn update<T>(&self, change: impl FnOnce(&mut Tensor) -> Result<T>) -> Result<T> {
-        no_grad(|| change(&mut self.0.lock()))
+        no_grad(|| change(&mut self.0.value.lock()))
     }
 }
 
 impl From<&Tensor> for Parameter {
     fn from(value: &Tensor) -> Self {
-        Self(Arc::new(Mutex::new(value.detach())))
+        let leaf = value.requires_grad().then(|| value.require_grad().ok()).flatten();
+        Self::holding(leaf.unwrap_or_else(|| value.detach()))
     }
 }
 

@@ -7,6 +7,7 @@ mod devices;
 mod gpu;
 mod gpu_sequences;
 mod misuse;
+mod optimizers;
 mod tensors;
 mod training;
 mod weights;

@@ -112,7 +112,7 @@ fn dropout_zeroes_its_share_while_training_and_nothing_after_eval() -> Result<()
 #[test]
 fn a_bad_setting_or_target_is_named() -> Result<()> {
     let model = Tied::new(4, &cpu())?;
-    let frozen = [("weight".to_owned(), Parameter::from(model.table.weight().value()))];
+    let frozen = [("weight".to_owned(), Parameter::frozen(&model.table.weight().value()))];
     assert_fails(AdamW::new(frozen, 0.1), InvalidUse, "no parameter that is trained");
     assert_fails(AdamW::new(model.named_parameters(), -1.0), InvalidUse, "learning rate is -1");
     assert_fails(

@@ -82,8 +82,8 @@ impl<const DECOUPLED: bool> Optimizer for AdamLike<DECOUPLED> {
         slots[1].update(|sum| sum.mul_(self.betas[1]).and(sum.add_(&{ squares })))?;
 
         // What turns each sum into an average without bias.
-        let [first, second] =
-            self.betas.map(|beta| (1.0 - beta) / (1.0 - beta.powf(self.state.steps as f64)));
+        let steps = self.state.parameter_steps() as f64;
+        let [first, second] = self.betas.map(|beta| (1.0 - beta) / (1.0 - beta.powf(steps)));
         let mut divisor = slots[1].value().sqrt()?;
         divisor.add_(self.eps / second.sqrt())?;
         let mut change = (rate * first / second.sqrt() / divisor)?;
