@@ -21,7 +21,7 @@ export TELETENSOR_TOKEN
 # The job has its own list of tokens, or those added to the user's other servers would get in.
 # shellcheck disable=SC2016 # Each task's own shell expands these.
 srun --ntasks "$tasks" --kill-on-bad-exit bash -c '
-    exec teletensor serve --listen 0.0.0.0:0 --tls --no-store --saved-tokens "$0/tokens.json" \
+    exec teletensor serve --listen 0.0.0.0:0 --no-store --saved-tokens "$0/tokens.json" \
         --name "task-$SLURM_PROCID" --announce "$0" ${SERVE_FLAGS:-}' "$workers" &
 servers=$!
 # Ctrl+C is what stops a server at once and in good order.

@@ -28,11 +28,19 @@ pub fn parse() -> Result<Command> {
     else {
         return Ok(Command::parse());
     };
+    let is_given =
+        |flag: &Arg| given.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
+    let excludes = |one: &Arg, other: &Arg| command.get_arg_conflicts_with(one).contains(&other);
+    // A flag wins over the setting of its own name, and over any that it cannot go with.
+    let is_overridden = |own: &Arg| {
+        let mut typed = command.get_arguments().filter(|it| is_given(it));
+        typed.any(|it| it == own || excludes(it, own) || excludes(own, it))
+    };
     let is_open = |flag: &Arg| {
         command
             .get_arguments()
-            .any(|own| own.get_id() == flag.get_id() && own.get_long() == flag.get_long())
-            && given.value_source(flag.get_id().as_str()) != Some(ValueSource::CommandLine)
+            .find(|own| own.get_id() == flag.get_id() && own.get_long() == flag.get_long())
+            .is_some_and(|own| !is_overridden(own))
     };
     let text = tensor_remote::files::read_text(path)?;
     let settings = flags(&text, serve, path.parent().unwrap_or(Path::new("")), is_open);
@@ -106,6 +114,16 @@ fn flags(
             _ => vec![word(value)?],
         };
         flags.extend(words.into_iter().filter(|_| wanted(flag)));
+    }
+    // TLS may be on without its flag, so leaving the flag out does not turn it off.
+    let says_no_tls = table
+        .iter()
+        .any(|(key, value)| key.eq_ignore_ascii_case("tls") && value.as_bool() == Some(false));
+    if says_no_tls
+        && !seen.iter().any(|it| ["no-tls", "tls-cert"].contains(it))
+        && known().any(|(long, flag)| long == "no-tls" && wanted(flag))
+    {
+        flags.push("--no-tls".into());
     }
     Ok(flags)
 }

@@ -5,7 +5,6 @@ mod client;
 mod config;
 mod devices;
 mod doctor;
-mod home;
 mod serve;
 mod status;
 mod store;

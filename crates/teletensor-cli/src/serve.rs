@@ -68,14 +68,16 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     for (index, device) in devices.into_iter().enumerate() {
         tracing::info!("device {index}: {device}, {}", device.name()?);
     }
-    if let Some(address) = server.http_addr() {
-        tracing::info!("the live page is at http://{address}");
+    if let Some(url) = server.http_url() {
+        tracing::info!("the live page is at {url}");
     }
     // One write, so that a program which reads up to its line and closes the pipe breaks nothing.
     let mut text: String =
         strings.iter().map(|string| format!("TELETENSOR_DEVICE={string}\n")).collect();
     if let Some(token) = made_token {
         text += &token.how_to_connect(arguments.transports.for_other_machines(strings));
+    } else if let Some(token) = server.token() {
+        text += &paste::run_token(token, server.token_file());
     }
     out.write_all(text.as_bytes())?;
     server.wait();

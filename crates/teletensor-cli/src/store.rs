@@ -45,7 +45,7 @@ impl Location {
     }
 
     fn folder(&self) -> Result<PathBuf> {
-        self.store.clone().map_or_else(crate::home::store, Ok)
+        Ok(self.store.clone().map_or_else(tensor_remote::home::store, Ok)?)
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 /// Which addresses a [`Connector`](crate::Connector) may dial. It is applied after names are
 /// resolved, so a name cannot hide an address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DialRule {
     /// The program's own user chose the address, so any is fine.
@@ -12,18 +12,22 @@ pub enum DialRule {
     /// A client chose it for a server. Link-local addresses, where clouds keep their instances'
     /// secrets, are never dialled; nor are those that name no single machine.
     ForClient,
+    /// A client on another machine chose it, so the server's loopback is never dialled either.
+    ForDistantClient,
 }
 
 impl DialRule {
     /// Whether `address` may be dialled.
     pub fn allows(self, address: IpAddr) -> bool {
+        let allows_loopback = self != Self::ForDistantClient;
         let ordinary = |v4: Ipv4Addr| {
             !(v4.is_link_local() || v4.is_broadcast() || v4.is_multicast() || v4.octets()[0] == 0)
+                && (allows_loopback || !v4.is_loopback())
         };
         match address {
             _ if self == Self::Any => true,
             IpAddr::V4(v4) => ordinary(v4),
-            IpAddr::V6(v6) if v6.is_loopback() => true,
+            IpAddr::V6(v6) if v6.is_loopback() => allows_loopback,
             IpAddr::V6(v6) => match v6.segments() {
                 // An IPv4 address inside: compatible, mapped, or behind a NAT64 gateway.
                 [0, 0, 0, 0, 0, 0 | 0xffff, ..] | [0x64, 0xff9b, ..] => {
@@ -46,7 +50,7 @@ impl DialRule {
         let allowed: Vec<_> = found.filter(|address| self.allows(address.ip())).collect();
         if allowed.is_empty() {
             return Err(crate::LinkError::NoAddress(format!(
-                "{host} is link-local, or no single machine"
+                "{host} is link-local, no single machine, or loopback for a client that is elsewhere"
             )));
         }
         Ok(allowed)
@@ -91,6 +95,18 @@ mod tests {
             "2001:db8::1",
         ] {
             assert!(DialRule::ForClient.allows(text.parse().unwrap()), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_distant_client_cannot_name_loopback_however_it_is_written() {
+        for text in
+            ["127.0.0.1", "127.9.8.7", "::1", "::ffff:127.0.0.1", "::127.0.0.1", "0.0.0.0", "::"]
+        {
+            assert!(!DialRule::ForDistantClient.allows(text.parse().unwrap()), "{text}");
+        }
+        for text in ["192.0.2.1", "::ffff:192.0.2.1", "2001:db8::1"] {
+            assert!(DialRule::ForDistantClient.allows(text.parse().unwrap()), "{text}");
         }
     }
 }

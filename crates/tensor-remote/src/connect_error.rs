@@ -36,7 +36,7 @@ pub enum ConnectError {
     Tls { host: String, cause: String },
     /// The credential is missing or wrong, or not good for this device.
     #[error(
-        "{host} did not let this client in; put a token for that device in TELETENSOR_TOKEN or a token file"
+        "{host} did not let this client in; put a token for that device, such as the one that the server printed, in TELETENSOR_TOKEN or a token file"
     )]
     #[non_exhaustive]
     Unauthorized { host: String },

@@ -17,12 +17,7 @@ impl Credential {
     #[cfg(feature = "server")]
     pub fn load_or_create(path: impl AsRef<std::path::Path>) -> tensor_ir::Result<Self> {
         let path = path.as_ref();
-        let fresh = || {
-            Ok(format!(
-                "# teletensor tokens, format 1\n{}\n",
-                data_encoding::HEXLOWER.encode(&crate::random::<20>()?)
-            ))
-        };
+        let fresh = || Ok(format!("# teletensor tokens, format 1\n{}\n", new_token()?));
         let text = crate::secret_file::load_or_create(path, fresh)?;
         match &crate::token_file::lines(path, &text)?[..] {
             [line] if line.words.len() == 1 => line.token(line.words[0]),
@@ -37,6 +32,12 @@ impl Credential {
     pub fn expose(&self) -> &[u8] {
         &self.0
     }
+}
+
+/// A token that nobody can guess.
+#[cfg(feature = "server")]
+pub(crate) fn new_token() -> tensor_ir::Result<String> {
+    Ok(data_encoding::HEXLOWER.encode(&crate::random::<20>()?))
 }
 
 impl From<Vec<u8>> for Credential {

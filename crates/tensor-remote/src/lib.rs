@@ -8,6 +8,8 @@ mod connection;
 mod credential;
 mod exchange;
 pub mod files;
+#[cfg(not(target_family = "wasm"))]
+pub mod home;
 #[cfg(all(feature = "iroh", not(target_family = "wasm")))]
 mod identity;
 pub mod protocol;
@@ -18,6 +20,8 @@ mod server;
 mod status;
 #[cfg(feature = "server")]
 mod store;
+#[cfg(not(target_family = "wasm"))]
+mod token_drop;
 mod token_file;
 
 pub use address::{Address, Transport};
@@ -34,7 +38,7 @@ pub use server::IrohTransport;
 #[cfg(feature = "server")]
 pub use server::{
     AccessRequest, Authorizer, Grant, Hosted, Limits, PeerPolicy, RemoteServer, RunningServer,
-    TlsCertificate, TokenAuthorizer,
+    TlsCertificate, TokenAuthorizer, is_beyond_loopback,
 };
 pub use status::{DeviceStatus, ErrorStatus, ServerStatus, SessionStatus};
 #[cfg(feature = "server")]

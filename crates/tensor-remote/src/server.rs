@@ -8,11 +8,13 @@ mod certificate;
 mod errors;
 mod exports;
 mod http;
+mod https;
 mod import;
 #[cfg(feature = "iroh")]
 mod iroh_transport;
 mod limits;
 mod links;
+mod owner;
 mod peers;
 mod registry;
 mod reply;
@@ -27,6 +29,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use advertise::is_beyond_loopback;
 pub use authorize::{AccessRequest, Authorizer, Grant};
 pub use certificate::TlsCertificate;
 use futures_channel::oneshot;
@@ -36,8 +39,8 @@ pub use iroh_transport::IrohTransport;
 pub use limits::Limits;
 pub use peers::PeerPolicy;
 pub use running::RunningServer;
-use tensor_comm::Listener;
 use tensor_comm::websocket::WebSocketListener;
+use tensor_comm::{Listener, Peer};
 use tensor_compute::{Backend, CustomHandler};
 use tensor_ir::{Error, ErrorKind, Result};
 use tensor_router::platform;
@@ -46,7 +49,7 @@ use tokio::net::TcpListener;
 
 use self::registry::{Registry, Settings};
 use self::signal::Signals;
-use crate::WeightStore;
+use crate::{Credential, WeightStore};
 
 /// A device that a server can host.
 pub trait Hosted {
@@ -62,14 +65,20 @@ impl<H: Hosted> Hosted for &H {
 
 /// Hosts devices for clients on other machines.
 ///
-/// It runs on the library's own threads, so it can be started from any thread or executor. It
-/// lets in whoever reaches it, unless it is given an [`Authorizer`].
+/// It runs on the library's own threads, so it can be started from any thread or executor.
+///
+/// It lets in only its own user, until it is given an [`Authorizer`] or is made
+/// [`open_to_anyone`](Self::open_to_anyone). That user's clients on this machine need no set-up;
+/// any other client needs [`RunningServer::token`]. Beyond loopback it speaks TLS.
 pub struct RemoteServer {
     devices: Result<Vec<(String, Backend)>>,
     settings: Settings,
     websocket: Option<String>,
     http: Option<String>,
     certificate: Option<TlsCertificate>,
+    no_tls: bool,
+    is_open: bool,
+    own_token: Option<Credential>,
     origins: Vec<String>,
     #[cfg(feature = "iroh")]
     iroh: Option<IrohTransport>,
@@ -82,6 +91,8 @@ pub struct RemoteServer {
 struct Opened {
     listeners: Vec<Box<dyn Listener>>,
     local_addr: Option<std::net::SocketAddr>,
+    /// What a client's link finds at its other end.
+    addresses: Vec<Peer>,
     device_strings: Vec<String>,
     peers: peers::Peers,
     /// What closes them, once the sessions are gone.
@@ -107,6 +118,9 @@ impl RemoteServer {
             websocket: None,
             http: None,
             certificate: None,
+            no_tls: false,
+            is_open: false,
+            own_token: None,
             origins: Vec::new(),
             #[cfg(feature = "iroh")]
             iroh: None,
@@ -116,21 +130,31 @@ impl RemoteServer {
     }
 
     /// Takes WebSocket links on `address`, a host and a port. Port 0 picks a free one.
+    ///
+    /// Beyond loopback it speaks `wss://`, by default with a self-signed certificate that is kept in
+    /// the user's home folder. Clients need the pin in [`RunningServer::device_strings`] for that.
     pub fn with_websocket(mut self, address: impl ToString) -> Self {
         self.websocket = Some(address.to_string());
         self
     }
 
-    /// Serves `/healthz`, Prometheus's `/metrics` and a live page over plain HTTP on `address`.
-    /// All but the first need a credential that the authorizer accepts.
+    /// Serves `/healthz`, Prometheus's `/metrics` and a live page on `address`: over HTTP on
+    /// loopback, and over HTTPS beyond it. The figures need a token that lets a client in.
     pub fn with_http(mut self, address: impl ToString) -> Self {
         self.http = Some(address.to_string());
         self
     }
 
-    /// Speaks `wss://` in place of `ws://`.
+    /// Uses this certificate for TLS, and speaks `wss://` on loopback too.
     pub fn with_tls(mut self, certificate: TlsCertificate) -> Self {
         self.certificate = Some(certificate);
+        self
+    }
+
+    /// Speaks plain `ws://` and HTTP beyond loopback too, so that tokens and tensors cross the
+    /// network in the clear. It has no effect beside [`with_tls`](Self::with_tls).
+    pub fn without_tls(mut self) -> Self {
+        self.no_tls = true;
         self
     }
 
@@ -241,28 +265,44 @@ impl RemoteServer {
         self.settings.store.iter().try_for_each(WeightStore::serve)?;
         let http = OptionFuture::from(self.http.as_deref().map(listen)).await.transpose()?;
         let (http_addr, http) = http.unzip();
-        let Opened { listeners, local_addr, device_strings, peers, closing } = self.open().await?;
+        let https = self.http.as_deref().map_or(Ok(None), |it| self.certificate_for(it))?;
+        let http_addr = http_addr.map(|address| (address, https.is_some()));
+        let Opened { listeners, local_addr, addresses, device_strings, peers, closing } =
+            self.open().await?;
+        let ownership = self.admit_owner(&addresses)?;
         let signals = self.stop_on_signal.then(Signals::catch).transpose()?;
         let registry = Arc::new(Registry::new(self.devices?, self.settings, peers)?);
 
         let ((stop, stop_asked), (stopping, stopped)) =
             (oneshot::channel::<()>(), oneshot::channel::<()>());
         let shared = registry.clone();
+        let left_token = ownership.left.clone();
         platform::spawn(async move {
             let signals = OptionFuture::from(signals.map(|it| it.until_stop(&shared)));
-            let http = OptionFuture::from(http.map(|it| http::serve(it, &shared)));
+            let http = OptionFuture::from(http.map(|it| http::serve(it, https, &shared)));
+            let mut links = Box::pin(accept::links(listeners, &shared));
             tokio::select! {
-                () = accept::links(listeners, &shared) => {}
+                () = &mut links => {}
                 Some(()) = http => {}
                 Some(()) = signals => {}
                 () = shared.drained() => {}
                 _ = stop_asked => {}
             }
+            left_token.withdraw();
+            drop(links);
             shared.close().await;
             OptionFuture::from(closing).await;
             drop(stopping);
         })?;
-        Ok(RunningServer::new(registry, [local_addr, http_addr], device_strings, stop, stopped))
+        Ok(RunningServer::new(
+            registry,
+            local_addr,
+            http_addr,
+            device_strings,
+            ownership,
+            stop,
+            stopped,
+        ))
     }
 
     async fn open(&mut self) -> Result<Opened> {
@@ -275,18 +315,28 @@ impl RemoteServer {
         let fallback = (opened.listeners.is_empty() || self.certificate.is_some())
             .then_some(Self::DEFAULT_ADDRESS);
         if let Some(address) = self.websocket.as_deref().or(fallback) {
-            let certificate = self.certificate.as_ref().map(|it| it.certificate.clone());
+            let tls = self.certificate_for(address)?.or_else(|| self.certificate.clone());
+            let certificate = tls.as_ref().map(|it| it.certificate.clone());
             let listener = WebSocketListener::bind(address, certificate, &self.origins).await;
             let (local_addr, listener) = listener
                 .and_then(|it| Ok((it.local_addr()?, it)))
                 .map_err(|e| cannot_listen(address, &e))?;
-            opened
-                .device_strings
-                .insert(0, advertise::websocket_string(local_addr, self.certificate.as_ref()));
+            opened.device_strings.insert(0, advertise::websocket_string(local_addr, tls.as_ref()));
             opened.local_addr = Some(local_addr);
+            opened.addresses.push(Peer::Socket(local_addr));
             opened.listeners.push(Box::new(listener));
         }
         Ok(opened)
+    }
+
+    /// The certificate that a listener on `address` needs because other machines can reach it.
+    fn certificate_for(&self, address: &str) -> Result<Option<TlsCertificate>> {
+        match &self.certificate {
+            _ if !is_beyond_loopback(address) => Ok(None),
+            Some(given) => Ok(Some(given.clone())),
+            None if self.no_tls => Ok(None),
+            None => TlsCertificate::in_home().map(Some),
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! A `teletensor serve` process on loopback.
 
 use std::ffi::OsString;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::net::SocketAddr;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -74,6 +74,8 @@ pub struct Server {
     pub spec: String,
     /// What it has printed, up to that string.
     pub printed: Vec<String>,
+    /// The token that it has made and printed, if it has.
+    pub printed_token: Option<String>,
     /// What [`options`](Self::options) shows it.
     pub token: Option<String>,
     home: Option<TempDir>,
@@ -138,17 +140,22 @@ impl Server {
         let (file, log) = NamedTempFile::new().expect("there is a temporary folder").into_parts();
         let mut child =
             command.stdout(Stdio::piped()).stderr(file).spawn().expect("the server starts");
-        let lines = BufReader::new(child.stdout.as_mut().expect("it is piped")).lines();
+        let mut output = BufReader::new(child.stdout.as_mut().expect("it is piped"));
         let mut printed = Vec::new();
-        let spec = lines.map_while(Result::ok).find_map(|line| {
+        let spec = output.by_ref().lines().map_while(Result::ok).find_map(|line| {
             printed.push(line.strip_prefix("TELETENSOR_DEVICE=")?.to_owned());
             printed.last().filter(|spec| spec.starts_with(transport.scheme())).cloned()
         });
         let spec = spec.expect("the server prints its device string");
+        // It prints all in one write, so the rest has come too.
+        let printed_token = String::from_utf8_lossy(output.buffer())
+            .split_whitespace()
+            .find_map(|word| word.strip_prefix("TELETENSOR_TOKEN=").map(String::from));
         Self {
             child,
             spec,
             printed,
+            printed_token,
             token: None,
             home: None,
             log,

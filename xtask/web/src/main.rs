@@ -6,6 +6,7 @@ fn main() -> anyhow::Result<()> {
     let origin = web::serve(&web::build(false)?, &address)?;
     println!("Open {origin}, and start a server that lets the page in:");
     println!("  cargo run --release -p teletensor-cli -- serve --allow-origin {origin}");
+    println!("Paste the device string and the token that it prints into the page.");
     loop {
         std::thread::park();
     }

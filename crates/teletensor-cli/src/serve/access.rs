@@ -4,32 +4,34 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use teletensor::{Credential, PeerPolicy, RemoteServer, TokenAuthorizer};
+use tensor_remote::home;
 
 use super::paste::MadeToken;
-use crate::home;
 
 #[derive(clap::Args)]
 pub struct Access {
     /// A file that is one token, or whose lines are `NAME TOKEN [admin] [devices=0,2]`
-    /// [default: TELETENSOR_TOKEN; without that, a server that other machines can reach makes one]
+    /// [default: TELETENSOR_TOKEN; without that, the server makes a token, and only its own user gets in]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
     /// Where the hashes of tokens that admins add and revoke are kept [default: in TELETENSOR_HOME]
     #[arg(long, value_name = "FILE", conflicts_with = "open")]
     saved_tokens: Option<PathBuf>,
-    /// Let in anyone who can reach the server, without a token
+    /// Let in anyone who can reach the server, this machine's other users too, without a token
     #[arg(long, conflicts_with = "token_file")]
     open: bool,
     /// A web origin whose pages may connect, such as https://example.org; repeat it for more
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
-    /// The servers that this one may dial to fetch a client's tensor: any, none, or device strings
+    /// The servers that this one may dial to fetch a client's tensor: any, none, or device strings.
+    /// With any, one on loopback is dialled only for a client that is on loopback
     #[arg(long, value_name = "any|none|SPEC,…", value_delimiter = ',', default_value = "any")]
     peers: Vec<String>,
 }
 
 impl Access {
-    /// The server with its rules. One that is `exposed` to other machines gets a token in any case.
+    /// The server with its rules. One that is `exposed` to other machines and has no token gets one
+    /// that outlasts the run, because those clients cannot find a new one by themselves.
     pub fn configure(
         &self,
         mut server: RemoteServer,
@@ -62,7 +64,7 @@ impl Access {
             tracing::warn!("only clients read TELETENSOR_TOKEN_FILE; a server takes --token-file");
         }
         let (tokens, made) = match (&self.token_file, given) {
-            _ if self.open => return Ok((server, None)),
+            _ if self.open => return Ok((server.open_to_anyone(), None)),
             (Some(path), _) => (TokenAuthorizer::from_file(path)?, None),
             (None, Some(token)) => (TokenAuthorizer::new(token), None),
             (None, None) if exposed || self.saved_tokens.is_some() => {
@@ -76,6 +78,9 @@ impl Access {
         let tokens = tokens.saved_in(saved)?;
         // The token that the server made may have been revoked since.
         let made = made.filter(|MadeToken(token, _)| tokens.knows(token));
+        if let Some(MadeToken(token, _)) = &made {
+            server = server.with_own_token(token.clone());
+        }
         Ok((server.with_authorizer(tokens), made))
     }
 }

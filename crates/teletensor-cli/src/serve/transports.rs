@@ -1,29 +1,32 @@
 //! The flags that say how a server is reached.
 
 use std::fs::File;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use teletensor::{IrohIdentity, IrohRelays, IrohTransport, RemoteServer, TlsCertificate};
-
-use crate::home;
+use tensor_remote::is_beyond_loopback;
 
 #[derive(clap::Args)]
 pub struct Transports {
     /// Where to take WebSocket links; port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = RemoteServer::DEFAULT_ADDRESS)]
     listen: String,
-    /// Speak wss://, with a self-signed certificate that the printed device string pins
+    /// Speak wss:// on loopback too, with a self-signed certificate that the printed device string
+    /// pins. Beyond loopback that is the default
     #[arg(long)]
     tls: bool,
+    /// Speak plain ws:// and HTTP beyond loopback too: tokens and tensors cross the network in the clear
+    #[arg(long, conflicts_with_all = ["tls", "tls_cert", "tls_key"])]
+    no_tls: bool,
     /// Speak wss://, with this PEM certificate chain
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
     /// The PEM private key of --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
-    /// Where to serve a live page, /metrics and /healthz, over plain HTTP
+    /// Where to serve a live page, /metrics and /healthz; beyond loopback, over HTTPS
     #[arg(long, value_name = "ADDR")]
     http: Option<String>,
     /// Serve over Iroh too
@@ -55,7 +58,9 @@ impl Transports {
         if let Some((chain, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) {
             server = server.with_tls(TlsCertificate::from_pem_files(chain, key)?);
         } else if self.tls {
-            server = server.with_tls(TlsCertificate::load_or_create(home::file("tls.pem")?)?);
+            server = server.with_tls(TlsCertificate::in_home()?);
+        } else if self.no_tls {
+            server = server.without_tls();
         }
         if !self.iroh {
             return Ok((server, None));
@@ -85,9 +90,9 @@ impl Transports {
 
     /// Whether another machine may reach the server. Through any relay, one may.
     pub fn reach_beyond_loopback(&self) -> bool {
-        is_exposed(&self.listen)
+        is_beyond_loopback(&self.listen)
             || self.iroh_is_exposed()
-            || self.http.as_deref().is_some_and(is_exposed)
+            || self.http.as_deref().is_some_and(is_beyond_loopback)
     }
 
     /// Those of the server's device `strings` that another machine can use.
@@ -99,13 +104,8 @@ impl Transports {
             if string.starts_with("iroh") {
                 self.iroh_is_exposed()
             } else {
-                is_exposed(&self.listen)
+                is_beyond_loopback(&self.listen)
             }
         })
     }
-}
-
-/// An address that does not resolve counts as loopback, since nothing will listen on it.
-fn is_exposed(address: &str) -> bool {
-    address.to_socket_addrs().is_ok_and(|mut all| all.any(|address| !address.ip().is_loopback()))
 }

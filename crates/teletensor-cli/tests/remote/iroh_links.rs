@@ -100,7 +100,14 @@ fn a_server_joins_the_router_of_an_application_and_a_client_dials_from_its_endpo
     let (server, own) = (server.start().unwrap(), runtime.block_on(loopback_endpoint(None)));
     assert_eq!(server.local_addr(), None);
 
-    assert_works(&connect(router.endpoint().addr()).unwrap());
+    // The server does not know this endpoint, so it cannot leave its token under its id.
+    let refusal = connect(router.endpoint().addr()).unwrap_err();
+    assert!(refusal.to_string().contains("did not let this client in"), "{refusal}");
+    let connect = |host: IrohHost| {
+        let token = server.token().unwrap().clone();
+        Device::remote_options(&RemoteHost::iroh(host)).credential(token).init()
+    };
+    assert_works(&connect(router.endpoint().addr().into()).unwrap());
     let direct =
         IrohHost::new(identity.id()).with_direct_address(router.endpoint().bound_sockets()[0]);
     let device = connect(direct.with_endpoint(own.clone())).unwrap();

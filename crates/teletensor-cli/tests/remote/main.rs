@@ -8,6 +8,8 @@ mod config;
 mod connecting;
 mod costs;
 mod custom_ops;
+#[cfg(target_os = "linux")]
+mod exposed;
 mod flaky;
 mod formats;
 mod gpu;
@@ -15,6 +17,8 @@ mod iroh_links;
 mod limits;
 mod moves;
 mod operator;
+#[cfg(target_os = "linux")]
+mod owner;
 mod profiling;
 mod resuming;
 mod sessions;
@@ -23,6 +27,8 @@ mod store;
 mod tls;
 mod training;
 mod unchecked_peer;
+#[cfg(target_os = "linux")]
+mod users;
 mod workers;
 
 use teletensor::{DType, Device, Tensor};

@@ -102,7 +102,7 @@ fn errors_are_kept_within_a_bound_and_a_goodbye_is_none() {
 
 #[test]
 fn an_open_server_on_loopback_answers_to_no_foreign_name() {
-    let (_server, address) = Server::with_page(Transport::Ws, "", &[]);
+    let (_server, address) = Server::with_page(Transport::Ws, "", &["--open"]);
     for (host, status) in [("localhost:1", 200), ("[::1]:1", 200), ("example.org:1", 403)] {
         assert_eq!(get(&address, "/status.json", &[("Host", host)]).0, status, "{host}");
     }

@@ -37,7 +37,8 @@ impl IrohRelays {
     }
 
     /// Whether they are all on this machine.
-    pub(super) fn are_loopback(&self) -> bool {
+    #[doc(hidden)]
+    pub fn are_loopback(&self) -> bool {
         let is_loopback = |host: &str| {
             host == "localhost"
                 || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())

@@ -59,7 +59,8 @@ impl Certificate {
         &self.pin
     }
 
-    pub(super) async fn accept(
+    /// The server's side of a TLS handshake on `socket`.
+    pub async fn accept(
         self,
         socket: TcpStream,
     ) -> Result<server::TlsStream<TcpStream>, LinkError> {

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use tensor_comm::{DialRule, Link};
+#[cfg(any(feature = "server", target_family = "wasm"))]
+use tensor_comm::DialRule;
+use tensor_comm::{Link, LinkError};
 use tensor_router::platform;
 
 use super::detached;
@@ -44,7 +46,28 @@ impl Target {
         timeout: Duration,
     ) -> Result<(Link, Verdict), ConnectError> {
         let index = if let Purpose::Session { device, .. } = purpose { device as usize } else { 0 };
-        match self.shake_hands(purpose, timeout).await? {
+        self.agreed(index, self.shake_hands(purpose, timeout).await?)
+    }
+
+    /// As [`greet`](Self::greet), for a server that dials what a client has named.
+    #[cfg(feature = "server")]
+    pub(crate) async fn greet_for_client(
+        &self,
+        purpose: Purpose,
+        rule: DialRule,
+        timeout: Duration,
+    ) -> Result<(Link, Verdict), ConnectError> {
+        let connector = self.address.connector.clone()?;
+        let opening = async { Ok((connector.connect(rule).await?, None)) };
+        self.agreed(0, self.say_hello(opening, purpose, timeout).await?)
+    }
+
+    fn agreed(
+        &self,
+        index: usize,
+        answer: (Link, Verdict),
+    ) -> Result<(Link, Verdict), ConnectError> {
+        match answer {
             (_, Verdict::Refused { refusal }) => {
                 Err(ConnectError::from_refusal(&self.address.to_string(), index, refusal))
             }
@@ -58,7 +81,7 @@ impl Target {
         purpose: Purpose,
         timeout: Duration,
     ) -> Result<(Link, Verdict), ConnectError> {
-        let (host, connector) = (&self.address.to_string(), self.address.connector.clone()?);
+        let connector = self.address.connector.clone()?;
         if self
             .credential
             .as_ref()
@@ -69,15 +92,26 @@ impl Target {
                 Credential::MAX_LEN
             )));
         }
-        let rule = if let Purpose::Transfers { .. } = purpose {
-            DialRule::ForClient
-        } else {
-            DialRule::Any
-        };
-        let hello = Hello { credential: self.credential.clone(), features: Vec::new(), purpose };
+        #[cfg(not(target_family = "wasm"))]
+        let opening = crate::token_drop::connect(&*connector, self.credential.clone());
+        #[cfg(target_family = "wasm")]
+        let opening =
+            async { Ok((connector.connect(DialRule::Any).await?, self.credential.clone())) };
+        self.say_hello(opening, purpose, timeout).await
+    }
+
+    /// Shakes hands on the link of `opening`, with the credential that comes with it.
+    async fn say_hello(
+        &self,
+        opening: impl Future<Output = Result<(Link, Option<Credential>), LinkError>>,
+        purpose: Purpose,
+        timeout: Duration,
+    ) -> Result<(Link, Verdict), ConnectError> {
+        let host = &self.address.to_string();
         let handshake = async {
-            let mut link =
-                connector.connect(rule).await.map_err(|e| ConnectError::from_link(host, e))?;
+            let (mut link, credential) =
+                opening.await.map_err(|e| ConnectError::from_link(host, e))?;
+            let hello = Hello { credential, features: Vec::new(), purpose };
             let broken = |cause| ConnectError::unreachable(host, cause);
             link.send(hello.encode(Versions::OURS)).await.map_err(broken)?;
             let verdict = Verdict::decode(&link.receive(VERDICT_LIMIT).await.map_err(broken)?);

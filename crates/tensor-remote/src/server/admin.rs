@@ -16,7 +16,7 @@ fn revoked() -> Error {
 pub fn run(registry: &Registry, grant: &Grant, command: Command) -> Result<Value> {
     let Some(authorizer) = &registry.settings.authorizer else {
         return Err(Error::invalid(
-            "this server lets anyone in, so it has no admin; start it with a token",
+            "this server lets anyone in, so it has no admin; start it without --open",
         ));
     };
     if !grant.admin {
@@ -27,7 +27,10 @@ pub fn run(registry: &Registry, grant: &Grant, command: Command) -> Result<Value
     }
     let tokens = || {
         authorizer.tokens().ok_or_else(|| {
-            Error::new(ErrorKind::Unsupported, "this server keeps no tokens of its own")
+            Error::new(
+                ErrorKind::Unsupported,
+                "this server keeps no tokens of its own; start it with --saved-tokens FILE, or give it a TokenAuthorizer",
+            )
         })
     };
     match command {

@@ -1,6 +1,6 @@
 //! The address under which a server tells clients to reach it.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use super::TlsCertificate;
 
@@ -20,13 +20,27 @@ const FOR_GUESTS: [&str; 11] = [
     "VirtualBox",
 ];
 
-/// The device string for a listener. One on every interface is named by a real address of this machine.
-pub fn websocket_string(mut address: SocketAddr, certificate: Option<&TlsCertificate>) -> String {
+/// Whether other machines may reach a listener on `address`, a host and a port. One that does not
+/// resolve counts as loopback, since nothing will listen on it.
+pub fn is_beyond_loopback(address: &str) -> bool {
+    address
+        .to_socket_addrs()
+        .is_ok_and(|mut all| all.any(|it| !it.ip().to_canonical().is_loopback()))
+}
+
+/// The address to give for a listener. One on every interface is named by a real address of this machine.
+pub fn reachable(mut address: SocketAddr) -> SocketAddr {
     if address.ip().is_unspecified() {
         let loopback =
             if address.is_ipv6() { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
         address.set_ip(outward_address(address.is_ipv6()).unwrap_or(loopback));
     }
+    address
+}
+
+/// The device string for a listener.
+pub fn websocket_string(address: SocketAddr, certificate: Option<&TlsCertificate>) -> String {
+    let address = reachable(address);
     match certificate {
         Some(certificate) => format!("wss://{address}?pin={}", certificate.pin()),
         None => format!("ws://{address}"),

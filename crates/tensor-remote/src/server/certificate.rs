@@ -1,4 +1,4 @@
-//! The certificate behind `wss://`.
+//! The certificate behind `wss://` and `https://`.
 
 use std::path::Path;
 
@@ -46,6 +46,19 @@ impl TlsCertificate {
             )
         };
         Ok(Self { certificate: Certificate::from_pem(&text, &text).map_err(damaged)? })
+    }
+
+    /// The self-signed certificate in this user's home folder.
+    #[doc(hidden)]
+    pub fn in_home() -> Result<Self> {
+        let path = crate::home::file("tls.pem")?;
+        Self::load_or_create(&path).map_err(|cause| {
+            if path.exists() {
+                return cause;
+            }
+            let remedy = "TLS keeps its certificate there, so set TELETENSOR_HOME to a folder that can be written";
+            Error::new(ErrorKind::Io, format!("{cause}; {remedy}"))
+        })
     }
 
     /// The certificate's SHA-256, by which a device string pins it.

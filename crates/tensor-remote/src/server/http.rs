@@ -20,8 +20,8 @@ use tensor_router::platform;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
-use super::AccessRequest;
 use super::registry::Registry;
+use super::{AccessRequest, TlsCertificate, https};
 use crate::Credential;
 
 type Response = hyper::Response<Full<Bytes>>;
@@ -36,8 +36,8 @@ const TEXT: &str = "text/plain; charset=utf-8";
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
                       connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
-/// Answers requests for ever.
-pub async fn serve(listener: TcpListener, registry: &Arc<Registry>) {
+/// Answers requests for ever, over TLS if there is a certificate.
+pub async fn serve(listener: TcpListener, tls: Option<TlsCertificate>, registry: &Arc<Registry>) {
     let turns = Arc::new(Semaphore::new(CONNECTIONS));
     while let Ok(turn) = turns.clone().acquire_owned().await {
         let Ok((socket, peer)) = listener.accept().await else {
@@ -45,15 +45,22 @@ pub async fn serve(listener: TcpListener, registry: &Arc<Registry>) {
             continue;
         };
         let registry = registry.clone();
+        let tls = tls.clone();
         drop(platform::spawn(async move {
-            platform::within(TIME, converse(socket, peer, &registry)).await;
+            platform::within(TIME, converse(socket, tls, peer, &registry)).await;
             drop(turn);
         }));
     }
 }
 
-async fn converse(socket: TcpStream, peer: SocketAddr, registry: &Registry) {
+async fn converse(
+    socket: TcpStream,
+    tls: Option<TlsCertificate>,
+    peer: SocketAddr,
+    registry: &Registry,
+) {
     let on_loopback = socket.local_addr().is_ok_and(|it| it.ip().to_canonical().is_loopback());
+    let Some(socket) = https::accept(socket, tls).await else { return };
     let service = hyper::service::service_fn(|request| {
         std::future::ready(Ok::<_, Infallible>(answer(&request, peer, on_loopback, registry)))
     });

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use futures_channel::oneshot;
+use tensor_comm::{DialRule, Peer};
 use tensor_ir::{
     Answer, Capability, Error, ErrorKind, Fetch, Reply, Result, Route, Source, Ticket,
 };
@@ -24,6 +25,7 @@ pub struct Import(Arc<Ways>);
 struct Ways {
     registry: Arc<Registry>,
     client: Arc<Exchange>,
+    rule: DialRule,
     ticket: Option<Ticket>,
     offered: Option<Capability>,
     through_client: bool,
@@ -34,13 +36,16 @@ impl Import {
     pub fn new(
         registry: Arc<Registry>,
         client: Arc<Exchange>,
+        peer: &Peer,
         ticket: Option<Ticket>,
         offered: Option<Capability>,
         through_client: bool,
     ) -> Self {
+        let rule = registry.settings.peers.rule_for(peer, client.connection.path());
         Self(Arc::new(Ways {
             registry,
             client,
+            rule,
             relaying: AtomicBool::new(ticket.is_none()),
             ticket,
             offered,
@@ -63,7 +68,7 @@ impl Ways {
         // A fetch changes nothing, so one whose link breaks is asked again on a new one.
         let mut tries = 0;
         loop {
-            let link = match peers.link(&settings.peers, ticket)?.await {
+            let link = match peers.link(&settings.peers, self.rule, ticket)?.await {
                 Err(ConnectError::Unauthorized { .. }) => return Err(no_such_transfer()),
                 link => link?,
             };

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use iroh::protocol::Router;
+use tensor_comm::Peer;
 use tensor_comm::iroh::{Endpoint, IROH_ALPN, IrohHost, IrohProtocol, IrohRelays, Sockets, bind};
 use tensor_ir::{Error, Result};
 use tensor_router::platform;
@@ -60,6 +61,7 @@ impl IrohTransport {
         opened
             .device_strings
             .push(IrohHost::new(endpoint.addr()).with_relays(self.relays).to_string());
+        opened.addresses.push(Peer::Iroh(endpoint.id()));
         opened.peers.endpoint = Some(endpoint.clone());
         let (protocol, listener) = IrohProtocol::with_listener();
         let router = Router::builder(endpoint).accept(IROH_ALPN, protocol).spawn();

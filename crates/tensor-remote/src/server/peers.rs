@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::Shared;
 use parking_lot::Mutex;
+use tensor_comm::{DialRule, LinkPath, Peer};
 use tensor_ir::{Error, ErrorKind, Result, Ticket};
 use tensor_router::platform;
 
@@ -30,7 +31,8 @@ const MAX_LINKS: usize = 256;
 pub struct PeerPolicy(Option<Vec<Address>>);
 
 impl PeerPolicy {
-    /// Whichever a client names.
+    /// Whichever a client names; but one on this machine's loopback only for a client that is on
+    /// loopback itself.
     pub fn any() -> Self {
         Self(None)
     }
@@ -41,12 +43,33 @@ impl PeerPolicy {
     }
 
     /// The servers with these device strings. A client has to know one by the same host and port,
-    /// or by the same endpoint id; it is then dialled as it is written here.
+    /// or by the same endpoint id; it is then dialled as it is written here, also on loopback.
     pub fn only(servers: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         let addresses = servers
             .into_iter()
             .map(|text| Address::parse_device(text.as_ref()).map(|(address, _)| address));
         addresses.collect::<Result<_>>().map(|list| Self(Some(list)))
+    }
+
+    /// What may be dialled for the client `peer`, whose link takes `path`.
+    pub(super) fn rule_for(&self, peer: &Peer, path: Option<LinkPath>) -> DialRule {
+        let is_on_loopback = match (peer, path) {
+            (Peer::InProcess, _) => true,
+            (&Peer::Socket(address), _) | (_, Some(LinkPath::Direct(address))) => {
+                address.ip().to_canonical().is_loopback()
+            }
+            #[cfg(feature = "iroh")]
+            (_, Some(LinkPath::Relayed(url))) => {
+                url.parse::<tensor_comm::iroh::IrohRelays>().is_ok_and(|it| it.are_loopback())
+            }
+            _ => false,
+        };
+        // With a list, it is the operator who has chosen each address.
+        if is_on_loopback || self.0.is_some() {
+            DialRule::ForClient
+        } else {
+            DialRule::ForDistantClient
+        }
     }
 
     fn address_for(&self, text: &str) -> Result<Address> {
@@ -64,10 +87,13 @@ impl PeerPolicy {
 
 type Dial = Shared<platform::BoxFuture<Result<Arc<Exchange>, ConnectError>>>;
 
+/// A ticket's address and server, and the rule that it is dialled by.
+type LinkKey = (String, u128, DialRule);
+
 /// The links that are open or being opened, and those that lately failed to, with their start.
 #[derive(Default)]
 pub struct Peers {
-    links: Mutex<HashMap<(String, u128), (Dial, Instant)>>,
+    links: Mutex<HashMap<LinkKey, (Dial, Instant)>>,
     /// The server's own endpoint. Dialling from it keeps to the operator's sockets and relays.
     #[cfg(feature = "iroh")]
     pub endpoint: Option<tensor_comm::iroh::Endpoint>,
@@ -75,7 +101,7 @@ pub struct Peers {
 
 impl Peers {
     /// A link to the server of `ticket`: the one that there is, or a new one.
-    pub fn link(&self, policy: &PeerPolicy, ticket: &Ticket) -> Result<Dial> {
+    pub fn link(&self, policy: &PeerPolicy, rule: DialRule, ticket: &Ticket) -> Result<Dial> {
         let mut links = self.links.lock();
         links.retain(|_, (dial, since)| match dial.clone().now_or_never() {
             None => true,
@@ -84,7 +110,7 @@ impl Peers {
             Some(Err(ConnectError::Unauthorized { .. })) => false,
             Some(Err(_)) => since.elapsed() < REST,
         });
-        let key = (ticket.address.clone(), ticket.server);
+        let key = (ticket.address.clone(), ticket.server, rule);
         if let Some((dial, _)) = links.get(&key) {
             return Ok(dial.clone());
         } else if links.len() == MAX_LINKS {
@@ -106,7 +132,7 @@ impl Peers {
             };
         let target = Target { address, credential: None };
         let purpose = Purpose::Transfers { server: ticket.server, capability: ticket.capability };
-        let dial = detached(open(target, purpose)).boxed().shared();
+        let dial = detached(open(target, purpose, rule)).boxed().shared();
         links.insert(key, (dial.clone(), Instant::now()));
         Ok(dial)
     }
@@ -122,8 +148,14 @@ impl Peers {
     }
 }
 
-async fn open(target: Target, purpose: Purpose) -> Result<Arc<Exchange>, ConnectError> {
-    let (link, Verdict::Transfers { terms, .. }) = target.greet(purpose, DIAL_TIME).await? else {
+async fn open(
+    target: Target,
+    purpose: Purpose,
+    rule: DialRule,
+) -> Result<Arc<Exchange>, ConnectError> {
+    let (link, Verdict::Transfers { terms, .. }) =
+        target.greet_for_client(purpose, rule, DIAL_TIME).await?
+    else {
         return Err(target.stranger());
     };
     if !terms.are_valid() {

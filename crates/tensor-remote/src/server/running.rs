@@ -2,21 +2,26 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_channel::oneshot;
 use tensor_router::platform;
 
+use super::advertise;
+use super::owner::Ownership;
 use super::registry::Registry;
-use crate::ServerStatus;
+use crate::{Credential, ServerStatus};
 
 /// A server that is taking clients. Dropping this stops it.
 #[must_use = "dropping it stops the server"]
 pub struct RunningServer {
     registry: Arc<Registry>,
     local_addr: Option<SocketAddr>,
-    http_addr: Option<SocketAddr>,
+    /// With whether it speaks TLS.
+    http: Option<(SocketAddr, bool)>,
     device_strings: Vec<String>,
+    ownership: Ownership,
     stop: Option<oneshot::Sender<()>>,
     stopped: oneshot::Receiver<()>,
 }
@@ -24,12 +29,14 @@ pub struct RunningServer {
 impl RunningServer {
     pub(super) fn new(
         registry: Arc<Registry>,
-        [local_addr, http_addr]: [Option<SocketAddr>; 2],
+        local_addr: Option<SocketAddr>,
+        http: Option<(SocketAddr, bool)>,
         device_strings: Vec<String>,
+        ownership: Ownership,
         stop: oneshot::Sender<()>,
         stopped: oneshot::Receiver<()>,
     ) -> Self {
-        Self { registry, local_addr, http_addr, device_strings, stop: Some(stop), stopped }
+        Self { registry, local_addr, http, device_strings, ownership, stop: Some(stop), stopped }
     }
 
     /// The address on which it takes WebSocket links, if it does.
@@ -39,7 +46,29 @@ impl RunningServer {
 
     /// The address of its page and its metrics, if it serves them.
     pub fn http_addr(&self) -> Option<SocketAddr> {
-        self.http_addr
+        self.http.map(|(address, _)| address)
+    }
+
+    /// The URL of its page, if it serves one.
+    pub fn http_url(&self) -> Option<String> {
+        let (address, has_tls) = self.http?;
+        let scheme = if has_tls { "https" } else { "http" };
+        Some(format!("{scheme}://{}", advertise::reachable(address)))
+    }
+
+    /// The token that it has made for this run, if it has no authorizer and is not open. Whoever
+    /// holds it is the server's owner, and an admin.
+    ///
+    /// Its user's clients on this machine find it by themselves. Give it to a browser, or to a client
+    /// on another machine, behind a tunnel or on a transport of the application's own.
+    pub fn token(&self) -> Option<&Credential> {
+        self.ownership.run_token.as_ref()
+    }
+
+    /// A file in which it has left a token for its user's clients.
+    #[doc(hidden)]
+    pub fn token_file(&self) -> Option<PathBuf> {
+        self.ownership.left.path()
     }
 
     /// For each transport, the string that a client parses into the server's first device.
@@ -75,6 +104,13 @@ impl RunningServer {
     /// As [`wait`](Self::wait), without blocking. Dropping the future stops the server.
     pub async fn wait_async(mut self) {
         let _ = (&mut self.stopped).await;
+    }
+}
+
+impl Drop for RunningServer {
+    fn drop(&mut self) {
+        // The process may end before the server's task does.
+        self.ownership.left.withdraw();
     }
 }
 

@@ -77,9 +77,11 @@ impl<'a> Session<'a> {
                 Request::Query { query: Query::Read { id }, reply: self.exports.pin(capability)? }
             }
             Message::Import { request, id, dims, dtype, ticket, offered, through_client } => {
+                let peer = entry.peer.lock().clone();
                 let import = Import::new(
                     registry.clone(),
                     exchange.clone(),
+                    &peer,
                     ticket,
                     offered,
                     through_client,

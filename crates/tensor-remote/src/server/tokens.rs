@@ -89,7 +89,7 @@ impl TokenAuthorizer {
                 "the server has {MAX_TOKENS} tokens already; revoke some"
             )));
         }
-        let secret = data_encoding::HEXLOWER.encode(&crate::random::<20>()?);
+        let secret = crate::credential::new_token()?;
         let token = Token { info, hash: blake3::hash(secret.as_bytes()) };
         path.iter().try_for_each(|path| Saved::change(path, |saved| saved.add(&token)))?;
         self.tokens.write().push(token);

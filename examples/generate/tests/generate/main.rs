@@ -6,6 +6,7 @@ mod faults;
 mod gpu;
 mod hub;
 mod memory;
+mod own_server;
 mod quantized;
 mod reference;
 mod split;
