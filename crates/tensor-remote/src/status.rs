@@ -49,8 +49,10 @@ pub struct ErrorStatus {
     pub age_seconds: f64,
     /// The session that it happened in, if any.
     pub session: Option<u64>,
-    /// The name of that session's token.
+    /// The name of the token that it happened to, if any.
     pub token_name: String,
+    /// What that session's client calls it.
+    pub label: String,
     /// The cause.
     pub message: String,
     /// How often it happened.
@@ -112,8 +114,10 @@ impl ServerStatus {
             .session_list
             .iter_mut()
             .flat_map(|it| [&mut it.peer, &mut it.token_name, &mut it.label]);
-        let errors =
-            status.recent_errors.iter_mut().flat_map(|it| [&mut it.token_name, &mut it.message]);
+        let errors = status
+            .recent_errors
+            .iter_mut()
+            .flat_map(|it| [&mut it.token_name, &mut it.label, &mut it.message]);
         for text in names.chain(peers).chain(errors).chain([&mut status.version]) {
             *text = printable(text);
         }

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::process::Stdio;
 
 use serde_json::Value;
-use teletensor::{DType, Device, ServerStatus, Tensor};
+use teletensor::{DType, Device, ServerStatus, Tensor, WeightData};
 use tensor_testkit::{Server, Transport, clean_command, eventually, has_program};
 
 use crate::{assert_works, file_with};
@@ -30,10 +30,13 @@ fn fail_a_read(device: &Device, index: i32) {
 }
 
 #[test]
-fn all_but_health_needs_a_token() {
+fn all_but_health_and_the_empty_page_needs_a_token() {
     let (_server, address) = Server::with_page(Transport::Ws, "secret", &[]);
     assert_eq!(get(&address, "/healthz", &[]), (200, "ok\n".into()));
-    for path in ["/", "/page.js", "/page.css", "/status.json", "/metrics"] {
+    for path in ["/", "/page.js", "/page.css"] {
+        assert_eq!(get(&address, path, &[]).0, 200, "{path}");
+    }
+    for path in ["/status.json", "/metrics"] {
         assert_eq!(get(&address, path, &[]).0, 401, "{path}");
         assert_eq!(get(&address, &format!("{path}?token=secret"), &[]).0, 401, "{path}");
         assert_eq!(get_as(&address, path, "wrong").0, 401, "{path}");
@@ -84,6 +87,33 @@ fn only_an_admin_sees_other_users() {
         check.stdin.take().unwrap().write_all(all.as_bytes()).unwrap();
         assert!(check.wait().unwrap().success());
     }
+}
+
+#[test]
+fn a_good_token_on_a_device_that_it_may_not_use_is_listed_as_that() {
+    let tokens = file_with("root r00t admin\nann ann-1 devices=1\n");
+    let server =
+        Server::with_token(Transport::Ws, "r00t", &["--token-file", tokens.to_str().unwrap()]);
+    server.options().credential("ann-1").label("job").init().unwrap_err();
+    let error = &server.status().recent_errors[0];
+    assert_eq!(error.message, "127.0.0.1 was refused: its token may not use device 0");
+    assert_eq!((&*error.token_name, &*error.label), ("ann", "job"));
+}
+
+#[test]
+fn a_load_that_does_not_fit_is_one_error_with_a_count_a_label_and_sizes_in_mib() {
+    let server = Server::start(Transport::Ws, &["--memory-limit", "2MiB"]);
+    let device = server.options().label("loader").init().unwrap();
+    for mib in 3..8 {
+        let weight = WeightData::new([mib << 20], DType::U8, |_, _| Ok(())).unwrap();
+        let loaded = Tensor::from_weights(&[weight], DType::U8, &device);
+        loaded.and_then(|it| it.to_vec::<u8>()).unwrap_err();
+    }
+    let errors = server.status().recent_errors;
+    assert_eq!((errors.len(), &*errors[0].label), (1, "loader"), "{errors:?}");
+    assert!(errors[0].count >= 5);
+    let message = &errors[0].message;
+    assert!(message.contains("3.00 MiB") && message.contains("2.00 MiB"), "{message}");
 }
 
 #[test]

@@ -3,9 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::fmt::Display;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tensor_ir::{Error, ErrorKind};
 
 use super::Grant;
 use crate::ErrorStatus;
@@ -13,13 +14,21 @@ use crate::ErrorStatus;
 /// How many errors are kept, and how many characters of each.
 const KEPT: usize = 50;
 const MESSAGE_LEN: usize = 400;
+/// Failures for lack of memory that follow each other within this time are one error.
+const SHORTAGE: Duration = Duration::from_secs(10);
 
 /// Clones share the errors.
 #[derive(Clone, Default)]
 pub struct ErrorLog {
     state: Arc<Mutex<State>>,
-    /// The session that this clone adds errors of, and its user.
-    session: Option<Arc<(u64, Grant)>>,
+    /// Whose errors this clone adds; none for the server's own.
+    origin: Option<Arc<Origin>>,
+}
+
+struct Origin {
+    grant: Grant,
+    session: Option<u64>,
+    label: String,
 }
 
 #[derive(Default)]
@@ -30,35 +39,60 @@ struct State {
 
 struct Kept {
     at: Instant,
-    session: Option<Arc<(u64, Grant)>>,
+    origin: Option<Arc<Origin>>,
     message: String,
+    is_out_of_memory: bool,
     count: u64,
 }
 
 impl Kept {
     fn user(&self) -> Option<&String> {
-        self.session.as_ref().map(|it| &it.1.user)
+        self.origin.as_ref().map(|it| &it.grant.user)
     }
 
-    fn session_id(&self) -> Option<u64> {
-        self.session.as_ref().map(|it| it.0)
+    fn session(&self) -> Option<u64> {
+        self.origin.as_ref().and_then(|it| it.session)
+    }
+
+    /// One load that does not fit fails for each of its tensors, each time with other sizes.
+    fn is_repeated_by(&self, new: &Self) -> bool {
+        let is_one_shortage =
+            self.is_out_of_memory && new.is_out_of_memory && self.at.elapsed() < SHORTAGE;
+        (self.session(), self.user()) == (new.session(), new.user())
+            && (is_one_shortage || self.message == new.message)
     }
 }
 
 impl ErrorLog {
-    /// The same log, whose new errors are those of one session.
-    pub fn of_session(&self, id: u64, grant: &Grant) -> Self {
-        Self { state: self.state.clone(), session: Some(Arc::new((id, grant.clone()))) }
+    /// The same log, whose new errors are those of one user, and of a session if it has one.
+    pub fn of(&self, grant: &Grant, session: Option<u64>, label: &str) -> Self {
+        let origin = Origin { grant: grant.clone(), session, label: label.into() };
+        Self { state: self.state.clone(), origin: Some(Arc::new(origin)) }
     }
 
     /// Adds an error. One that is repeated takes a single place.
     pub fn add(&self, cause: impl Display) {
-        let message = tensor_ir::printable(&cause.to_string()).chars().take(MESSAGE_LEN).collect();
-        let mut new = Kept { at: Instant::now(), session: self.session.clone(), message, count: 1 };
+        self.keep(&cause, false);
+    }
+
+    /// Adds a failed request. A run of them that lack memory takes one place, with the first's text.
+    pub fn add_failure(&self, cause: &Error) {
+        self.keep(cause, cause.kind() == ErrorKind::OutOfMemory);
+    }
+
+    fn keep(&self, cause: &dyn Display, is_out_of_memory: bool) {
+        let mut new = Kept {
+            at: Instant::now(),
+            origin: self.origin.clone(),
+            message: tensor_ir::printable(&cause.to_string()).chars().take(MESSAGE_LEN).collect(),
+            is_out_of_memory,
+            count: 1,
+        };
         let mut state = self.state.lock();
-        let is_same = |it: &Kept| it.session_id() == new.session_id() && it.message == new.message;
-        if let Some(place) = state.latest.iter().position(is_same) {
-            new.count += state.latest.remove(place).map_or(0, |it| it.count);
+        let place = state.latest.iter().position(|it| it.is_repeated_by(&new));
+        if let Some(earlier) = place.and_then(|place| state.latest.remove(place)) {
+            new.count += earlier.count;
+            new.message = earlier.message;
         }
         state.total += 1;
         state.latest.push_front(new);
@@ -78,8 +112,9 @@ impl ErrorLog {
             |kept: &&Kept| viewer.is_none_or(|it| it.admin || kept.user() == Some(&it.user));
         let status = |kept: &Kept| ErrorStatus {
             age_seconds: kept.at.elapsed().as_secs_f64(),
-            session: kept.session_id(),
-            token_name: kept.session.as_ref().map(|it| it.1.name.clone()).unwrap_or_default(),
+            session: kept.session(),
+            token_name: kept.origin.as_ref().map(|it| it.grant.name.clone()).unwrap_or_default(),
+            label: kept.origin.as_ref().map(|it| it.label.clone()).unwrap_or_default(),
             message: kept.message.clone(),
             count: kept.count,
         };

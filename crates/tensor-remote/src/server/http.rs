@@ -34,7 +34,8 @@ const HEAD_LIMIT: usize = 16 << 10;
 const TEXT: &str = "text/plain; charset=utf-8";
 /// The page runs its own script, asks only this server, and is shown in no other page.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
-                      connect-src 'self'; img-src data:; frame-ancestors 'none'";
+                      connect-src 'self'; img-src data:; form-action 'none'; \
+                      frame-ancestors 'none'";
 
 /// Answers requests for ever, over TLS if there is a certificate.
 pub async fn serve(listener: TcpListener, tls: Option<TlsCertificate>, registry: &Arc<Registry>) {
@@ -91,7 +92,23 @@ fn answer(
         let why = "This server has no token, so ask for it as localhost or by its address.\n";
         return respond(StatusCode::FORBIDDEN, TEXT, why);
     }
-    let credential = credential(request);
+    // The page itself holds nothing of the server's, and asks its reader for a token.
+    let (kind, text) = match path {
+        "/" => ("text/html; charset=utf-8", include_str!("http/page.html")),
+        "/page.css" => ("text/css; charset=utf-8", include_str!("http/page.css")),
+        "/page.js" => ("text/javascript; charset=utf-8", include_str!("http/page.js")),
+        "/status.json" | "/metrics" => return report(request, peer, registry),
+        _ => return respond(StatusCode::NOT_FOUND, TEXT, "There are /, /metrics and /healthz.\n"),
+    };
+    respond(StatusCode::OK, kind, text)
+}
+
+/// What the server says of itself to the holder of the request's token.
+fn report(request: &Request<Incoming>, peer: SocketAddr, registry: &Registry) -> Response {
+    let header = request.headers().get(header::AUTHORIZATION);
+    let header = header.and_then(|it| str::from_utf8(it.as_bytes()).ok()).unwrap_or_default();
+    let (scheme, value) = header.split_once(' ').unwrap_or((header, ""));
+    let credential = credential(scheme, value.trim());
     let has_tried = credential.is_some();
     let access = AccessRequest { peer: Peer::Socket(peer), credential, device_index: None };
     let Some(grant) = registry.authorize(&access) else {
@@ -101,22 +118,22 @@ fn answer(
         }
         let why = "Give a token: as the password, with any name, or as a bearer token.\n";
         let mut response = respond(StatusCode::UNAUTHORIZED, TEXT, why);
-        let challenge = HeaderValue::from_static("Basic realm=\"Teletensor\", charset=\"UTF-8\"");
+        // A browser answers `Basic` with a box of its own, which would cover the page's form.
+        let challenge = HeaderValue::from_static(match scheme.eq_ignore_ascii_case("bearer") {
+            true => "Bearer realm=\"Teletensor\"",
+            false => "Basic realm=\"Teletensor\", charset=\"UTF-8\"",
+        });
         response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
         return response;
     };
-    let status = || registry.status(Some(&grant));
-    let (kind, body): (_, Bytes) = match path {
-        "/" => ("text/html; charset=utf-8", include_str!("http/page.html").into()),
-        "/page.css" => ("text/css; charset=utf-8", include_str!("http/page.css").into()),
-        "/page.js" => ("text/javascript; charset=utf-8", include_str!("http/page.js").into()),
-        "/status.json" => {
-            ("application/json", serde_json::to_vec(&status()).unwrap_or_default().into())
-        }
-        "/metrics" => ("text/plain; version=0.0.4; charset=utf-8", metrics::text(&status()).into()),
-        _ => return respond(StatusCode::NOT_FOUND, TEXT, "There are /, /metrics and /healthz.\n"),
-    };
-    respond(StatusCode::OK, kind, body)
+    let status = registry.status(Some(&grant));
+    if request.uri().path() == "/metrics" {
+        let kind = "text/plain; version=0.0.4; charset=utf-8";
+        return respond(StatusCode::OK, kind, metrics::text(&status));
+    }
+    let mut json = serde_json::json!(status);
+    json["viewer"] = serde_json::json!({ "name": grant.name, "admin": grant.admin });
+    respond(StatusCode::OK, "application/json", json.to_string())
 }
 
 fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Response {
@@ -134,13 +151,11 @@ fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Re
 }
 
 /// A bearer token, or the password that a browser has asked its user for.
-fn credential(request: &Request<Incoming>) -> Option<Credential> {
-    let text = str::from_utf8(request.headers().get(header::AUTHORIZATION)?.as_bytes()).ok()?;
-    let (scheme, rest) = text.split_once(' ')?;
+fn credential(scheme: &str, value: &str) -> Option<Credential> {
     if scheme.eq_ignore_ascii_case("bearer") {
-        return Some(rest.trim().into());
+        return (!value.is_empty()).then(|| value.into());
     }
-    let pair = BASE64.decode(rest.trim().as_bytes()).ok()?;
+    let pair = BASE64.decode(value.as_bytes()).ok()?;
     let password = pair.splitn(2, |byte| *byte == b':').nth(1)?;
     scheme.eq_ignore_ascii_case("basic").then(|| password.trim_ascii().to_vec().into())
 }

@@ -166,7 +166,7 @@ impl Registry {
         let (id, peer, opened) = (state.admitted, Mutex::new(peer), Instant::now());
         let entry = Arc::new(Entry {
             id,
-            errors: self.errors.of_session(id, &grant),
+            errors: self.errors.of(&grant, Some(id), session.as_ref().map_or("", |it| &it.label)),
             grant,
             peer,
             session,

@@ -52,7 +52,7 @@ impl Reply for WireReply {
 
     fn finish(mut self: Box<Self>, answer: Result<Answer>) {
         if let Err(cause) = &answer {
-            self.errors.add(cause);
+            self.errors.add_failure(cause);
         }
         self.wait_for_turn();
         self.exchange

@@ -99,6 +99,14 @@ impl Browser {
         }
     }
 
+    /// Gives the page this size, which may be less than a window's least.
+    pub fn resize(&self, width: u32, height: u32) {
+        let size =
+            json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
+        let command = json!({ "cmd": "Emulation.setDeviceMetricsOverride", "params": size });
+        self.post("/goog/cdp/execute", command).unwrap();
+    }
+
     /// Keeps a picture of the page as `NAME.png` in the target folder's `tmp`.
     pub fn screenshot(&self, name: &str) {
         let shot = json!({ "cmd": "Page.captureScreenshot", "params": {} });

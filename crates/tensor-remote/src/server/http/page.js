@@ -40,18 +40,53 @@ function plot(chart, before, now) {
   chart.figure.querySelector("small").textContent = `peak ${chart.format(peak)}/s`;
 }
 
-function element(name, className, ...children) {
-  const made = Object.assign(document.createElement(name), { className });
-  made.append(...children);
-  return made;
+// Text that is replaced by the same loses its selection.
+function write(node, text) {
+  if (node.textContent !== `${text}`) node.textContent = text;
 }
 
-// Each column is a heading, what gives its cell from a row, and whether that is free text.
-function fill(id, rows, columns) {
-  const heads = columns.map(([heading]) => element("th", "", heading));
-  const cells = (row) => columns.map(([, cell, free]) => element("td", free ?? "", cell(row)));
-  const lines = rows.length ? [heads, ...rows.map(cells)] : [[element("td", "none", "None.")]];
-  byId(id).replaceChildren(...lines.map((line) => element("tr", "", ...line)));
+// Each column is a heading, what gives its cell from a row, and its class: "free" for text of any
+// length, or "bar" for a share. A row keeps its elements for as long as its key is listed.
+function fill(id, rows, keyOf, columns) {
+  const table = byId(id);
+  if (!table.tHead) {
+    const headings = columns.map(([heading]) => Object.assign(document.createElement("th"), { textContent: heading }));
+    table.createTHead().insertRow().append(...headings);
+    table.createTBody();
+    Object.assign(table.createTFoot().insertRow().insertCell(), { className: "none", textContent: "None." });
+  }
+  table.tHead.hidden = rows.length === 0;
+  table.tFoot.hidden = rows.length > 0;
+  const body = table.tBodies[0];
+  const shown = new Map([...body.rows].map((line) => [line.dataset.key, line]));
+  const lines = rows.map((row) => {
+    const key = `${keyOf(row)}`;
+    const line = shown.get(key) ?? newLine(key, columns);
+    shown.delete(key);
+    columns.forEach(([, value, kind], index) => {
+      if (kind === "bar") line.cells[index].firstChild.value = value(row);
+      else write(line.cells[index], value(row));
+    });
+    return line;
+  });
+  shown.forEach((line) => line.remove());
+  // Moving a row would end a selection in it, so the others move around that one.
+  const isSelected = (line) => line.isConnected && getSelection().containsNode(line, true);
+  lines.forEach((line, index) => {
+    while (isSelected(line) && body.rows[index] !== line) body.append(body.rows[index]);
+    if (body.rows[index] !== line) body.insertBefore(line, body.rows[index] ?? null);
+  });
+}
+
+function newLine(key, columns) {
+  const line = document.createElement("tr");
+  line.dataset.key = key;
+  for (const [heading, , kind] of columns) {
+    const cell = Object.assign(line.insertCell(), { className: kind ?? "" });
+    if (kind === "bar") cell.append(document.createElement("progress"));
+    else cell.dataset.heading = heading;
+  }
+  return line;
 }
 
 function show(status) {
@@ -59,13 +94,13 @@ function show(status) {
   if (status.store_limit_bytes > 0) {
     holders.push(["store", "weights on disk", status.store_used_bytes, status.store_limit_bytes]);
   }
-  fill("devices", holders, [
+  fill("devices", holders, ([index]) => index, [
     ["Device", ([index]) => index],
     ["Name", ([, name]) => name, "free"],
     ["In use", ([, , used, limit]) => `${bytes(used)} of ${bytes(limit)}`],
-    ["", ([, , value, max]) => Object.assign(element("progress", ""), { max, value })],
+    ["", ([, , used, limit]) => used / Math.max(limit, 1), "bar"],
   ]);
-  fill("sessions", status.session_list, [
+  fill("sessions", status.session_list, (it) => it.id, [
     ["Session", (it) => it.id],
     ["Token", (it) => it.token_name],
     ["Label", (it) => it.label, "free"],
@@ -79,36 +114,92 @@ function show(status) {
     ["Idle", (it) => time(it.idle_seconds)],
     ["Age", (it) => time(it.age_seconds)],
   ]);
-  const hidden = status.sessions - status.session_list.length;
-  byId("hidden").textContent = hidden > 0 ? `and ${hidden} of other tokens, which only an admin sees` : "";
-  fill("errors", status.recent_errors, [
+  const others = status.sessions - status.session_list.length;
+  write(byId("others"), others > 0 ? `and ${others} of other tokens, which only an admin sees` : "");
+  fill("errors", status.recent_errors, (it) => [it.session, it.token_name, it.message], [
     ["Ago", (it) => time(it.age_seconds)],
     ["Session", (it) => it.session ?? ""],
     ["Token", (it) => it.token_name],
+    ["Label", (it) => it.label, "free"],
     ["Times", (it) => it.count],
     ["Cause", (it) => it.message, "free"],
   ]);
 }
 
-function say(text, isBad) {
-  Object.assign(byId("state"), { textContent: text, className: isBad ? "bad" : "" });
+function say(id, text, isBad) {
+  write(byId(id), text);
+  byId(id).className = isBad ? "bad" : "";
 }
 
-for (let before; ; await new Promise((done) => setTimeout(done, 1000))) {
-  try {
-    const answer = await fetch(new URL("status.json", location.origin + location.pathname), {
-      signal: AbortSignal.timeout(5000),
-    });
-    if (answer.status === 401) {
-      say("The token is no longer good. Reload the page to give another.", true);
-      break;
-    }
-    const now = await answer.json();
-    say(`Release ${now.version}, up ${time(now.uptime_seconds)}${now.draining ? ", shutting down" : ""}`, now.draining);
-    show(now);
-    if (before) charts.forEach((chart) => plot(chart, before, now));
-    before = now;
-  } catch {
-    say("The server does not answer. This is its last known state.", true);
+const main = document.querySelector("main");
+// The latest status, and when it came.
+let last;
+// Counts sign-ins and sign-outs, so that an answer to an earlier one is dropped.
+let turn = 0;
+
+function signOut(why, isBad) {
+  turn += 1;
+  last = undefined;
+  sessionStorage.removeItem("token");
+  main.querySelectorAll("table").forEach((table) => table.replaceChildren());
+  main.hidden = byId("account").hidden = true;
+  byId("sign-in").hidden = false;
+  say("state", "");
+  say("why", why, isBad);
+  byId("token").focus();
+}
+
+// The status, or nothing if the token is refused.
+async function ask(token) {
+  // A header holds bytes, one for each character.
+  const utf8 = String.fromCharCode(...new TextEncoder().encode(token));
+  const answer = await fetch(new URL("status.json", location.origin + location.pathname), {
+    headers: { Authorization: `Bearer ${utf8}` },
+    signal: AbortSignal.timeout(5000),
+  });
+  return answer.status === 401 ? undefined : answer.json();
+}
+
+function refused(token) {
+  if (last) signOut("The token is no longer good: it was revoked, or the server was restarted with another.", true);
+  else if (token) signOut("The server does not know this token.", true);
+  else signOut("This page shows who uses the server, so it needs a token.");
+}
+
+function answered(token, status) {
+  sessionStorage.setItem("token", token);
+  byId("sign-in").hidden = true;
+  byId("account").hidden = !token;
+  Object.assign(main, { hidden: false, className: "" });
+  const { name, admin } = status.viewer;
+  write(byId("who"), `Signed in as ${name || "the owner"}${admin ? " (admin)" : ""}`);
+  const draining = status.draining ? ", shutting down" : "";
+  say("state", `Release ${status.version}, up ${time(status.uptime_seconds)}${draining}`, status.draining);
+  show(status);
+  if (last) charts.forEach((chart) => plot(chart, last.status, status));
+  last = { status, at: Date.now() };
+}
+
+function unanswered() {
+  main.className = "stale";
+  const age = last ? ` These figures are ${time((Date.now() - last.at) / 1000)} old.` : "";
+  say("state", `The server does not answer.${age}`, true);
+}
+
+async function follow(token) {
+  for (const own = ++turn; own === turn; await new Promise((done) => setTimeout(done, 1000))) {
+    const status = await ask(token).catch(() => null);
+    if (own !== turn) return;
+    if (status === null) unanswered();
+    else if (status) answered(token, status);
+    else refused(token);
   }
 }
+
+byId("sign-in").addEventListener("submit", (event) => {
+  event.preventDefault();
+  follow(byId("token").value.trim());
+  event.target.reset();
+});
+byId("sign-out").addEventListener("click", () => signOut("You have signed out."));
+follow(sessionStorage.getItem("token") ?? "");
