@@ -5,7 +5,8 @@ use std::net::TcpStream;
 use std::path::Path;
 use std::time::Duration;
 
-use teletensor::{Device, RemoteServer, TokenAuthorizer};
+use teletensor::transport::{Connector, DialRule};
+use teletensor::{Device, IrohHost, IrohIdentity, RemoteServer, TokenAuthorizer};
 use tensor_testkit::{Server, Transport, clean_command, has_program, skips};
 
 use crate::moves::{counting, is_counting, moves};
@@ -229,4 +230,19 @@ fn a_source_on_loopback_is_dialled_only_for_a_client_on_loopback_or_if_it_is_lis
         Server::from_command(&mut Server::command(Transport::Ws, &flags), Transport::Iroh);
     assert_eq!(route(&sources[0].spec, &over_iroh.connect()), THROUGH_CLIENT);
     assert_eq!(route(&sources[0].spec, &sources[1].connect()), DIRECT);
+}
+
+#[test]
+fn a_distant_client_cannot_have_a_relay_looked_up_by_a_name_of_its_choice() {
+    if !has_own_network() {
+        return;
+    }
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let source = IrohHost::new(IrohIdentity::generate().id());
+    let dial = |relay: &str| {
+        let source = source.clone().with_relays(relay.parse().unwrap());
+        runtime.block_on(source.connect(DialRule::ForDistantClient)).map(drop)
+    };
+    assert_fails(dial("https://relay.test"), "neither a public one nor this server's own");
+    assert_fails(dial("http://[::1]:3340"), "no direct address that may be dialled");
 }
