@@ -20,5 +20,5 @@ pub use model::{Model, State};
 pub use source::{Source, locate};
 pub use split::{Share, split};
 pub use tensor_hub::Refused;
-pub use text::Text;
+pub use text::{Conversation, Text};
 pub use weight::Tuning;

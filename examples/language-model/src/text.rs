@@ -1,56 +1,43 @@
 //! Between text and token ids: the model's tokenizer, chat template and stop tokens.
 
+mod chat;
+mod class;
+mod jinja;
+mod python;
+mod settings;
+mod stream;
+mod tokenizer;
+
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
-use minijinja::{Environment, ErrorKind};
-use serde_json::{Map, Value, json};
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::Value;
 use tokenizers::Tokenizer;
 
+pub use self::chat::Conversation;
+use self::chat::Template;
+use self::class::Class;
+use self::stream::{Stream, clean_up};
 use crate::files;
 
-/// A model's tokenizer, chat template and stop tokens.
+/// A model's tokenizer, chat template and stop tokens, as transformers reads them.
 pub struct Text {
     tokenizer: Tokenizer,
-    template: Option<String>,
-    /// `bos_token` and its like, which templates use.
-    special: Map<String, Value>,
+    template: Option<Template>,
+    /// Whether decoding takes away the spaces before punctuation.
+    cleans_up: bool,
+    /// Where Code Llama's tokenizer would cut a text in two, for the model to fill in the middle.
+    fill_token: Option<String>,
+    eos_token: Option<u32>,
     stop: Vec<u32>,
 }
 
 impl Text {
     /// Reads them from a model folder.
     pub fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let damaged = |e| anyhow!("{} is damaged: {e}", path.display());
-        let mut tokenizer: Tokenizer = files::text(&path)?.parse().map_err(damaged)?;
-        // A prompt that is too long is refused, and never silently cut.
-        tokenizer.with_padding(None).with_truncation(None).map_err(damaged)?;
-
-        let settings: Map<String, Value> =
-            files::optional_json(&folder.join("tokenizer_config.json"))?;
-        let token = |(name, value): (&String, &Value)| {
-            let text = value
-                .as_str()
-                .or(value["content"].as_str())
-                .filter(|_| name.ends_with("_token"))?;
-            Some((name.clone(), text.into()))
-        };
-        let special: Map<String, Value> = settings.iter().filter_map(token).collect();
-
-        let template = match (folder.join("chat_template.jinja"), settings.get("chat_template")) {
-            (file, _) if file.exists() => Some(files::text(&file)?),
-            (_, Some(Value::Array(named))) => named
-                .iter()
-                .find(|it| it["name"] == "default")
-                .and_then(|it| it["template"].as_str())
-                .map(Into::into),
-            (_, single) => single.and_then(Value::as_str).map(Into::into),
-        };
-
-        let mut stop = Vec::from_iter(
-            special.get("eos_token").and_then(|it| tokenizer.token_to_id(it.as_str()?)),
-        );
+        let (tokenizer, settings) = tokenizer::read(folder)?;
+        let eos_token = settings.token("eos_token").and_then(|it| tokenizer.token_to_id(it));
+        let mut stop = Vec::from_iter(eos_token);
         for name in ["generation_config.json", "config.json"] {
             let json: Value = files::optional_json(&folder.join(name))?;
             let ids = json["eos_token_id"]
@@ -58,7 +45,21 @@ impl Text {
                 .map_or(std::slice::from_ref(&json["eos_token_id"]), Vec::as_slice);
             stop.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
-        Ok(Self { tokenizer, template, special, stop })
+        let fill_token =
+            settings.token("fill_token").filter(|_| settings.class == Class::CodeLlama);
+        Ok(Self {
+            template: Template::read(folder, &settings, &tokenizer)?,
+            cleans_up: stream::cleans_up(&settings, &tokenizer),
+            fill_token: fill_token.map(Into::into),
+            tokenizer,
+            eos_token,
+            stop,
+        })
+    }
+
+    /// The tokenizer's EOS token, which ends a document.
+    pub fn eos_token(&self) -> Option<u32> {
+        self.eos_token
     }
 
     /// The ids that end a text.
@@ -68,63 +69,50 @@ impl Text {
 
     /// The ids of `prompt`: as a user's turn in the chat template, unless `raw` or there is none.
     pub fn encode(&self, prompt: &str, raw: bool) -> Result<Vec<u32>> {
-        let turn = [json!({ "role": "user", "content": prompt })];
-        let chat = self.template.as_deref().filter(|_| !raw).map(|it| self.chat(it, &turn, true));
-        let chat = chat.transpose().context("the model's chat template failed; --raw skips it")?;
+        let Some(template) = self.template.as_ref().filter(|_| !raw) else {
+            return self.ids(prompt, true);
+        };
+        let chat = Conversation::of_prompt(prompt).and_then(|turn| template.render(&turn, true));
+        let chat = chat.map_err(|e| anyhow!("{e:#}; mend the template, or skip it with --raw"))?;
         // A template writes the special tokens itself.
-        let encoded = self.tokenizer.encode(chat.as_deref().unwrap_or(prompt), chat.is_none());
-        Ok(encoded.map_err(|e| anyhow!("cannot tokenize the prompt: {e}"))?.get_ids().to_vec())
+        self.encode_plain(&chat)
     }
 
     /// The ids of a text to train on, without a template or special tokens.
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        let encoded = self.tokenizer.encode_fast(text, false);
-        Ok(encoded.map_err(|e| anyhow!("cannot tokenize the text: {e}"))?.get_ids().to_vec())
+        self.ids(text, false)
     }
 
     /// The ids of a whole conversation to train on, in the chat template.
     pub fn encode_conversation(&self, messages: &[Value]) -> Result<Vec<u32>> {
-        let template = self.template.as_deref().context("the model has no chat template")?;
-        let chat = self.chat(template, messages, false);
-        self.encode_plain(&chat.context("the model's chat template failed")?)
+        self.encode_plain(&self.render(&serde_json::from_value(messages.into())?, false)?)
     }
 
-    fn chat(
-        &self,
-        template: &str,
-        messages: &[Value],
-        add_generation_prompt: bool,
-    ) -> Result<String, minijinja::Error> {
-        let refuse = |why: String| minijinja::Error::new(ErrorKind::InvalidOperation, why);
-        let mut jinja = Environment::new();
-        jinja.set_trim_blocks(true);
-        jinja.set_lstrip_blocks(true);
-        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        jinja.add_function("raise_exception", move |why: String| Err::<(), _>(refuse(why)));
-        jinja.add_function("strftime_now", move |format: &str| {
-            jiff::fmt::strtime::format(format, &jiff::Zoned::now())
-                .map_err(|e| refuse(e.to_string()))
-        });
-        let mut variables = self.special.clone();
-        variables.insert("messages".into(), messages.into());
-        variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
-        variables.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
-        jinja.render_str(&template.replace("\r\n", "\n"), variables)
+    /// The text that the chat template makes of `messages`. With `add_generation_prompt`, it ends
+    /// where the assistant's answer starts.
+    pub fn render(&self, messages: &Conversation, add_generation_prompt: bool) -> Result<String> {
+        let template = self.template.as_ref().context("the model has no chat template")?;
+        template.render(messages, add_generation_prompt)
+    }
+
+    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        if let Some(token) = self.fill_token.as_ref().filter(|token| text.contains(*token)) {
+            bail!("filling in the middle is not supported; take {token} out of the text");
+        }
+        let encoded = self.tokenizer.encode_fast(text, add_special_tokens);
+        Ok(encoded.map_err(|e| anyhow!("cannot tokenize the text: {e}"))?.get_ids().to_vec())
     }
 
     /// The text of `ids`, without special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.tokenizer.decode(ids, true).map_err(|e| anyhow!("cannot decode the tokens: {e}"))
+        let text = stream::decode(&self.tokenizer, ids)?;
+        Ok(if self.cleans_up { clean_up(&text) } else { text })
     }
 
-    /// Turns ids into text one at a time. A character that spans tokens comes with its last.
+    /// Turns ids into text one at a time. What a later token could change is held back, so the
+    /// pieces always add up to the start of what [`decode`](Self::decode) gives.
     pub fn stream(&self) -> impl FnMut(u32) -> Result<String> {
-        let mut stream = self.tokenizer.decode_stream(true);
-        move |id| {
-            Ok(stream
-                .step(id)
-                .map_err(|e| anyhow!("cannot decode token {id}: {e}"))?
-                .unwrap_or_default())
-        }
+        let mut stream = Stream::new(&self.tokenizer, self.cleans_up);
+        move |id| stream.step(id)
     }
 }

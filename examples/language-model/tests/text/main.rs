@@ -1,0 +1,9 @@
+//! Tokenizers, chat templates and streaming, beside transformers on the same files.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod folders;
+mod reference;
+mod refusals;
+mod stream;
+mod templates;
+mod tokenizer_files;
