@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use tensor_comm::Connector;
 use tensor_ir::{Error, ErrorKind};
+use tensor_router::server_hint;
 
 use crate::ConnectError;
 
@@ -66,7 +67,12 @@ impl Address {
     pub fn websocket(url: &str) -> Self {
         match url.parse::<tensor_comm::websocket::WebSocketUrl>() {
             Ok(url) => Self { server: url.authority(), ..Self::custom(&url.to_string(), url) },
-            Err(cause) => Self::malformed(url, &cause),
+            Err(cause) => match server_hint(url) {
+                Some(hint) if Transport::of(url).is_none() => {
+                    Self::malformed(url, &format!("{cause}; {hint}"))
+                }
+                _ => Self::malformed(url, &cause),
+            },
         }
     }
 
@@ -100,6 +106,10 @@ impl Address {
     /// Reads a device string: the address, and the device's index.
     pub fn parse_device(text: &str) -> Result<(Self, usize), Error> {
         let text = text.trim().trim_start_matches("TELETENSOR_DEVICE=");
+        if Transport::of(text).is_none() {
+            // With its settings, which the error's advice keeps.
+            return Ok((text.parse()?, 0));
+        }
         let (base, query) = text.split_once('?').unwrap_or((text, ""));
         let (mut address, mut index) = (base.to_owned(), 0);
         for setting in query.split('&').filter(|setting| !setting.is_empty()) {
@@ -165,10 +175,11 @@ impl FromStr for Address {
                 return off("a ws:// or wss:// device", "remote-websocket");
             }
             Some(Transport::Iroh) => return off("an iroh:// device", "remote-iroh"),
-            None => Self::malformed(
-                text,
-                "it names no server; write ws://HOST:PORT, wss://HOST:PORT or iroh://TICKET",
-            ),
+            None => {
+                let any = "write ws://HOST:PORT, wss://HOST:PORT or iroh://TICKET";
+                let hint = server_hint(text).unwrap_or_else(|| any.into());
+                Self::malformed(text, &format!("it names no server; {hint}"))
+            }
         };
         address.connector.clone().map(|_| address).map_err(Error::from)
     }

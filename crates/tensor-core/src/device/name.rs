@@ -36,11 +36,22 @@ impl FromStr for DeviceName {
             ("wgpu", Ok(index), _) => Ok(Self::Wgpu(index)),
             ("cuda", Ok(index), _) => Ok(Self::Cuda(index)),
             (_, _, Ok(index)) => Ok(Self::Index(index)),
-            _ => Err(Error::invalid(format!(
-                "{text:?} names no device; write cpu, wgpu:N, cuda:N, an index, or a server's device string"
-            ))),
+            _ => Err(names_no_device(text)),
         }
     }
+}
+
+fn names_no_device(text: &str) -> Error {
+    Error::invalid(match tensor_router::server_hint(text) {
+        Some(hint) => {
+            // What stands before an `@` or after a `?` may be a secret.
+            let shown = text.split('?').next().and_then(|start| start.rsplit('@').next());
+            format!("{:?} names no device; for a server, {hint}", shown.unwrap_or_default())
+        }
+        None => format!(
+            "{text:?} names no device; write cpu, wgpu:N, cuda:N, an index, or a server's device string"
+        ),
+    })
 }
 
 impl fmt::Display for DeviceName {
