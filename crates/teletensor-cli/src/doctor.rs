@@ -37,7 +37,9 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let device =
         arguments.tokens.options(&arguments.server)?.timeout(Duration::from_secs(60)).init()?;
     let start = Instant::now();
-    while !matches!(device.link_path()?, Some(LinkPath::Direct(_))) && start.elapsed() < PATH_WAIT {
+    while matches!(device.link_path()?, None | Some(LinkPath::Relayed(_)))
+        && start.elapsed() < PATH_WAIT
+    {
         std::thread::sleep(Duration::from_millis(50));
     }
     let round_trip = round_trip(&device)?;
@@ -48,6 +50,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     match &findings.path {
         Some(LinkPath::Direct(address)) => writeln!(out, "path        direct, to {address}")?,
         Some(LinkPath::Relayed(url)) => writeln!(out, "path        relayed, through {url}")?,
+        Some(LinkPath::Proxied(proxy)) => writeln!(out, "path        through the proxy {proxy}")?,
         _ => writeln!(out, "path        unknown")?,
     }
     writeln!(out, "round trip  {round_trip:.2?}")?;

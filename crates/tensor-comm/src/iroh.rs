@@ -3,11 +3,15 @@
 
 mod congestion;
 mod endpoint;
+#[cfg(not(target_family = "wasm"))]
+mod forwarder;
 mod framing;
 mod host;
 #[cfg(not(target_family = "wasm"))]
 mod listener;
 mod own;
+#[cfg(not(target_family = "wasm"))]
+mod relay_check;
 mod relays;
 
 pub use ::iroh::{Endpoint, EndpointAddr, EndpointId, RelayUrl, SecretKey};
@@ -15,6 +19,8 @@ pub use endpoint::{Sockets, bind};
 pub use host::{InvalidTicket, IrohHost};
 #[cfg(not(target_family = "wasm"))]
 pub use listener::IrohProtocol;
+#[cfg(not(target_family = "wasm"))]
+pub use relay_check::relay_obstacle;
 pub use relays::{InvalidRelays, IrohRelays};
 
 /// The protocol name under which a server takes links on an Iroh router.

@@ -10,6 +10,8 @@ mod dial_rule;
 pub mod iroh;
 mod link;
 pub mod memory;
+#[cfg(all(any(feature = "iroh", feature = "websocket"), not(target_family = "wasm")))]
+mod tcp;
 #[cfg(feature = "websocket")]
 pub mod websocket;
 

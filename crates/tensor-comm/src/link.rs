@@ -70,7 +70,15 @@ impl Link {
 
     /// Receives one frame of at most `limit` bytes. The end of the link is an error.
     pub async fn receive(&mut self, limit: usize) -> io::Result<Bytes> {
-        let frame = poll_fn(|cx| self.source.poll_frame(cx, limit)).await?;
+        let next = poll_fn(|cx| {
+            let frame = self.source.poll_frame(cx, limit);
+            if frame.is_pending() {
+                // The transport may owe a pong. If the link is broken, reading will tell.
+                let _ = self.sink.poll_flush(cx);
+            }
+            frame
+        });
+        let frame = next.await?;
         frame.ok_or_else(|| io::Error::new(io::ErrorKind::UnexpectedEof, "the link was closed"))
     }
 
@@ -103,6 +111,8 @@ pub enum LinkPath {
     Direct(SocketAddr),
     /// Through the relay at this URL.
     Relayed(String),
+    /// Through the proxy at this `host:port`.
+    Proxied(String),
 }
 
 impl fmt::Display for Peer {
@@ -130,6 +140,14 @@ pub enum LinkError {
     /// The peer's certificate is not trusted, or TLS failed in another way.
     #[error("{0}")]
     Tls(String),
+    /// A proxy or a relay on the way to the peer failed, refused, or is not trusted.
+    #[error("{cause}; {remedy}")]
+    Blocked {
+        /// What happened.
+        cause: String,
+        /// What to do about it.
+        remedy: String,
+    },
     /// The peer is a web page of this origin, which may not connect.
     #[error("a web page was refused: its origin {0:?} is not allowed")]
     Origin(String),

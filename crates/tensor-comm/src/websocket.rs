@@ -10,6 +10,8 @@ mod origins;
 mod socket;
 #[cfg(not(target_family = "wasm"))]
 mod tls;
+#[cfg(not(target_family = "wasm"))]
+mod upgrade;
 mod url;
 
 pub use url::WebSocketUrl;

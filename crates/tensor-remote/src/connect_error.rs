@@ -17,10 +17,15 @@ pub enum ConnectError {
     #[error("no address is known for {host}: {cause}; check the name")]
     #[non_exhaustive]
     NoAddress { host: String, cause: String },
-    /// Nothing answered at the address, or not a Teletensor server.
-    #[error("cannot reach {host}: {cause}; check that `teletensor serve` runs there")]
+    /// Nothing answered at the address, or not a Teletensor server, or a proxy is in the way.
+    #[error("cannot reach {host}: {cause}; {remedy}")]
     #[non_exhaustive]
-    Unreachable { host: String, cause: String },
+    Unreachable {
+        host: String,
+        cause: String,
+        #[doc(hidden)]
+        remedy: String,
+    },
     /// The connect took too long.
     #[error("{host} did not answer within {after:?}{hint}; check the address and any firewall")]
     #[non_exhaustive]
@@ -68,13 +73,17 @@ impl ConnectError {
     }
 
     pub(crate) fn unreachable(host: &str, cause: impl std::fmt::Display) -> Self {
-        Self::Unreachable { host: host.into(), cause: printable(&cause.to_string()) }
+        let remedy = "check that `teletensor serve` runs there".into();
+        Self::Unreachable { host: host.into(), cause: printable(&cause.to_string()), remedy }
     }
 
     pub(crate) fn from_link(host: &str, error: LinkError) -> Self {
         match error {
             LinkError::NoAddress(cause) => Self::NoAddress { host: host.into(), cause },
             LinkError::Tls(cause) => Self::Tls { host: host.into(), cause: printable(&cause) },
+            LinkError::Blocked { cause, remedy } => {
+                Self::Unreachable { host: host.into(), cause: printable(&cause), remedy }
+            }
             other => Self::unreachable(host, other),
         }
     }

@@ -45,13 +45,12 @@ pub async fn bind(
         (IrohRelays::Public, Some(_)) => Endpoint::builder(presets::N0),
         // A client looks servers up, and has no need to be found itself.
         (IrohRelays::Public, None) => {
+            // A browser has no DNS, and a machine behind a proxy may have none.
+            let builder = Endpoint::builder(presets::Minimal)
+                .address_lookup(iroh::address_lookup::PkarrResolver::n0_dns());
             #[cfg(not(target_family = "wasm"))]
-            let lookup = iroh::address_lookup::DnsAddressLookup::n0_dns();
-            #[cfg(target_family = "wasm")]
-            let lookup = iroh::address_lookup::PkarrResolver::n0_dns();
-            Endpoint::builder(presets::Minimal)
-                .address_lookup(lookup)
-                .relay_mode(RelayMode::Default)
+            let builder = builder.address_lookup(iroh::address_lookup::DnsAddressLookup::n0_dns());
+            builder.relay_mode(RelayMode::Default)
         }
         (IrohRelays::Private(urls), _) => {
             Endpoint::builder(presets::Minimal).relay_mode(RelayMode::custom(urls.clone()))
@@ -73,11 +72,42 @@ pub async fn bind(
     if let Some(key) = identity {
         builder = builder.secret_key(key);
     }
-    builder
-        .transport_config(transport.build())
-        .bind()
-        .await
-        .map_err(|e| io::Error::other(explain(&e)))
+    finish(builder.transport_config(transport.build()), relays).await
+}
+
+async fn bind_as_built(builder: Builder) -> io::Result<Endpoint> {
+    builder.bind().await.map_err(|e| io::Error::other(explain(&e)))
+}
+
+/// Binds an endpoint that reaches `relays` with the system's roots and the environment's proxy.
+#[cfg(not(target_family = "wasm"))]
+async fn finish(mut builder: Builder, relays: &IrohRelays) -> io::Result<Endpoint> {
+    let secure = relays.urls().iter().any(|url| url.scheme() == "https");
+    if *relays != IrohRelays::Disabled {
+        // Iroh's built-in roots stay, for a container that has none of its own.
+        let system = rustls_native_certs::load_native_certs().certs;
+        builder =
+            builder.ca_tls_config(iroh::tls::CaTlsConfig::embedded().with_extra_roots(system));
+    }
+    if *relays != IrohRelays::Public {
+        // Iroh would ask public resolvers for a name that the system's do not know.
+        let system = iroh::dns::DnsResolver::builder().with_system_defaults().disable_fallback();
+        builder = builder.dns_resolver(system.build());
+    }
+    if relays.are_loopback() || !crate::tcp::Proxy::is_named(secure) {
+        return bind_as_built(builder).await;
+    }
+    let forwarder = super::forwarder::Forwarder::bind(secure).await?;
+    let url = forwarder.url()?.parse().map_err(io::Error::other)?;
+    let endpoint = bind_as_built(builder.proxy_url(url)).await?;
+    tokio::spawn(endpoint.closed().run_until(forwarder.run()));
+    Ok(endpoint)
+}
+
+/// A browser has its own roots and proxy.
+#[cfg(target_family = "wasm")]
+async fn finish(builder: Builder, _: &IrohRelays) -> io::Result<Endpoint> {
+    bind_as_built(builder).await
 }
 
 #[cfg(not(target_family = "wasm"))]

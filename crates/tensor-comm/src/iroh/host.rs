@@ -3,12 +3,14 @@
 use std::net::SocketAddr;
 use std::{fmt, str::FromStr};
 
-use iroh::endpoint::{ConnectError, ConnectWithOptsError};
+use iroh::endpoint::{ConnectError, ConnectWithOptsError, Connection};
 use iroh::{Endpoint, EndpointAddr, EndpointId, TransportAddr};
 use iroh_tickets::endpoint::EndpointTicket;
 
 use super::framing::Dialler;
 use super::own::Own;
+#[cfg(not(target_family = "wasm"))]
+use super::relay_check::unless_blocked;
 use super::{IROH_ALPN, IrohRelays, explain, framing};
 use crate::link::{opening, unreachable};
 use crate::{Connector, DialRule, Link, LinkError, Opening};
@@ -110,8 +112,8 @@ impl IrohHost {
                 }
             }
         }
-        let (endpoint, dialler) = match (self.endpoint, self.relays) {
-            (Some(endpoint), _) => (endpoint.clone(), Dialler::Application(endpoint)),
+        let (endpoint, dialler, relays) = match (self.endpoint, self.relays) {
+            (Some(endpoint), _) => (endpoint.clone(), Dialler::Application(endpoint), Vec::new()),
             (None, relays) => {
                 let named = || IrohRelays::for_server(self.server.relay_urls().cloned().collect());
                 let relays =
@@ -119,26 +121,41 @@ impl IrohHost {
                 if self.server.is_empty() && relays != IrohRelays::Public {
                     return Err(none_known());
                 }
+                // Nobody would read why a server's dial for a client has failed.
+                let to_check = if rule == DialRule::Any { relays.urls() } else { Vec::new() };
                 let own = Own::for_server(&self.server, relays).await?;
-                (own.endpoint.clone(), Dialler::Library(own))
+                (own.endpoint.clone(), Dialler::Library(own), to_check)
             }
         };
         let connection =
-            endpoint.connect(self.server, IROH_ALPN).await.map_err(|error| match error {
-                ConnectError::Connect {
-                    source: ConnectWithOptsError::NoAddress { .. }, ..
-                } => LinkError::NoAddress(explain(&error)),
-                _ if explain(&error).contains("UnknownIssuer") => LinkError::Tls(
-                    "the server there has another key, so the ticket is mistyped or out of date"
-                        .into(),
-                ),
-                _ => unreachable(explain(&error)),
-            })?;
+            unless_blocked(connect(&endpoint, self.server), &endpoint, &relays).await?;
         let streams = connection.open_bi().await.map_err(unreachable)?;
         let mut link = framing::link(connection, streams, Some(dialler));
         link.source.trust();
         Ok(link)
     }
+}
+
+async fn connect(endpoint: &Endpoint, server: EndpointAddr) -> Result<Connection, LinkError> {
+    endpoint.connect(server, IROH_ALPN).await.map_err(|error| match error {
+        ConnectError::Connect { source: ConnectWithOptsError::NoAddress { .. }, .. } => {
+            LinkError::NoAddress(explain(&error))
+        }
+        _ if explain(&error).contains("UnknownIssuer") => LinkError::Tls(
+            "the server there has another key, so the ticket is mistyped or out of date".into(),
+        ),
+        _ => unreachable(explain(&error)),
+    })
+}
+
+/// A browser does not say what keeps it from a relay.
+#[cfg(target_family = "wasm")]
+async fn unless_blocked(
+    connecting: impl Future<Output = Result<Connection, LinkError>>,
+    _: &Endpoint,
+    _: &[iroh::RelayUrl],
+) -> Result<Connection, LinkError> {
+    connecting.await
 }
 
 impl Connector for IrohHost {

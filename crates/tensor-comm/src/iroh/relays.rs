@@ -36,6 +36,16 @@ impl IrohRelays {
         }
     }
 
+    /// Their URLs.
+    #[doc(hidden)]
+    pub fn urls(&self) -> Vec<RelayUrl> {
+        match self {
+            Self::Public => RelayMode::Default.relay_map().urls(),
+            Self::Private(urls) => urls.clone(),
+            Self::Disabled => Vec::new(),
+        }
+    }
+
     /// Whether they are all on this machine.
     #[doc(hidden)]
     pub fn are_loopback(&self) -> bool {

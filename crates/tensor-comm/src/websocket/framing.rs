@@ -5,7 +5,6 @@
 //! rise once a peer is known.
 
 use std::io::{self, Cursor};
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -23,14 +22,18 @@ use crate::{FrameSink, FrameSource, Link, LinkPath, Peer};
 
 const CONTROL_LIMIT: usize = 125;
 
-pub fn link<R, W>(reader: R, writer: W, role: Role, address: SocketAddr) -> Link
+pub fn link<R, W>(reader: R, writer: W, role: Role, path: LinkPath) -> Link
 where
     R: AsyncRead + Unpin + Send + 'static,
     W: AsyncWrite + Unpin + Send + 'static,
 {
+    let peer = match &path {
+        LinkPath::Direct(address) => Peer::Socket(*address),
+        // A proxy does not say to which address it has connected.
+        _ => Peer::Unknown,
+    };
     let ping = Arc::<Ping>::default();
-    let sink =
-        Sink { writer: Writer::new(writer), role, ping: ping.clone(), closing: false, address };
+    let sink = Sink { writer: Writer::new(writer), role, ping: ping.clone(), closing: false, path };
     let source = Source {
         reader: Reader::new(reader),
         role,
@@ -39,7 +42,7 @@ where
         message: None,
         control: Vec::new(),
     };
-    Link::new(Box::new(sink), Box::new(source), Peer::Socket(address))
+    Link::new(Box::new(sink), Box::new(source), peer)
 }
 
 /// The latest ping that has no answer yet. Only the latest needs one.
@@ -54,7 +57,7 @@ struct Sink<W> {
     role: Role,
     ping: Arc<Ping>,
     closing: bool,
-    address: SocketAddr,
+    path: LinkPath,
 }
 
 impl<W: AsyncWrite + Unpin> Sink<W> {
@@ -95,7 +98,7 @@ impl<W: AsyncWrite + Unpin + Send> FrameSink for Sink<W> {
     }
 
     fn path(&self) -> Option<LinkPath> {
-        Some(LinkPath::Direct(self.address))
+        Some(self.path.clone())
     }
 }
 

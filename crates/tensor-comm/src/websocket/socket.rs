@@ -1,35 +1,27 @@
-//! WebSocket on a TCP socket of our own: dialling, listening and the upgrade.
+//! WebSocket on a TCP socket of our own: dialling and listening.
 
 use std::io;
 use std::net::SocketAddr;
 use std::task::{Context, Poll};
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, join, split};
+use tokio::io::split;
 use tokio::net::{TcpListener, TcpStream};
-use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
+use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::origins::Origins;
+use super::upgrade::{self, Refusal};
 use super::{Certificate, WebSocketUrl, framing, tls};
 use crate::link::unreachable;
-use crate::{Connector, DialRule, Link, LinkError, Listener, Opening};
+use crate::tcp::{self, Duplex, Stream};
+use crate::{Connector, DialRule, Link, LinkError, LinkPath, Listener, Opening};
 
-/// The most bytes that a server reads of an HTTP upgrade request.
-const REQUEST_LIMIT: u64 = 8 << 10;
-
-trait Reads: AsyncRead + Unpin + Send + 'static {}
-impl<T: AsyncRead + Unpin + Send + 'static> Reads for T {}
-trait Writes: AsyncWrite + Unpin + Send + 'static {}
-impl<T: AsyncWrite + Unpin + Send + 'static> Writes for T {}
-
-/// The handshake library's own frame buffers are never used.
-fn handshake_config() -> Option<WebSocketConfig> {
-    Some(WebSocketConfig::default().read_buffer_size(0))
-}
+/// The first byte that a TLS client sends. No HTTP request starts with it.
+const TLS_HANDSHAKE: u8 = 22;
 
 /// The frames in `bytes` that a client has sent on an upgraded stream, for a fuzzer.
 #[doc(hidden)]
 pub fn frames_of(bytes: Vec<u8>) -> Box<dyn crate::FrameSource> {
-    let nowhere = SocketAddr::from(([0; 4], 0));
+    let nowhere = LinkPath::Direct(SocketAddr::from(([0; 4], 0)));
     framing::link(io::Cursor::new(bytes), tokio::io::sink(), Role::Server, nowhere).source
 }
 
@@ -37,35 +29,44 @@ impl Connector for WebSocketUrl {
     fn connect(&self, rule: DialRule) -> Opening {
         let url = self.clone();
         Box::pin(async move {
-            let socket = TcpStream::connect(&rule.resolve(&url.host, url.port).await?[..])
-                .await
-                .map_err(unreachable)?;
-            let address =
-                socket.set_nodelay(true).and_then(|()| socket.peer_addr()).map_err(unreachable)?;
-            match url.secure {
-                true => ask_upgrade(split(tls::connect(socket, &url).await?), &url, address).await,
-                false => ask_upgrade(socket.into_split(), &url, address).await,
+            match tcp::open(&url.host, url.port, url.secure, rule).await? {
+                Stream::Direct(socket) => {
+                    let path = LinkPath::Direct(socket.peer_addr().map_err(unreachable)?);
+                    if url.secure {
+                        ask_over_tls(socket, &url, path).await
+                    } else {
+                        upgrade::ask(socket.into_split(), &url, path).await
+                    }
+                }
+                Stream::Proxied { tunnel, proxy } => {
+                    let path = LinkPath::Proxied(proxy.clone());
+                    let link = if url.secure {
+                        ask_over_tls(tunnel, &url, path).await
+                    } else {
+                        upgrade::ask(split(tunnel), &url, path).await
+                    };
+                    link.map_err(|error| behind(&proxy, error))
+                }
             }
         })
     }
 }
 
-async fn ask_upgrade(
-    (reader, writer): (impl Reads, impl Writes),
+async fn ask_over_tls(
+    stream: impl Duplex,
     url: &WebSocketUrl,
-    address: SocketAddr,
+    path: LinkPath,
 ) -> Result<Link, LinkError> {
-    let upgrade = tokio_tungstenite::client_async_with_config(
-        url.without_pin(),
-        join(reader, writer),
-        handshake_config(),
-    );
-    let hint = if url.secure { "" } else { " (if it uses TLS, write wss://)" };
-    let (upgraded, _) =
-        upgrade.await.map_err(|e| unreachable(format_args!("no WebSocket there{hint}: {e}")))?;
-    // Our servers say nothing until the client has, so the handshake read nothing ahead.
-    let (reader, writer) = upgraded.into_inner().into_inner();
-    Ok(framing::link(reader, writer, Role::Client, address))
+    upgrade::ask(split(tls::connect(stream, url).await?), url, path).await
+}
+
+/// Names the proxy in an error, since one that inspects its tunnels answers in the server's place.
+fn behind(proxy: &str, error: LinkError) -> LinkError {
+    let cause = format!("{error} (through the proxy {proxy}, which NO_PROXY would avoid)");
+    match error {
+        LinkError::Tls(_) => LinkError::Tls(cause),
+        _ => LinkError::Unreachable(cause),
+    }
 }
 
 /// Takes WebSocket links on a TCP port.
@@ -100,33 +101,28 @@ impl WebSocketListener {
 impl Listener for WebSocketListener {
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Opening>> {
         self.socket.poll_accept(cx).map_ok(|(socket, address)| {
-            let (certificate, origins) = (self.certificate.clone(), self.origins.clone());
-            Box::pin(async move {
-                socket.set_nodelay(true).map_err(unreachable)?;
-                match certificate {
-                    Some(certificate) => {
-                        grant_upgrade(split(certificate.accept(socket).await?), origins, address)
-                            .await
-                    }
-                    None => grant_upgrade(socket.into_split(), origins, address).await,
-                }
-            }) as Opening
+            let certificate = self.certificate.clone();
+            Box::pin(accept(socket, address, certificate, self.origins.clone())) as Opening
         })
     }
 }
 
-async fn grant_upgrade(
-    (reader, writer): (impl Reads, impl Writes),
-    origins: Origins,
+async fn accept(
+    socket: TcpStream,
     address: SocketAddr,
+    certificate: Option<Certificate>,
+    origins: Origins,
 ) -> Result<Link, LinkError> {
-    let (limited, mut refused) = (join(reader.take(REQUEST_LIMIT), writer), None);
-    let check = origins.check(&mut refused);
-    let upgraded =
-        tokio_tungstenite::accept_hdr_async_with_config(limited, check, handshake_config()).await;
-    let upgraded = upgraded.map_err(|e| refused.map_or_else(|| unreachable(e), LinkError::Origin));
-    let (reader, writer) = upgraded?.into_inner().into_inner();
-    Ok(framing::link(reader.into_inner(), writer, Role::Server, address))
+    socket.set_nodelay(true).map_err(unreachable)?;
+    let Some(certificate) = certificate else {
+        return upgrade::grant(socket.into_split(), origins, address).await;
+    };
+    let mut first = [0];
+    socket.peek(&mut first).await.map_err(unreachable)?;
+    if first != [TLS_HANDSHAKE] {
+        return Err(Refusal::needs_tls().send(socket).await);
+    }
+    upgrade::grant(split(certificate.accept(socket).await?), origins, address).await
 }
 
 #[cfg(test)]

@@ -4,22 +4,17 @@ use std::fmt;
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{
-    CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
-};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme};
+use rustls::{DigitallySignedStruct, InvalidMessage, ServerConfig, SignatureScheme};
 use tokio::net::TcpStream;
-use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
+use tokio_rustls::{TlsAcceptor, client, server};
 
 use super::WebSocketUrl;
 use crate::LinkError;
-
-#[allow(deprecated, reason = "ring is what Iroh uses, and it builds quickly for every target")]
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
-}
+use crate::tcp::Duplex;
+use crate::tcp::tls::{cause_of, provider, start, trusting, trusting_the_system};
 
 fn failed(cause: impl fmt::Display) -> LinkError {
     LinkError::Tls(cause.to_string())
@@ -75,27 +70,22 @@ impl fmt::Debug for Certificate {
 }
 
 /// Starts TLS, trusting the URL's pin if it has one, and the system's roots if not.
-pub async fn connect(
-    socket: TcpStream,
+pub async fn connect<S: Duplex>(
+    stream: S,
     url: &WebSocketUrl,
-) -> Result<client::TlsStream<TcpStream>, LinkError> {
-    let provider = provider();
-    let verifier: Arc<dyn ServerCertVerifier> = match url.pin {
-        Some(pin) => {
-            Arc::new(Pinned { pin, algorithms: provider.signature_verification_algorithms })
-        }
-        None => {
-            Arc::new(rustls_platform_verifier::Verifier::new(provider.clone()).map_err(failed)?)
-        }
+) -> Result<client::TlsStream<S>, LinkError> {
+    let algorithms = provider().signature_verification_algorithms;
+    let config = match url.pin {
+        Some(pin) => trusting(Pinned { pin, algorithms }),
+        None => trusting_the_system(),
     };
-    let config = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(failed)?;
-    let config =
-        config.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth();
-    let name =
-        ServerName::try_from(url.host.trim_matches(['[', ']']).to_owned()).map_err(failed)?;
-    TlsConnector::from(Arc::new(config)).connect(name, socket).await.map_err(failed)
+    start(stream, &url.host, config.map_err(failed)?).await.map_err(|e| match cause_of(&e) {
+        // The answer is no TLS record, as an HTTP error is not.
+        Some(rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType)) => {
+            failed("what answers there does not speak TLS, and its string starts with ws://")
+        }
+        _ => failed(e),
+    })
 }
 
 /// Trusts one certificate, whatever its names and dates. The server still has to hold its key.

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use iroh::protocol::Router;
 use tensor_comm::Peer;
-use tensor_comm::iroh::{Endpoint, IROH_ALPN, IrohHost, IrohProtocol, IrohRelays, Sockets, bind};
+use tensor_comm::iroh::{
+    Endpoint, IROH_ALPN, IrohHost, IrohProtocol, IrohRelays, Sockets, bind, relay_obstacle,
+};
 use tensor_ir::{Error, Result};
 use tensor_router::platform;
 
@@ -56,7 +58,10 @@ impl IrohTransport {
         if self.relays != IrohRelays::Disabled
             && platform::within(RELAY_WAIT, endpoint.online()).await.is_none()
         {
-            tracing::warn!(relays = %self.relays, "no relay has answered yet; until one does, only direct paths work");
+            let relays = self.relays.urls();
+            let obstacle = platform::within(RELAY_WAIT, relay_obstacle(&endpoint, &relays)).await;
+            let cause = obstacle.flatten().map(|obstacle| obstacle.to_string());
+            tracing::warn!(relays = %self.relays, cause, "no relay has answered yet; until one does, only direct paths work");
         }
         opened
             .device_strings
