@@ -1,5 +1,9 @@
 //! What Teletensor's tests and benchmarks share: the conformance suite, and server processes.
 
+#[cfg(feature = "relay")]
+mod company_ca;
+#[cfg(feature = "relay")]
+mod company_proxy;
 pub mod conformance;
 mod middlebox;
 mod process;
@@ -9,10 +13,14 @@ mod relay;
 mod server;
 mod skip;
 
+#[cfg(feature = "relay")]
+pub use company_ca::CompanyCa;
+#[cfg(feature = "relay")]
+pub use company_proxy::{CompanyProxy, ProxyRule};
 pub use middlebox::{Middlebox, Mischief};
 pub use process::{built, clean_command, error_line, eventually, status_field};
 pub use proxy::DelayProxy;
 #[cfg(feature = "relay")]
-pub use relay::relay_url;
+pub use relay::{Relay, relay_url};
 pub use server::{Server, Transport};
 pub use skip::{has_gpu, has_program, skips};

@@ -4,6 +4,7 @@
 mod access;
 mod admin;
 mod command;
+mod company_networks;
 mod config;
 mod connecting;
 mod costs;
@@ -17,6 +18,7 @@ mod iroh_links;
 mod limits;
 mod moves;
 mod operator;
+mod own_network;
 #[cfg(target_os = "linux")]
 mod owner;
 mod profiling;
@@ -30,6 +32,7 @@ mod unchecked_peer;
 #[cfg(target_os = "linux")]
 mod users;
 mod workers;
+mod wrong_requests;
 
 use teletensor::{DType, Device, Tensor};
 
