@@ -30,7 +30,9 @@ impl Backend {
         open: impl Fn(MemoryBudget) -> S + Send + Sync + 'static,
     ) -> Self {
         let run = move |backend: Self, worker: Worker| {
-            let mut runner = Runner::new(open(backend.budget.clone()), backend);
+            let mut server = open(backend.budget.clone());
+            server.set_stop_flag(worker.stop_flag());
+            let mut runner = Runner::new(server, backend);
             worker.run(|job, stopped| {
                 match job {
                     Job::Request(request) => runner.handle(request, stopped),

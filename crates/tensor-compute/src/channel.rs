@@ -12,7 +12,7 @@ use tensor_ir::{
     Dims, Error, ErrorKind, Instruction, Meta, Query, Reply, Request, Result, TensorId,
 };
 
-use crate::Loader;
+use crate::{Loader, StopFlag};
 
 /// The [`Request::cost`] at which a queue is full.
 const CAPACITY: u64 = 8 << 20;
@@ -86,7 +86,7 @@ struct Gauge {
     /// How long the device has been busy, and when the last job ended.
     worked: Mutex<(Duration, Option<Instant>)>,
     queued: AtomicU64,
-    stopped: AtomicBool,
+    stopped: Arc<AtomicBool>,
     room: Event,
 }
 
@@ -162,7 +162,7 @@ impl MpscComputeChannel {
         let _ = self.sender.send((job, cost));
     }
 
-    /// Ends the session after the op that is running, and drops the work that is queued.
+    /// Ends the session: sets its backend's [`StopFlag`], and drops the work that is queued.
     pub fn stop(&self) {
         self.gauge.stop();
         // An idle worker has to wake to see it.
@@ -194,6 +194,10 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
+    pub fn stop_flag(&self) -> StopFlag {
+        StopFlag(self.gauge.stopped.clone())
+    }
+
     fn next(&self) -> Option<(Job, u64)> {
         let mut since = None;
         while self.receiver.is_empty()

@@ -11,6 +11,7 @@ mod custom;
 mod loader;
 mod runner;
 mod server;
+mod stop;
 mod table;
 
 pub use backend::Backend;
@@ -19,3 +20,4 @@ pub use channel::{ComputeChannel, MpscComputeChannel};
 pub use custom::CustomHandler;
 pub use loader::Loader;
 pub use server::{ComputeServer, SharedData};
+pub use stop::StopFlag;

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tensor_ir::{CheckedOp, Counters, Meta, Result};
 
+use crate::StopFlag;
+
 /// A tensor's data in a form that sessions of one device can pass to each other.
 pub type SharedData = dyn Any + Send + Sync;
 
@@ -16,6 +18,10 @@ pub type SharedData = dyn Any + Send + Sync;
 pub trait ComputeServer: 'static {
     /// A counted handle to a tensor's data. Cloning it must not copy the data.
     type Tensor: Clone;
+
+    /// Gives the server its session's flag, before any other call. A kernel that can run for long
+    /// should [`check`](StopFlag::check) it as it goes, or it outlasts its session.
+    fn set_stop_flag(&mut self, _stop: StopFlag) {}
 
     /// Makes a tensor of zeros.
     fn empty(&mut self, meta: &Meta) -> Result<Self::Tensor>;

@@ -60,7 +60,9 @@ pub use {tensor_comm::iroh::IrohProtocol, tensor_remote::IrohIdentity};
 #[cfg(feature = "backend")]
 pub mod backend {
     pub use bytes::Bytes;
-    pub use tensor_compute::{Backend, ComputeServer, MemoryBudget, Reservation, SharedData};
+    pub use tensor_compute::{
+        Backend, ComputeServer, MemoryBudget, Reservation, SharedData, StopFlag,
+    };
     pub use tensor_ir::{
         ArgReduceOp, BinaryOp, Capabilities, CheckedOp, CompareOp, Counters, DTypeSet, DeviceInfo,
         Dims, Meta, NormOp, Op, OpSpec, PoolOp, RandomOp, ReduceOp, Shape, SoftmaxOp, UnaryOp,

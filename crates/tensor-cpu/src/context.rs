@@ -1,26 +1,35 @@
-//! What a session's kernels run with: memory, threads and an instruction set.
+//! What a session's kernels run with: memory, threads, an instruction set and its stop flag.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
+use tensor_compute::StopFlag;
 use tensor_ir::{DType, Meta, Result, Run};
 
 use crate::buffer::{Allocator, Buffer};
 use crate::lane::{self, Lane};
 use crate::simd::Isa;
 use crate::tensor::CpuTensor;
-use crate::threads::ThreadPool;
+use crate::threads::{Task, ThreadPool};
 
 /// About the work, counted in additions of one element, that repays handing a task to a thread.
 const TASK_WORK: usize = 32 << 10;
+/// The most work in a share of several rows: a few milliseconds.
+const SHARE_WORK: usize = 4 << 20;
+/// The most work in a task for the threads that sessions share: about a tenth of a second.
+const LONG_TASK_WORK: usize = 128 << 20;
+/// How many elements of a long row a kernel handles between two looks at the stop flag.
+pub const SLICE: usize = 256 << 10;
 /// How many elements a kernel handles at once, so that they stay in the first-level cache.
 pub const BLOCK: usize = 1024;
 
 pub struct Context {
     pub isa: Isa,
     pub threads: Arc<ThreadPool>,
+    /// Looked at before each task. A task whose size follows its input also has to look by itself.
+    pub stop: StopFlag,
     allocator: Allocator,
     /// Updates in place that had to copy first.
     pub copies: AtomicU64,
@@ -28,7 +37,7 @@ pub struct Context {
 
 impl Context {
     pub fn new(isa: Isa, threads: Arc<ThreadPool>, allocator: Allocator) -> Self {
-        Self { isa, threads, allocator, copies: AtomicU64::new(0) }
+        Self { isa, threads, stop: StopFlag::default(), allocator, copies: AtomicU64::new(0) }
     }
 
     /// Room for `count` elements, which the caller overwrites.
@@ -46,22 +55,29 @@ impl Context {
     }
 
     /// Runs `count` tasks, on all threads if their `work` in all repays that. One error is kept.
-    pub fn tasks(
-        &self,
-        count: usize,
-        work: usize,
-        task: &(dyn Fn(usize) -> Result<()> + Sync),
-    ) -> Result<()> {
+    pub fn tasks(&self, count: usize, work: usize, task: Task) -> Result<()> {
+        let task = |index| self.stop.check().and_then(|()| task(index));
         if self.threads_for(work) == 1 {
-            return (0..count).try_for_each(task);
+            (0..count).try_for_each(task)
+        } else if work <= LONG_TASK_WORK.saturating_mul(count) {
+            self.threads.run(count, &task)
+        } else {
+            self.threads.run_long(count, &task)
         }
-        let failure = OnceLock::new();
-        self.threads.run(count, &|index| {
-            if let Err(error) = task(index) {
-                failure.get_or_init(|| error);
-            }
-        });
-        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// Calls `visit(start, slice)` for each [`SLICE`] of `values`, while the session lasts.
+    #[inline(always)]
+    pub fn slices<T>(
+        &self,
+        values: &mut [T],
+        mut visit: impl FnMut(usize, &mut [T]),
+    ) -> Result<()> {
+        for (index, slice) in values.chunks_mut(SLICE).enumerate() {
+            self.stop.check()?;
+            visit(index * SLICE, slice);
+        }
+        Ok(())
     }
 
     /// Shares out `out` as rows of `row` elements that cost `work` each, and calls
@@ -77,10 +93,11 @@ impl Context {
         if out.len().saturating_mul(work) < 2 * TASK_WORK * row {
             return task(0, out);
         }
-        let rows = TASK_WORK.div_ceil(work).max(out.len() / row / (16 * self.threads.threads()));
+        let even = out.len() / row / (16 * self.threads.threads());
+        let rows = even.min(SHARE_WORK / work).max(TASK_WORK.div_ceil(work));
         let shares = out.chunks_mut(rows * row).enumerate();
         let (count, shares) = (shares.len(), Mutex::new(shares));
-        self.tasks(count, usize::MAX, &|_| {
+        self.tasks(count, count.saturating_mul(rows * work), &|_| {
             let next = shares.lock().next();
             next.map_or(Ok(()), |(index, share)| task(index * rows, share))
         })
@@ -122,28 +139,42 @@ impl Context {
         work: usize,
         block: BlockFn<C>,
     ) -> Result<()> {
-        let size = dtype.size();
-        self.share(out, size, work, &|first, share| {
-            let (mut converted, mut spare) = (Vec::new(), Vec::new());
-            let (mut start, mut rest) = (first, share);
-            while !rest.is_empty() {
-                let bytes;
-                (bytes, rest) = rest.split_at_mut(rest.len().min(BLOCK * size));
-                if dtype == C::DTYPE {
-                    block(start, bytemuck::cast_slice_mut(bytes), &mut spare)?;
-                } else {
-                    let len = bytes.len() / size;
-                    converted.resize(len, C::ZERO);
-                    if update {
-                        lane::load(dtype, bytes, Run { offset: 0, stride: 1, len }, &mut converted);
-                    }
-                    block(start, &mut converted, &mut spare)?;
-                    lane::store(&converted, dtype, bytes);
-                }
-                start += BLOCK;
-            }
-            Ok(())
+        self.share(out, dtype.size(), work, &|first, share| {
+            self.share_in_blocks(first, share, dtype, update, block)
         })
+    }
+
+    /// Computes one share of [`Self::blocks`], which begins at place `first`, on this thread.
+    #[inline]
+    pub fn share_in_blocks<C: Lane>(
+        &self,
+        first: usize,
+        share: &mut [u8],
+        dtype: DType,
+        update: bool,
+        block: BlockFn<C>,
+    ) -> Result<()> {
+        let size = dtype.size();
+        let (mut converted, mut spare) = (Vec::new(), Vec::new());
+        let (mut start, mut rest) = (first, share);
+        while !rest.is_empty() {
+            self.stop.check()?;
+            let bytes;
+            (bytes, rest) = rest.split_at_mut(rest.len().min(BLOCK * size));
+            if dtype == C::DTYPE {
+                block(start, bytemuck::cast_slice_mut(bytes), &mut spare)?;
+            } else {
+                let len = bytes.len() / size;
+                converted.resize(len, C::ZERO);
+                if update {
+                    lane::load(dtype, bytes, Run { offset: 0, stride: 1, len }, &mut converted);
+                }
+                block(start, &mut converted, &mut spare)?;
+                lane::store(&converted, dtype, bytes);
+            }
+            start += BLOCK;
+        }
+        Ok(())
     }
 }
 

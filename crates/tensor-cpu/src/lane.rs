@@ -1,5 +1,7 @@
 //! The three types that kernels compute in, and conversion between them and stored dtypes.
 
+use std::ops::{Add, Mul, Sub};
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 use tensor_ir::{DType, Run, Scalar};
@@ -7,6 +9,9 @@ use tensor_ir::{DType, Run, Scalar};
 /// A type that kernels compute in: `f32` for itself and the half types, `f64` for itself, and
 /// `i64` for the integers and `bool`, which wrap when they are stored.
 pub trait Lane: Pod + PartialOrd + Send + Sync {
+    /// What a long sum is kept in. An `f32` would stop growing at 2^24 terms.
+    type Total: Lane;
+
     const DTYPE: DType;
     const ZERO: Self;
     const ONE: Self;
@@ -21,6 +26,8 @@ pub trait Lane: Pod + PartialOrd + Send + Sync {
     fn into_f32(self) -> f32;
     fn into_f64(self) -> f64;
     fn into_i64(self) -> i64;
+    fn from_total(total: Self::Total) -> Self;
+    fn into_total(self) -> Self::Total;
     fn plus(self, other: Self) -> Self;
     fn minus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
@@ -56,9 +63,11 @@ pub trait Lane: Pod + PartialOrd + Send + Sync {
 }
 
 macro_rules! lane {
-    ($ty:ty, $dtype:ident, $least:ident, $greatest:ident, $add:path, $sub:path, $mul:path) => {
+    ($ty:ty, $total:ty, $dtype:ident, $least:ident, $greatest:ident, $add:path, $sub:path, $mul:path) => {
         #[allow(clippy::unnecessary_cast, reason = "one of the three is the type itself")]
         impl Lane for $ty {
+            type Total = $total;
+
             const DTYPE: DType = DType::$dtype;
             const ZERO: Self = 0 as $ty;
             const ONE: Self = 1 as $ty;
@@ -68,6 +77,7 @@ macro_rules! lane {
             lane!(@convert f32, from_f32, into_f32);
             lane!(@convert f64, from_f64, into_f64);
             lane!(@convert i64, from_i64, into_i64);
+            lane!(@convert $total, from_total, into_total);
             lane!(@binary plus, $add);
             lane!(@binary minus, $sub);
             lane!(@binary times, $mul);
@@ -91,9 +101,9 @@ macro_rules! lane {
         }
     };
 }
-lane!(f32, F32, NEG_INFINITY, INFINITY, std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul);
-lane!(f64, F64, NEG_INFINITY, INFINITY, std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul);
-lane!(i64, I64, MIN, MAX, i64::wrapping_add, i64::wrapping_sub, i64::wrapping_mul);
+lane!(f32, f64, F32, NEG_INFINITY, INFINITY, Add::add, Sub::sub, Mul::mul);
+lane!(f64, f64, F64, NEG_INFINITY, INFINITY, Add::add, Sub::sub, Mul::mul);
+lane!(i64, i64, I64, MIN, MAX, i64::wrapping_add, i64::wrapping_sub, i64::wrapping_mul);
 
 /// Evaluates `$body` with `$lane` as the type that `$dtype` is computed in.
 macro_rules! with_lane {

@@ -157,6 +157,40 @@ pub fn fold<C: Lane>(values: &[C], start: C, map: impl Fn(C) -> C, join: impl Fn
     total
 }
 
+/// The sum of `map` over `values`. It vectorises as [`fold`] does, and each accumulator hands its
+/// sum on to a total after a few terms, before rounding errors can pile up.
+#[inline(always)]
+pub fn sum<C: Lane>(values: &[C], map: impl Fn(C) -> C) -> C::Total {
+    const WIDTH: usize = 32;
+    const TERMS: usize = 16;
+    let (blocks, rest) = values.as_chunks::<WIDTH>();
+    let mut total = C::Total::ZERO;
+    if !blocks.is_empty() {
+        let mut totals = [C::Total::ZERO; WIDTH];
+        for run in blocks.chunks(TERMS) {
+            let mut lanes = [C::ZERO; WIDTH];
+            for block in run {
+                for i in 0..WIDTH {
+                    lanes[i] = lanes[i].plus(map(block[i]));
+                }
+            }
+            for i in 0..WIDTH {
+                totals[i] = totals[i].plus(lanes[i].into_total());
+            }
+        }
+        for half in [16, 8, 4, 2, 1] {
+            for i in 0..half {
+                totals[i] = totals[i].plus(totals[i + half]);
+            }
+        }
+        total = totals[0];
+    }
+    for value in rest {
+        total = total.plus(map(*value).into_total());
+    }
+    total
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
-use tensor_compute::{ComputeServer, SharedData};
+use tensor_compute::{ComputeServer, SharedData, StopFlag};
 use tensor_ir::{CheckedOp, Counters, DType, Error, ErrorKind, Meta, Op, Result};
 
 use crate::buffer::Buffer;
@@ -31,6 +31,10 @@ impl AsRef<[u8]> for Pinned {
 
 impl ComputeServer for Context {
     type Tensor = CpuTensor;
+
+    fn set_stop_flag(&mut self, stop: StopFlag) {
+        self.stop = stop;
+    }
 
     fn empty(&mut self, meta: &Meta) -> Result<CpuTensor> {
         self.zeros(meta)
@@ -131,9 +135,7 @@ fn run(cx: &Context, op: &Op, inputs: &mut [CpuTensor], out: &Meta) -> Result<Cp
 
         (Op::Gather { dim }, [x, at]) => index::gather(cx, x, at, *dim, out),
         (Op::IndexSelect { dim }, [x, at]) => index::select(cx, x, at, *dim, out),
-        (Op::ScatterAdd { dim }, [x, at, source]) => {
-            with_lane!(dtype, C => index::scatter_add::<C>(cx, x, at, source, *dim))
-        }
+        (Op::ScatterAdd { dim }, [x, at, source]) => index::scatter_add(cx, x, at, source, *dim),
 
         (Op::Reduce { op, dims, .. }, [x]) => {
             with_lane!(dtype, C => reduce::reduce::<C>(cx, *op, x, *dims, out))

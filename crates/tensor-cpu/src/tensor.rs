@@ -9,6 +9,9 @@ use tensor_ir::{DType, Layout};
 use crate::buffer::Buffer;
 use crate::lane::{self, Lane};
 
+/// The most elements that [`Reader::slice`] gives. No budget counts its spare vector.
+pub const MAX_SPARE: usize = 4096;
+
 /// A pointer, since each op moves its tensors several times and a layout is large.
 #[derive(Clone)]
 pub struct CpuTensor(Arc<View>);
@@ -121,6 +124,7 @@ impl Reader<'_> {
         len: usize,
         spare: &'s mut Vec<C>,
     ) -> &'s [C] {
+        debug_assert!(len <= MAX_SPARE);
         if let Some((width, 1)) = self.layout.axes().next_back()
             && self.dtype == C::DTYPE
             && len > 0

@@ -15,6 +15,7 @@ mod flaky;
 mod formats;
 mod gpu;
 mod iroh_links;
+mod kernels;
 mod limits;
 mod moves;
 mod operator;

@@ -6,6 +6,8 @@ mod composites;
 mod devices;
 mod gpu;
 mod gpu_sequences;
+mod long_rows;
+mod long_sums;
 mod misuse;
 mod optimizers;
 mod tensors;

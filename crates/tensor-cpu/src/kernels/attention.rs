@@ -3,9 +3,9 @@
 use half::{bf16, f16};
 use tensor_ir::{DType, Error, Meta, Result};
 
-use super::matmul::{Factor, Matrix, MatrixMut, Tiles, as_right, as_rows};
+use super::matmul::{Factor, Matrix, MatrixMut, Tiles, as_right, as_rows, product};
 use super::rowwise::softmax_row;
-use crate::context::Context;
+use crate::context::{BLOCK, Context};
 use crate::lane::Lane;
 use crate::maths::Real;
 use crate::tensor::CpuTensor;
@@ -66,7 +66,8 @@ fn attend<W: Factor<Lane: Real>>(
 
     let mut buffer = cx.buffer(out.shape.numel(), W::Lane::DTYPE)?;
     let tiles = Tiles::new(buffer.as_mut::<W::Lane>(), [rows, value_size], [QUERIES, value_size]);
-    cx.tasks(tiles.len(), out.shape.numel().saturating_mul(seen_by(queries - 1)) * 2, &|_| {
+    let work = (batch * heads * queries * seen_by(queries - 1)).saturating_mul(size + value_size);
+    cx.tasks(tiles.len(), work, &|_| {
         let Some(mut tile) = tiles.next() else { return Ok(()) };
         // The first row's place among all of `[batch, heads, queries]`.
         let (first, count) = (tile.matrix * rows + tile.row, tile.out.rows());
@@ -81,20 +82,18 @@ fn attend<W: Factor<Lane: Real>>(
 
         let mut scores = cx.buffer(count.saturating_mul(seen), W::Lane::DTYPE)?;
         let scores = scores.as_mut::<W::Lane>();
-        W::product(
-            cx.isa,
-            block,
-            of_head(&k).transposed(),
-            &mut MatrixMut::new(scores, [count, seen]),
-        );
+        product(cx, block, of_head(&k).transposed(), &mut MatrixMut::new(scores, [count, seen]))?;
         let mut spare = Vec::new();
         for (query, row) in (first..).zip(scores.chunks_mut(seen.max(1))) {
             let (row, unseen) = row.split_at_mut(seen_by(query));
             unseen.fill(Lane::ZERO);
-            row.iter_mut().for_each(|score| *score = *score * scale);
-            if let Some((is_bool, mask)) = &mask {
-                let entries = mask.slice::<W::Lane>(query * keys, row.len(), &mut spare);
-                for (score, &entry) in row.iter_mut().zip(entries) {
+            for (index, part) in row.chunks_mut(BLOCK).enumerate() {
+                cx.stop.check()?;
+                part.iter_mut().for_each(|score| *score = *score * scale);
+                let Some((is_bool, mask)) = &mask else { continue };
+                let start = query * keys + index * BLOCK;
+                let entries = mask.slice::<W::Lane>(start, part.len(), &mut spare);
+                for (score, &entry) in part.iter_mut().zip(entries) {
                     *score = match is_bool {
                         true if entry == Lane::ZERO => Lane::LEAST,
                         true => *score,
@@ -102,15 +101,9 @@ fn attend<W: Factor<Lane: Real>>(
                     };
                 }
             }
-            softmax_row(cx.isa, row, Lane::ZERO);
+            softmax_row(cx, row, Lane::ZERO)?;
         }
-        W::product(
-            cx.isa,
-            Matrix::new(scores, [count, seen], [seen, 1]),
-            of_head(&v),
-            &mut tile.out,
-        );
-        Ok(())
+        product(cx, Matrix::new(scores, [count, seen], [seen, 1]), of_head(&v), &mut tile.out)
     })?;
     Ok(CpuTensor::new(buffer, &out.shape, W::Lane::DTYPE))
 }

@@ -2,7 +2,7 @@
 
 use tensor_ir::{Meta, Result};
 
-use super::matmul::{Factor, Matrix, Tiles};
+use super::matmul::{Factor, Matrix, Tiles, product};
 use super::{copy, elementwise};
 use crate::context::Context;
 use crate::maths::Real;
@@ -38,6 +38,7 @@ pub fn conv2d<C: Real + Factor<Lane = C>>(
 ) -> Result<CpuTensor> {
     let x = elementwise::cast(cx, x, C::DTYPE)?;
     let weight = copy::contiguous(cx, &elementwise::cast(cx, weight, C::DTYPE)?)?;
+    let bias = bias.map(|bias| elementwise::cast(cx, bias, C::DTYPE)).transpose()?;
     let (input, strides, size) = (x.storage::<C>(), x.layout.strides(), &x.dims()[2..]);
     let (channels, kernel) = (weight.dims()[1], &weight.dims()[2..]);
     let (filters, taps) = (out.shape[1] / geometry.groups, channels * kernel[0] * kernel[1]);
@@ -52,6 +53,7 @@ pub fn conv2d<C: Real + Factor<Lane = C>>(
         let mut patches = cx.buffer(taps.saturating_mul(count), C::DTYPE)?;
         let patches = patches.as_mut::<C>();
         for (tap, unfolded) in patches.chunks_mut(count).enumerate() {
+            cx.stop.check()?;
             let channel = group * channels + tap / (kernel[0] * kernel[1]);
             let plane = x.layout.offset + image * strides[0] + channel * strides[1];
             let (down, across) = (tap / kernel[1] % kernel[0], tap % kernel[1]);
@@ -70,12 +72,10 @@ pub fn conv2d<C: Real + Factor<Lane = C>>(
             Matrix::new(weights, [filters, taps], [taps, 1]),
             Matrix::new(patches, [taps, count], [count, 1]),
         );
-        C::product(cx.isa, a, b, &mut tile.out);
-        if let Some(bias) = bias {
-            let (bias, mut spare) = (bias.reader(), Vec::new());
-            for (filter, &bias) in
-                bias.slice::<C>(group * filters, filters, &mut spare).iter().enumerate()
-            {
+        product(cx, a, b, &mut tile.out)?;
+        if let Some(bias) = &bias {
+            for filter in 0..filters {
+                let bias = bias.storage::<C>()[bias.layout.offset_of(group * filters + filter)];
                 tile.out.row(filter).iter_mut().for_each(|value| *value = *value + bias);
             }
         }

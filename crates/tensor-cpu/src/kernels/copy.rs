@@ -6,7 +6,7 @@ use bytemuck::{Pod, cast_slice_mut};
 use tensor_ir::{Dims, Error, ErrorKind, Layout, Meta, Result};
 
 use super::index;
-use crate::context::Context;
+use crate::context::{Context, SLICE};
 use crate::lane::{gather_run, with_word};
 use crate::tensor::CpuTensor;
 
@@ -46,9 +46,12 @@ fn pack_words<T: Pod + Send + Sync>(
             let (origin, part);
             (origin, (part, share)) =
                 (layout.offset_of(row * width), share.split_at_mut(rows * width));
-            for column in 0..*width {
-                for (i, word) in source[origin + column * stride..][..rows].iter().enumerate() {
-                    part[i * width + column] = *word;
+            for first in (0..*width).step_by(SLICE) {
+                cx.stop.check()?;
+                for column in first..(first + SLICE).min(*width) {
+                    for (i, word) in source[origin + column * stride..][..rows].iter().enumerate() {
+                        part[i * width + column] = *word;
+                    }
                 }
             }
             row += rows;
@@ -79,18 +82,32 @@ pub fn make_exclusive<'a>(cx: &Context, x: &'a mut CpuTensor) -> Result<&'a mut 
 }
 
 /// Writes `source` into the packed tensor of `dims` that `bytes` holds, at `starts`.
-fn write_at(bytes: &mut [u8], dims: &[usize], starts: &[usize], source: &CpuTensor) {
+fn write_at(
+    cx: &Context,
+    bytes: &mut [u8],
+    dims: &[usize],
+    starts: &[usize],
+    source: &CpuTensor,
+) -> Result<()> {
     let narrowed =
         |layout: Layout, dim: usize| layout.slice(dim, starts[dim], source.dims()[dim], 1);
     let target = (0..dims.len()).fold(Layout::packed(dims), narrowed).merged();
-    let from = source.layout.merged();
+    let (from, len) = (source.layout.merged(), target.numel());
     with_word!(source.dtype, T => {
         let (words, storage) = (cast_slice_mut::<u8, T>(bytes), source.storage::<T>());
-        target.runs(0, target.numel(), |done, run| match run.stride {
-            1 => read_words(storage, &from, done, &mut words[run.offset..][..run.len]),
-            stride => (0..run.len).for_each(|i| words[run.offset + i * stride] = storage[from.offset_of(done + i)]),
-        });
+        for start in (0..len).step_by(SLICE) {
+            cx.stop.check()?;
+            target.runs(start, SLICE.min(len - start), |done, run| match run.stride {
+                1 => read_words(storage, &from, start + done, &mut words[run.offset..][..run.len]),
+                stride => {
+                    for i in 0..run.len {
+                        words[run.offset + i * stride] = storage[from.offset_of(start + done + i)];
+                    }
+                }
+            });
+        }
     });
+    Ok(())
 }
 
 pub fn slice_assign(
@@ -100,7 +117,7 @@ pub fn slice_assign(
     starts: &[usize],
 ) -> Result<CpuTensor> {
     let layout = x.layout;
-    write_at(make_exclusive(cx, x)?, layout.dims(), starts, source);
+    write_at(cx, make_exclusive(cx, x)?, layout.dims(), starts, source)?;
     Ok(x.clone())
 }
 
@@ -125,7 +142,7 @@ pub fn concat(cx: &Context, parts: &[CpuTensor], dim: usize, out: &Meta) -> Resu
     let mut buffer = cx.buffer(out.shape.numel(), out.dtype)?;
     let mut starts = Dims::from_elem(0, out.shape.len());
     for part in parts {
-        write_at(buffer.bytes_mut(), &out.shape, &starts, part);
+        write_at(cx, buffer.bytes_mut(), &out.shape, &starts, part)?;
         starts[dim] += part.dims()[dim];
     }
     Ok(CpuTensor::new(buffer, &out.shape, out.dtype))

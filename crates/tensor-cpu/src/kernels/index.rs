@@ -5,8 +5,11 @@ use tensor_ir::{DType, Error, Layout, Meta, Result};
 
 use super::{copy, elementwise};
 use crate::context::{BLOCK, Context};
-use crate::lane::{Lane, with_word};
+use crate::lane::{Lane, with_lane, with_word};
 use crate::tensor::CpuTensor;
+
+/// Where more terms than this may meet in one element, floats are scattered as `f64`.
+const MAX_F32_TERMS: usize = 1 << 16;
 
 #[inline]
 fn checked(index: i64, dim: usize, size: usize) -> Result<usize> {
@@ -66,8 +69,20 @@ pub fn gather(
     Ok(CpuTensor::new(buffer, &out.shape, out.dtype))
 }
 
+pub fn scatter_add(
+    cx: &Context,
+    x: &mut CpuTensor,
+    index: &CpuTensor,
+    source: &CpuTensor,
+    dim: usize,
+) -> Result<CpuTensor> {
+    let is_long = x.dtype.is_float() && index.dims()[dim] > MAX_F32_TERMS;
+    let dtype = if is_long { DType::F64 } else { x.dtype };
+    with_lane!(dtype, C => scatter_add_as::<C>(cx, x, index, source, dim))
+}
+
 /// One thread adds, in index order, so the result is the same each time.
-pub fn scatter_add<C: Lane>(
+fn scatter_add_as<C: Lane>(
     cx: &Context,
     x: &mut CpuTensor,
     index: &CpuTensor,
@@ -79,6 +94,7 @@ pub fn scatter_add<C: Lane>(
     let sums = cast_slice_mut::<u8, C>(copy::make_exclusive(cx, x)?);
     let (total, source, mut spare) = (index.layout.numel(), source.reader(), Vec::new());
     for start in (0..total).step_by(BLOCK) {
+        cx.stop.check()?;
         let values = source.slice::<C>(start, BLOCK.min(total - start), &mut spare);
         visit_targets(&target, index, dim, (start, values.len()), |i, offset| {
             sums[offset] = sums[offset].plus(values[i]);
@@ -105,7 +121,7 @@ pub fn select(
         for (row, to) in (first..).zip(share.chunks_mut(width)) {
             let at = checked(indices[row % indices.len()], dim, size)?;
             inner.offset = outer.offset_of(row / indices.len()) + at * stride;
-            copy::read_words(x.storage(), &inner, 0, to);
+            cx.slices(to, |start, to| copy::read_words(x.storage(), &inner, start, to))?;
         }
         Ok(())
     }))?;

@@ -2,12 +2,15 @@
 #![allow(unsafe_code, reason = "threads write disjoint tiles of one matrix, with vector kernels")]
 
 mod blocked;
+mod long;
 mod matrix;
 mod thin;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
+pub use long::{MAX_TERMS, product};
 pub use matrix::{Matrix, MatrixMut, Tiles};
+use tensor_compute::StopFlag;
 use tensor_ir::{DType, Layout, Meta, Result};
 
 use super::{copy, elementwise};
@@ -24,8 +27,17 @@ pub trait Factor: Pod + Send + Sync {
     /// The type of the left side and of the result.
     type Lane: Lane;
 
-    /// Sets `out` to `a * b` on this thread. `b` is contiguous along its rows or its columns.
-    fn product(isa: Isa, a: Matrix<Self::Lane>, b: Matrix<Self>, out: &mut MatrixMut<Self::Lane>);
+    /// The longest inner size at which [`kernel`](Self::kernel) keeps to [`MAX_TERMS`].
+    fn max_depth(a: Matrix<Self::Lane>, b: Matrix<Self>) -> usize;
+
+    /// As [`product`], with every sum in the lane type.
+    fn kernel(
+        isa: Isa,
+        stop: &StopFlag,
+        a: Matrix<Self::Lane>,
+        b: Matrix<Self>,
+        out: &mut MatrixMut<Self::Lane>,
+    ) -> Result<()>;
 }
 
 macro_rules! factors {
@@ -33,63 +45,114 @@ macro_rules! factors {
         $(impl Factor for $weight {
             type Lane = f32;
 
-            fn product(isa: Isa, a: Matrix<f32>, b: Matrix<Self>, out: &mut MatrixMut<f32>) {
-                blocked::PANELS.with_borrow_mut(|panels| {
-                    // SAFETY: `with_simd` gives a vector type that this processor has.
-                    unsafe { with_simd!(isa, S => vector_product::<S, Self>(a, b, out, panels)) }
-                });
+            #[inline]
+            fn max_depth(a: Matrix<f32>, b: Matrix<Self>) -> usize {
+                // The others spread a sum over at least eight lanes or blocks.
+                if Path::of(a, b) == Path::ByRows { MAX_TERMS } else { 8 * MAX_TERMS }
+            }
+
+            fn kernel(
+                isa: Isa,
+                stop: &StopFlag,
+                a: Matrix<f32>,
+                b: Matrix<Self>,
+                out: &mut MatrixMut<f32>,
+            ) -> Result<()> {
+                // SAFETY: `with_simd` gives a vector type that this processor has.
+                blocked::PANELS.with_borrow_mut(|panels| unsafe {
+                    with_simd!(isa, S => vector_product::<S, Self>(stop, a, b, out, panels))
+                })
             }
         })*
         $(impl Factor for $lane {
             type Lane = Self;
 
-            fn product(_: Isa, a: Matrix<Self>, b: Matrix<Self>, out: &mut MatrixMut<Self>) {
-                plain_product(a, b, out);
+            fn max_depth(_: Matrix<Self>, _: Matrix<Self>) -> usize {
+                MAX_TERMS
+            }
+
+            fn kernel(
+                _: Isa,
+                stop: &StopFlag,
+                a: Matrix<Self>,
+                b: Matrix<Self>,
+                out: &mut MatrixMut<Self>,
+            ) -> Result<()> {
+                plain_product(stop, a, b, out)
             }
         })*
     };
 }
 factors!(vector: f32, f16, bf16; plain: f64, i64);
 
+/// The vector kernels.
+#[derive(PartialEq)]
+enum Path {
+    Blocked,
+    ByColumns,
+    ByRows,
+}
+
+impl Path {
+    #[inline(always)]
+    fn of<W: Pod>(a: Matrix<f32>, b: Matrix<W>) -> Self {
+        let [m, k] = a.dims();
+        if (m > THIN || !a.has_rows()) && k > 0 {
+            Self::Blocked
+        } else if b.transposed().has_rows() && k > 0 {
+            Self::ByColumns
+        } else {
+            Self::ByRows
+        }
+    }
+}
+
 /// # Safety
 /// The processor has `S`'s instructions.
 #[inline(always)]
 unsafe fn vector_product<S: Simd, W: Weight>(
+    stop: &StopFlag,
     a: Matrix<f32>,
     b: Matrix<W>,
     out: &mut MatrixMut<f32>,
     panels: &mut Vec<f32>,
-) {
+) -> Result<()> {
     let ([m, k], [depth, n]) = (a.dims(), b.dims());
     assert!(k == depth && [m, n] == [out.rows(), out.columns()]);
     assert!(b.has_rows() || b.transposed().has_rows());
     // SAFETY: the caller gives the instructions, and the assertions give the rest.
     unsafe {
-        if (m > THIN || !a.has_rows()) && k > 0 {
-            blocked::product::<S, W>(a, b, out, panels);
-        } else if b.transposed().has_rows() && k > 0 {
-            thin::by_columns::<S, W>(a, b, out);
-        } else {
-            thin::by_rows::<S, W>(a, b, out);
+        match Path::of(a, b) {
+            Path::Blocked => blocked::product::<S, W>(stop, a, b, out, panels),
+            Path::ByColumns => thin::by_columns::<S, W>(stop, a, b, out),
+            Path::ByRows => thin::by_rows::<S, W>(stop, a, b, out),
         }
     }
 }
 
-fn plain_product<C: Lane>(a: Matrix<C>, b: Matrix<C>, out: &mut MatrixMut<C>) {
+fn plain_product<C: Lane>(
+    stop: &StopFlag,
+    a: Matrix<C>,
+    b: Matrix<C>,
+    out: &mut MatrixMut<C>,
+) -> Result<()> {
     for i in 0..out.rows() {
         let (sums, row) = (out.row(i), || (0..a.dims()[1]).map(|k| a.get(i, k)));
         if b.has_rows() {
             sums.fill(C::ZERO);
             for (k, x) in row().enumerate() {
+                stop.check()?;
                 sums.iter_mut().zip(b.row(k)).for_each(|(sum, w)| *sum = sum.plus(x.times(*w)));
             }
         } else {
             for (j, sum) in sums.iter_mut().enumerate() {
+                stop.check()?;
                 let pairs = row().zip(b.transposed().row(j));
                 *sum = pairs.fold(C::ZERO, |sum, (x, w)| sum.plus(x.times(*w)));
             }
         }
     }
+    Ok(())
 }
 
 /// Whether the dimension `back` places from the end is contiguous.
@@ -109,7 +172,7 @@ fn as_left<C: Lane>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
     if is_small && x.dtype == C::DTYPE { Ok(x.clone()) } else { as_rows::<C>(cx, x) }
 }
 
-/// `x` as [`Factor::product`] takes its right side.
+/// `x` as [`product`] takes its right side.
 pub fn as_right(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
     if contiguous_along(x, 0) || contiguous_along(x, 1) { Ok(x.clone()) } else { copy::pack(cx, x) }
 }
@@ -155,9 +218,9 @@ fn multiply<W: Factor>(
         if let Some(mut tile) = tiles.next() {
             let a =
                 Matrix::of(&a, a_origins.offset_of(tile.matrix)).rows(tile.row, tile.out.rows());
-            let b = Matrix::of(&b, b_origins.offset_of(tile.matrix))
+            let b = Matrix::<W>::of(&b, b_origins.offset_of(tile.matrix))
                 .columns(tile.column, tile.out.columns());
-            W::product(cx.isa, a, b, &mut tile.out);
+            product(cx, a, b, &mut tile.out)?;
         }
         Ok(())
     })?;
@@ -198,7 +261,7 @@ mod tests {
     use super::*;
     use crate::simd::Portable;
 
-    type Kernel<'a, W> = &'a dyn Fn(Matrix<f32>, Matrix<W>, &mut MatrixMut<f32>);
+    type Kernel<'a, W> = &'a dyn Fn(Matrix<f32>, Matrix<W>, &mut MatrixMut<f32>) -> Result<()>;
 
     /// Small whole numbers make every sum exact, in any order.
     fn check<W: Weight>(narrow: fn(f32) -> W, kernel: Kernel<W>) {
@@ -224,7 +287,8 @@ mod tests {
                     left,
                     Matrix::new(&stored, [k, n], strides),
                     &mut MatrixMut::new(&mut got, [m, n]),
-                );
+                )
+                .unwrap();
                 let term = |at: usize, p: usize| {
                     a[at / n * steps[0] + p * steps[1]] * b[p * strides[0] + at % n * strides[1]]
                 };
@@ -237,10 +301,11 @@ mod tests {
 
     #[test]
     fn every_instruction_set_gives_the_exact_product() {
+        let stop = StopFlag::default();
         for isa in Isa::available() {
-            check(|x| x, &|a, b, out| f32::product(isa, a, b, out));
-            check(f16::from_f32, &|a, b, out| f16::product(isa, a, b, out));
-            check(bf16::from_f32, &|a, b, out| bf16::product(isa, a, b, out));
+            check(|x| x, &|a, b, out| f32::kernel(isa, &stop, a, b, out));
+            check(f16::from_f32, &|a, b, out| f16::kernel(isa, &stop, a, b, out));
+            check(bf16::from_f32, &|a, b, out| bf16::kernel(isa, &stop, a, b, out));
         }
     }
 
@@ -248,7 +313,7 @@ mod tests {
     fn the_kernels_hold_for_vectors_as_wide_as_avx512_on_any_machine() {
         // SAFETY: portable vectors need no special instructions.
         check(bf16::from_f32, &|a, b, out| unsafe {
-            vector_product::<Portable<16, 4>, _>(a, b, out, &mut Vec::new());
+            vector_product::<Portable<16, 4>, _>(&StopFlag::default(), a, b, out, &mut Vec::new())
         });
     }
 }

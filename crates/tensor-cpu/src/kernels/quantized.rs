@@ -7,11 +7,11 @@ mod avx512;
 mod dots;
 
 use bytemuck::{Pod, cast_slice_mut};
-use tensor_ir::{DType, Meta, Quantization, Result};
+use tensor_ir::{DType, Error, Meta, Quantization, Result};
 
 use self::dots::{GROUP, Rounded, dots};
 use super::copy;
-use super::matmul::{Factor, Matrix, Tiles, streamed_share};
+use super::matmul::{MAX_TERMS, Matrix, Tiles, product, streamed_share};
 use crate::context::Context;
 use crate::simd::Isa;
 use crate::tensor::CpuTensor;
@@ -21,6 +21,8 @@ const BLOCK: usize = Quantization::BLOCK;
 const THIN: usize = 12;
 /// The weight's rows that one task widens.
 const STRIP: usize = 48;
+/// How many groups of a long row one call of [`dots`] sums.
+const SLICE_GROUPS: usize = 64;
 
 /// The elements of a tensor that lie side by side.
 fn elements<T: Pod>(x: &CpuTensor) -> &[T] {
@@ -97,10 +99,12 @@ pub fn matmul(
         cx.tasks(tiles.len(), (m * n).saturating_mul(k) / 8, &|_| {
             let Some(mut tile) = tiles.next() else { return Ok(()) };
             let mut strip = cx.buffer(tile.out.columns() * k, DType::F32)?;
-            widen(cx.isa, format, rows(tile.column, tile.out.columns()), strip.as_mut());
+            let stored = rows(tile.column, tile.out.columns());
+            cx.slices(strip.as_mut(), |start, values| {
+                widen(cx.isa, format, &stored[start / BLOCK * format.block_bytes()..], values);
+            })?;
             let b = Matrix::new(strip.as_mut::<f32>(), [k, tile.out.columns()], [1, k]);
-            f32::product(cx.isa, Matrix::new(a, [m, k], [k, 1]), b, &mut tile.out);
-            Ok(())
+            product(cx, Matrix::new(a, [m, k], [k, 1]), b, &mut tile.out)
         })?;
     } else {
         let groups = (k / BLOCK).div_ceil(GROUP);
@@ -111,20 +115,42 @@ pub fn matmul(
             || {
                 for (out, row) in rounded.chunks_mut(groups).zip(a.chunks(k)) {
                     for (out, blocks) in out.iter_mut().zip(row.as_chunks().0.chunks(GROUP)) {
+                        cx.stop.check()?;
                         *out = Rounded::new(blocks);
                     }
                 }
+                Ok::<_, Error>(())
             },
-        );
+        )?;
         let share = streamed_share(n, row_bytes, cx.threads.threads());
         let tiles = Tiles::new(buffer.as_mut::<f32>(), [m, n], [m, share]);
         cx.tasks(tiles.len(), m.saturating_mul(blocks.len()), &|_| {
             let Some(mut tile) = tiles.next() else { return Ok(()) };
+            let stored = rows(tile.column, tile.out.columns());
             for (i, x) in rounded.chunks(groups).enumerate() {
-                dots(cx.isa, format, x, rows(tile.column, tile.out.columns()), tile.out.row(i));
+                if k / BLOCK <= MAX_TERMS {
+                    dots(cx.isa, format, x, stored, tile.out.row(i));
+                } else {
+                    for (sum, row) in tile.out.row(i).iter_mut().zip(stored.chunks(row_bytes)) {
+                        *sum = long_dot(cx, format, x, row)?;
+                    }
+                }
             }
             Ok(())
         })?;
     }
     Ok(CpuTensor::new(buffer, &out.shape, DType::F32))
+}
+
+/// The dot product of `x` with one `row` of blocks, too long for sums in `f32`.
+fn long_dot(cx: &Context, format: Quantization, x: &[Rounded], row: &[u8]) -> Result<f32> {
+    let slices = row.chunks(SLICE_GROUPS * GROUP * format.block_bytes());
+    let mut total = 0.0;
+    for (x, blocks) in x.chunks(SLICE_GROUPS).zip(slices) {
+        cx.stop.check()?;
+        let mut sum = [0.0];
+        dots(cx.isa, format, x, blocks, &mut sum);
+        total += f64::from(sum[0]);
+    }
+    Ok(total as f32)
 }

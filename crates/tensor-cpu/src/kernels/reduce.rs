@@ -1,18 +1,25 @@
 //! Folds along dimensions.
 
+use tensor_compute::StopFlag;
 use tensor_ir::{ArgReduceOp, BinaryOp, Meta, ReduceOp, Result};
 
 use super::functions::Functions;
 use super::no_kernel;
 use crate::context::{BLOCK, Context};
 use crate::lane::Lane;
-use crate::maths::fold;
+use crate::maths::{fold, sum};
 use crate::simd::Isa;
-use crate::tensor::{CpuTensor, Reader};
+use crate::tensor::{CpuTensor, MAX_SPARE, Reader};
+
+/// How many rows are folded one after another. More are halved, which keeps rounding errors small.
+const ROWS: usize = 32;
+/// The fewest columns in a thread's share of the rows, so that it is long enough to stream.
+const COLUMNS: usize = 256;
 
 /// A fold, as the binary op that joins two values and the value that changes nothing.
 struct Fold<'a, C> {
     isa: Isa,
+    stop: &'a StopFlag,
     join: BinaryOp,
     identity: C,
     source: Reader<'a>,
@@ -24,7 +31,7 @@ impl<C: Functions> Fold<'_, C> {
         self.isa.vectorize(
             #[inline(always)]
             || match self.join {
-                BinaryOp::Add => fold(values, start, same, C::plus),
+                BinaryOp::Add => C::from_total(sum(values, same)),
                 BinaryOp::Mul => fold(values, start, same, C::times),
                 BinaryOp::Maximum => fold(values, start, same, C::larger),
                 _ => fold(values, start, same, C::smaller),
@@ -33,12 +40,15 @@ impl<C: Functions> Fold<'_, C> {
     }
 
     /// Folds `len` places from `start`. Halving keeps the rounding error of a long sum small.
-    fn range(&self, start: usize, len: usize, spare: &mut Vec<C>) -> C {
-        if len <= 4 * BLOCK {
-            return self.block(self.source.slice(start, len, spare));
+    fn range(&self, start: usize, len: usize, spare: &mut Vec<C>) -> Result<C> {
+        if len <= MAX_SPARE {
+            return Ok(self.block(self.source.slice(start, len, spare)));
         }
+        self.stop.check()?;
         let half = len / 2;
-        self.block(&[self.range(start, half, spare), self.range(start + half, len - half, spare)])
+        let first = self.range(start, half, spare)?;
+        let second = self.range(start + half, len - half, spare)?;
+        Ok(self.block(&[first, second]))
     }
 
     /// Folds `rows` rows, `pitch` places apart from `start`, element by element into `out`.
@@ -50,7 +60,8 @@ impl<C: Functions> Fold<'_, C> {
         out: &mut [C],
         spare: &mut Vec<C>,
     ) -> Result<()> {
-        if rows > 128 {
+        if rows > ROWS {
+            self.stop.check()?;
             let (half, mut lower) = (rows / 2, out.to_vec());
             self.columns(start, pitch, half, out, spare)?;
             self.columns(start + half * pitch, pitch, rows - half, &mut lower, spare)?;
@@ -89,23 +100,31 @@ pub fn reduce<C: Functions>(
     // Walk the buffer the way it lies: by whole rows if the kept elements are side by side.
     let by_rows = matches!(x.layout.permute(dims(0)).merged().axes().next_back(), Some((8.., 1)));
     let order = if by_rows { dims(1).chain(dims(0)) } else { dims(0).chain(dims(1)) };
-    let fold = Fold { isa: cx.isa, join, identity, source: x.reader_of(&x.layout.permute(order)) };
+    let source = x.reader_of(&x.layout.permute(order));
+    let fold = Fold { isa: cx.isa, stop: &cx.stop, join, identity, source };
 
-    // A share of a row should be long enough to stream.
-    let work = if by_rows { len.clamp(1, 128) } else { len + 16 };
-    cx.generate::<C>(out, work, &|start, block, spare| {
+    let fill = |start: usize, block: &mut [C], spare: &mut Vec<C>| {
         if by_rows {
             fold.columns(start, results, len, block, spare)?;
         } else {
-            (start..)
-                .zip(&mut *block)
-                .for_each(|(i, result)| *result = fold.range(i * len, len, spare));
+            for (i, result) in (start..).zip(&mut *block) {
+                *result = fold.range(i * len, len, spare)?;
+            }
         }
         if op == ReduceOp::Mean {
             block.iter_mut().for_each(|sum| *sum = C::from_f64(sum.into_f64() / len as f64));
         }
         Ok(())
-    })
+    };
+    if !by_rows {
+        return cx.generate::<C>(out, len + 16, &fill);
+    }
+    let mut buffer = cx.buffer(results, out.dtype)?;
+    let work = COLUMNS * len.max(1);
+    cx.share(buffer.bytes_mut(), COLUMNS * out.dtype.size(), work, &|first, share| {
+        cx.share_in_blocks::<C>(first * COLUMNS, share, out.dtype, false, &fill)
+    })?;
+    Ok(CpuTensor::new(buffer, &out.shape, out.dtype))
 }
 
 pub fn arg_reduce<C: Functions>(
@@ -121,21 +140,23 @@ pub fn arg_reduce<C: Functions>(
         _ => return Err(no_kernel(op)),
     };
     let (len, source) = (x.dims()[dim], x.reader_of(&x.layout.move_dim(dim, x.dims().len() - 1)));
-    let fold = Fold { isa: cx.isa, join, identity, source };
+    let fold = Fold { isa: cx.isa, stop: &cx.stop, join, identity, source };
     cx.rows::<i64>(&out.shape, 1, len + 16, &|first, results| {
         let mut spare = Vec::new();
         for (row, result) in (first..).zip(results) {
             // The extreme is found with vectors, and only then its place.
-            let best = fold.range(row * len, len, &mut spare);
-            let found = (0..len).step_by(BLOCK).find_map(|start| {
+            let best = fold.range(row * len, len, &mut spare)?;
+            let is_best = |value: &C| *value == best || Lane::is_unordered(*value);
+            *result = 0;
+            for start in (0..len).step_by(BLOCK) {
+                cx.stop.check()?;
                 let values =
                     fold.source.slice(row * len + start, BLOCK.min(len - start), &mut spare);
-                values
-                    .iter()
-                    .position(|v: &C| *v == best || Lane::is_unordered(*v))
-                    .map(|i| start + i)
-            });
-            *result = found.unwrap_or(0) as i64;
+                if let Some(i) = values.iter().position(is_best) {
+                    *result = (start + i) as i64;
+                    break;
+                }
+            }
         }
         Ok(())
     })

@@ -3,14 +3,13 @@
 use tensor_ir::{NormOp, Result, SoftmaxOp};
 
 use super::{copy, elementwise};
-use crate::context::Context;
+use crate::context::{BLOCK, Context, SLICE};
 use crate::lane::Lane;
-use crate::maths::{Real, fold};
-use crate::simd::Isa;
+use crate::maths::{self, Real, fold};
 use crate::tensor::CpuTensor;
 
 /// Takes a row's number, the row, and two spare vectors.
-type RowFn<'a, C> = &'a (dyn Fn(usize, &mut [C], &mut [Vec<C>; 2]) + Sync);
+type RowFn<'a, C> = &'a (dyn Fn(usize, &mut [C], &mut [Vec<C>; 2]) -> Result<()> + Sync);
 
 /// Applies `update` to each row along `dim`, whose elements cost `work` each.
 fn along<C: Lane>(
@@ -26,8 +25,8 @@ fn along<C: Lane>(
     let made = cx.rows(moved.dims(), len, work * len, &|first, rows| {
         let mut spares = Default::default();
         for (number, row) in (first..).zip(rows.chunks_mut(len)) {
-            source.read(number * len, row);
-            update(number, row, &mut spares);
+            cx.slices(row, |start, part| source.read(number * len + start, part))?;
+            update(number, row, &mut spares)?;
         }
         Ok(())
     })?;
@@ -36,43 +35,68 @@ fn along<C: Lane>(
 
 pub fn cumsum<C: Lane>(cx: &Context, x: &CpuTensor, dim: usize) -> Result<CpuTensor> {
     along::<C>(cx, x, dim, 4, &|_, row, _| {
-        // Floats are summed as `f64`, or a long row would stop growing.
-        let (mut real, mut whole) = (0f64, C::ZERO);
-        for value in row {
-            (real, whole) = (real + value.into_f64(), whole.plus(*value));
-            *value = if C::DTYPE.is_float() { C::from_f64(real) } else { whole };
-        }
+        let mut total = C::Total::ZERO;
+        cx.slices(row, |_, part| {
+            for value in part {
+                total = total.plus(value.into_total());
+                *value = C::from_total(total);
+            }
+        })
     })
 }
 
-/// The sum of `map` over `values`. Blocks are added as `f64`, so a long row loses little.
+/// The sum of `map` over `row`.
 #[inline(always)]
-fn sum<C: Real>(values: &[C], map: impl Fn(C) -> C + Copy) -> C {
-    let mut total = 0.0;
-    for block in values.chunks(4096) {
-        total += fold(block, C::ZERO, map, C::plus).into_f64();
+fn sum<C: Real>(cx: &Context, row: &[C], map: impl Fn(C) -> C + Copy) -> Result<C> {
+    let mut total = C::Total::ZERO;
+    for part in row.chunks(SLICE) {
+        cx.stop.check()?;
+        total = total.plus(maths::sum(part, map));
     }
-    C::from_f64(total)
+    Ok(C::from_total(total))
+}
+
+#[inline(always)]
+fn largest<C: Real>(cx: &Context, row: &[C]) -> Result<C> {
+    let mut top = C::LEAST;
+    for part in row.chunks(SLICE) {
+        cx.stop.check()?;
+        top = fold(part, top, |v| v, C::larger);
+    }
+    Ok(top)
+}
+
+/// Replaces each element of `row` with `map` of it.
+#[inline(always)]
+fn replace<C: Real>(cx: &Context, row: &mut [C], map: impl Fn(C) -> C) -> Result<()> {
+    for part in row.chunks_mut(SLICE) {
+        cx.stop.check()?;
+        for value in part {
+            *value = map(*value);
+        }
+    }
+    Ok(())
 }
 
 /// Replaces `row` with its softmax. If no element is above minus infinity, it gets `if_masked`.
-pub fn softmax_row<C: Real>(isa: Isa, row: &mut [C], if_masked: C) {
-    isa.vectorize(
+pub fn softmax_row<C: Real>(cx: &Context, row: &mut [C], if_masked: C) -> Result<()> {
+    cx.isa.vectorize(
         #[inline(always)]
         || {
-            let top = fold(row, C::LEAST, |v| v, C::larger);
+            let top = largest(cx, row)?;
             if top == C::LEAST {
-                return row.fill(if_masked);
+                return replace(cx, row, |_| if_masked);
             }
-            for value in row.iter_mut() {
-                *value = (*value - top).fast_exp();
-            }
-            let scale = sum(row, |v| v).recip();
-            for value in row {
-                *value = *value * scale;
-            }
+            replace(
+                cx,
+                row,
+                #[inline(always)]
+                move |v| (v - top).fast_exp(),
+            )?;
+            let scale = sum(cx, row, |v| v)?.recip();
+            replace(cx, row, move |v| v * scale)
         },
-    );
+    )
 }
 
 pub fn softmax<C: Real>(
@@ -85,19 +109,18 @@ pub fn softmax<C: Real>(
         SoftmaxOp::LogSoftmax => cx.isa.vectorize(
             #[inline(always)]
             || {
-                let top = fold(row, C::LEAST, |v| v, C::larger);
+                let top = largest(cx, row)?;
                 let log_total = sum(
+                    cx,
                     row,
                     #[inline(always)]
-                    |v| (v - top).fast_exp(),
-                )
+                    move |v| (v - top).fast_exp(),
+                )?
                 .ln();
-                for value in row {
-                    *value = *value - top - log_total;
-                }
+                replace(cx, row, move |v| v - top - log_total)
             },
         ),
-        _ => softmax_row(cx.isa, row, C::nan()),
+        _ => softmax_row(cx, row, C::nan()),
     })
 }
 
@@ -112,23 +135,29 @@ pub fn norm<C: Real>(
     let widened = |vector| copy::contiguous(cx, &elementwise::cast(cx, vector, C::DTYPE)?);
     let (weight, bias) = (widened(weight)?, bias.map(widened).transpose()?);
     let weight = &weight.storage::<C>()[weight.layout.offset..];
-    let bias = bias.as_ref().map_or(&[][..], |bias| &bias.storage::<C>()[bias.layout.offset..]);
+    let bias = bias.as_ref().map(|bias| &bias.storage::<C>()[bias.layout.offset..]);
     along::<C>(cx, x, x.dims().len() - 1, 3, &|_, row, _| {
         cx.isa.vectorize(
             #[inline(always)]
             || {
                 let len = C::from_f64(row.len() as f64);
-                let mean = if op == NormOp::Layer { sum(row, |v| v) / len } else { C::ZERO };
-                let scale =
-                    (sum(row, |v| (v - mean) * (v - mean)) / len + C::from_f64(eps)).sqrt().recip();
-                for (value, weight) in row.iter_mut().zip(weight) {
-                    *value = (*value - mean) * scale * *weight;
+                let mean = if op == NormOp::Layer { sum(cx, row, |v| v)? / len } else { C::ZERO };
+                let variance = sum(cx, row, move |v| (v - mean) * (v - mean))? / len;
+                let scale = (variance + C::from_f64(eps)).sqrt().recip();
+                for (index, part) in row.chunks_mut(SLICE).enumerate() {
+                    cx.stop.check()?;
+                    for (value, weight) in part.iter_mut().zip(&weight[index * SLICE..]) {
+                        *value = (*value - mean) * scale * *weight;
+                    }
+                    if let Some(bias) = bias {
+                        for (value, bias) in part.iter_mut().zip(&bias[index * SLICE..]) {
+                            *value = *value + *bias;
+                        }
+                    }
                 }
-                for (value, bias) in row.iter_mut().zip(bias) {
-                    *value = *value + *bias;
-                }
+                Ok(())
             },
-        );
+        )
     })
 }
 
@@ -144,19 +173,22 @@ pub fn rope<C: Real>(
     let angles = x.layout.slice(last, 0, half, 1);
     let (cos, sin) = (cos.broadcast(angles.dims()), sin.broadcast(angles.dims()));
     along::<C>(cx, x, last, 6, &|number, row, [cos_spare, sin_spare]| {
-        let turns = cos.slice(number * half, half, cos_spare).iter().zip(sin.slice(
-            number * half,
-            half,
-            sin_spare,
-        ));
         let turn = |a: &mut C, b: &mut C, (&cos, &sin): (&C, &C)| {
             (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
         };
-        if interleaved {
-            row.as_chunks_mut().0.iter_mut().zip(turns).for_each(|([a, b], by)| turn(a, b, by));
-        } else {
-            let (low, high) = row.split_at_mut(half);
-            low.iter_mut().zip(high).zip(turns).for_each(|((a, b), by)| turn(a, b, by));
+        for start in (0..half).step_by(BLOCK) {
+            cx.stop.check()?;
+            let (place, len) = (number * half + start, BLOCK.min(half - start));
+            let turns =
+                cos.slice(place, len, cos_spare).iter().zip(sin.slice(place, len, sin_spare));
+            if interleaved {
+                let pairs = row[2 * start..].as_chunks_mut().0;
+                pairs.iter_mut().zip(turns).for_each(|([a, b], by)| turn(a, b, by));
+            } else {
+                let (low, high) = row[start..].split_at_mut(half);
+                low.iter_mut().zip(high).zip(turns).for_each(|((a, b), by)| turn(a, b, by));
+            }
         }
+        Ok(())
     })
 }

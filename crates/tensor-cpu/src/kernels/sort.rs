@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use tensor_ir::{DType, Result};
 
-use crate::context::Context;
+use crate::context::{Context, SLICE};
 use crate::lane::Lane;
 use crate::tensor::CpuTensor;
 
@@ -24,8 +24,10 @@ pub fn order<C: Lane>(
             let (mut values, mut places) = (cx.buffer(len, C::DTYPE)?, cx.buffer(len, DType::I64)?);
             let (values, places) = (values.as_mut::<C>(), places.as_mut::<i64>());
             for (row, out) in (first..).zip(rows.chunks_mut(k)) {
-                source.read(row * len, values);
-                (0..).zip(&mut *places).for_each(|(i, place)| *place = i);
+                cx.slices(values, |start, values| source.read(row * len + start, values))?;
+                cx.slices(places, |start, places| {
+                    (start as i64..).zip(places).for_each(|(i, place)| *place = i);
+                })?;
                 let compare = |i: &i64, j: &i64| -> Ordering {
                     let (a, b) = (values[*i as usize], values[*j as usize]);
                     let rising = a
@@ -33,13 +35,62 @@ pub fn order<C: Lane>(
                         .unwrap_or_else(|| a.is_unordered().cmp(&b.is_unordered()));
                     if descending { rising.reverse() } else { rising }.then(i.cmp(j))
                 };
-                if k < len {
-                    places.select_nth_unstable_by(k, compare);
-                }
-                places[..k].sort_unstable_by(compare);
-                out.copy_from_slice(&places[..k]);
+                sort_first(cx, places, k, compare)?;
+                cx.slices(out, |start, out| out.copy_from_slice(&places[start..][..out.len()]))?;
             }
             Ok(())
         })?;
     Ok(sorted.view(sorted.layout.move_dim(last, dim)))
+}
+
+/// Puts the `k` least of `places`, of which no two compare equal, first and in order. The library's
+/// sort cannot be stopped, so quicksort's partitions cut a long row into slices for it.
+fn sort_first(
+    cx: &Context,
+    mut places: &mut [i64],
+    mut k: usize,
+    compare: impl Fn(&i64, &i64) -> Ordering + Copy,
+) -> Result<()> {
+    while places.len() > SLICE {
+        let middle = partition(cx, places, compare)?;
+        let (low, high) = places.split_at_mut(middle);
+        // Recursing into the shorter part bounds the stack.
+        if k <= middle {
+            places = low;
+        } else if low.len() < high.len() {
+            sort_first(cx, low, middle, compare)?;
+            (places, k) = (high, k - middle);
+        } else {
+            sort_first(cx, high, k - middle, compare)?;
+            (places, k) = (low, middle);
+        }
+    }
+    cx.stop.check()?;
+    if k < places.len() {
+        places.select_nth_unstable_by(k, compare);
+    }
+    places[..k].sort_unstable_by(compare);
+    Ok(())
+}
+
+/// Moves the places below the median of a sample to the front, and says how many they are.
+fn partition(
+    cx: &Context,
+    places: &mut [i64],
+    compare: impl Fn(&i64, &i64) -> Ordering + Copy,
+) -> Result<usize> {
+    const SAMPLE: usize = 63;
+    let len = places.len();
+    let mut sample: [i64; SAMPLE] = std::array::from_fn(|i| places[i * (len / SAMPLE)]);
+    let pivot = *sample.select_nth_unstable_by(SAMPLE / 2, compare).1;
+    let mut below = 0;
+    for start in (0..len).step_by(SLICE) {
+        cx.stop.check()?;
+        for i in start..len.min(start + SLICE) {
+            let is_below = compare(&places[i], &pivot).is_lt();
+            places.swap(below, i);
+            below += usize::from(is_below);
+        }
+    }
+    Ok(below)
 }

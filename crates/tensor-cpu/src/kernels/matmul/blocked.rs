@@ -6,6 +6,9 @@
 
 use std::cell::RefCell;
 
+use tensor_compute::StopFlag;
+use tensor_ir::Result;
+
 use super::{Matrix, MatrixMut};
 use crate::simd::{Simd, Weight, prefetch};
 
@@ -32,11 +35,12 @@ thread_local! {
 /// contiguous rows or columns.
 #[inline(always)]
 pub unsafe fn product<S: Simd, W: Weight>(
+    stop: &StopFlag,
     a: Matrix<f32>,
     b: Matrix<W>,
     out: &mut MatrixMut<f32>,
     panels: &mut Vec<f32>,
-) {
+) -> Result<()> {
     let ([m, k], n, panel) = (a.dims(), out.columns(), S::LANES * S::TILE);
     panels.resize(DEPTH * WIDTH + 16, 0.0);
     let skip = panels.as_ptr().align_offset(64).min(16);
@@ -61,6 +65,7 @@ pub unsafe fn product<S: Simd, W: Weight>(
                     pack::<S, W>(block, panels);
                 }
                 for row in (0..m).step_by(ROWS) {
+                    stop.check()?;
                     for j in (0..width).step_by(panel) {
                         let (first, panel_pitch) = match in_place {
                             true => (block.as_ptr().cast::<f32>().add(j), b_pitch),
@@ -89,6 +94,7 @@ pub unsafe fn product<S: Simd, W: Weight>(
             }
         }
     }
+    Ok(())
 }
 
 /// Lays `b` out as panels of one tile's width, each row-major, with zeros past the last column.

@@ -1,5 +1,8 @@
 //! Products with few rows. Memory bounds them, so the right side is read once, as it is stored.
 
+use tensor_compute::StopFlag;
+use tensor_ir::Result;
+
 use super::{Matrix, MatrixMut};
 use crate::simd::{Simd, Weight, far_apart, prefetch, prefetch_stream};
 
@@ -12,12 +15,14 @@ pub const COLUMNS: usize = 4;
 /// The processor has `S`'s instructions.
 #[inline(always)]
 pub unsafe fn by_columns<S: Simd, W: Weight>(
+    stop: &StopFlag,
     a: Matrix<f32>,
     b: Matrix<W>,
     out: &mut MatrixMut<f32>,
-) {
+) -> Result<()> {
     let (b, n) = (b.transposed(), out.columns());
     for turn in 0..n.div_ceil(COLUMNS) {
+        stop.check()?;
         let places = far_apart::<COLUMNS>(turn, n);
         let columns: [&[W]; COLUMNS] = std::array::from_fn(|c| b.row(places[c]));
         for i in 0..out.rows() {
@@ -28,6 +33,7 @@ pub unsafe fn by_columns<S: Simd, W: Weight>(
             }
         }
     }
+    Ok(())
 }
 
 /// The dot product of `x` with each column.
@@ -65,13 +71,19 @@ unsafe fn dots<S: Simd, W: Weight>(x: &[f32], columns: [&[W]; COLUMNS]) -> [f32;
 /// # Safety
 /// The processor has `S`'s instructions.
 #[inline(always)]
-pub unsafe fn by_rows<S: Simd, W: Weight>(a: Matrix<f32>, b: Matrix<W>, out: &mut MatrixMut<f32>) {
+pub unsafe fn by_rows<S: Simd, W: Weight>(
+    stop: &StopFlag,
+    a: Matrix<f32>,
+    b: Matrix<W>,
+    out: &mut MatrixMut<f32>,
+) -> Result<()> {
     let (depth, ahead) = (b.dims()[0], COLUMNS * b.strides()[0]);
     let whole = depth - depth % COLUMNS;
     for i in 0..out.rows() {
         out.row(i).fill(0.0);
     }
     for k in (0..whole).step_by(COLUMNS) {
+        stop.check()?;
         let rows: [&[W]; COLUMNS] = std::array::from_fn(|r| b.row(k + r));
         for i in 0..out.rows() {
             // SAFETY: the caller gives the instructions.
@@ -84,6 +96,7 @@ pub unsafe fn by_rows<S: Simd, W: Weight>(a: Matrix<f32>, b: Matrix<W>, out: &mu
             unsafe { add_scaled::<S, W, 1>(out.row(i), &a.row(i)[k..], [b.row(k)], ahead) };
         }
     }
+    Ok(())
 }
 
 /// Adds to `sums` each of `rows` times its scale.

@@ -1,0 +1,56 @@
+//! Keeps a matmul exact when its inner size is long, by summing it in slices.
+
+use tensor_ir::Result;
+
+use super::{Factor, Matrix, MatrixMut};
+use crate::context::Context;
+use crate::lane::Lane;
+
+/// The most terms that one accumulator of a kernel adds up. Its rounding error grows with them.
+pub const MAX_TERMS: usize = 4096;
+
+/// Sets `out` to `a * b` on this thread. `b` is contiguous along its rows or its columns.
+#[inline]
+pub fn product<W: Factor>(
+    cx: &Context,
+    a: Matrix<W::Lane>,
+    b: Matrix<W>,
+    out: &mut MatrixMut<W::Lane>,
+) -> Result<()> {
+    let max_depth = W::max_depth(a, b);
+    if a.dims()[1] <= max_depth {
+        return W::kernel(cx.isa, &cx.stop, a, b, out);
+    }
+    // Once there are slices, shorter ones cost little more and lose less.
+    in_slices::<W::Lane, W>(cx, a, b, out, max_depth / 8)
+}
+
+/// Lets the kernel put each slice's sums in `out`, and adds them up as totals.
+fn in_slices<C: Lane, W: Factor<Lane = C>>(
+    cx: &Context,
+    a: Matrix<C>,
+    b: Matrix<W>,
+    out: &mut MatrixMut<C>,
+    step: usize,
+) -> Result<()> {
+    let ([m, k], n) = (a.dims(), out.columns());
+    let mut totals = cx.buffer(m * n, C::Total::DTYPE)?;
+    let totals = totals.as_mut::<C::Total>();
+    totals.fill(C::Total::ZERO);
+    for start in (0..k).step_by(step) {
+        let depth = step.min(k - start);
+        cx.stop.check()?;
+        W::kernel(cx.isa, &cx.stop, a.columns(start, depth), b.rows(start, depth), out)?;
+        for i in 0..m {
+            for (total, sum) in totals[i * n..].iter_mut().zip(out.row(i)) {
+                *total = total.plus(sum.into_total());
+            }
+        }
+    }
+    for i in 0..m {
+        for (sum, total) in out.row(i).iter_mut().zip(&totals[i * n..]) {
+            *sum = C::from_total(*total);
+        }
+    }
+    Ok(())
+}
