@@ -6,7 +6,6 @@
 use std::collections::VecDeque;
 use std::io;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BufMut, Bytes};
@@ -21,9 +20,10 @@ const STAGE: usize = 256 << 10;
 const RECYCLED: usize = 768 << 10;
 const SPARE_BUFFERS: usize = 8;
 
-type Spares = Arc<Mutex<Vec<Vec<u8>>>>;
+/// All links share these, so an idle one keeps none. A frame has only bytes that its own link read.
+static SPARES: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
-struct Recycled(Vec<u8>, Spares);
+struct Recycled(Vec<u8>);
 
 impl AsRef<[u8]> for Recycled {
     fn as_ref(&self) -> &[u8] {
@@ -33,7 +33,7 @@ impl AsRef<[u8]> for Recycled {
 
 impl Drop for Recycled {
     fn drop(&mut self) {
-        let mut spares = self.1.lock();
+        let mut spares = SPARES.lock();
         if spares.len() < SPARE_BUFFERS {
             self.0.clear();
             spares.push(std::mem::take(&mut self.0));
@@ -46,12 +46,11 @@ pub struct Reader<R> {
     ahead: Vec<u8>,
     /// How much of `ahead` was consumed.
     used: usize,
-    spares: Spares,
 }
 
 impl<R: AsyncRead + Unpin> Reader<R> {
     pub fn new(stream: R) -> Self {
-        Self { stream, ahead: Vec::with_capacity(SMALL), used: 0, spares: Spares::default() }
+        Self { stream, ahead: Vec::with_capacity(SMALL), used: 0 }
     }
 
     /// The bytes that were read ahead.
@@ -77,7 +76,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         len: usize,
     ) -> Poll<io::Result<()>> {
         if frame.capacity() == 0 && len >= RECYCLED {
-            *frame = self.spares.lock().pop().unwrap_or_default();
+            *frame = SPARES.lock().pop().unwrap_or_default();
         }
         frame.reserve(len - frame.len());
         loop {
@@ -99,11 +98,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
 
     /// Hands on a frame that is complete.
     pub fn finish(&self, frame: Vec<u8>) -> Bytes {
-        if frame.len() < RECYCLED {
-            frame.into()
-        } else {
-            Bytes::from_owner(Recycled(frame, self.spares.clone()))
-        }
+        if frame.len() < RECYCLED { frame.into() } else { Bytes::from_owner(Recycled(frame)) }
     }
 }
 

@@ -8,6 +8,8 @@ mod backend;
 mod budget;
 mod channel;
 mod custom;
+#[doc(hidden)]
+pub mod heap;
 mod loader;
 mod runner;
 mod server;
@@ -15,7 +17,7 @@ mod stop;
 mod table;
 
 pub use backend::Backend;
-pub use budget::{MemoryBudget, Reservation};
+pub use budget::{Cache, MemoryBudget, Reclaim, Reservation, SharedReservation};
 pub use channel::{ComputeChannel, MpscComputeChannel};
 pub use custom::CustomHandler;
 pub use loader::Loader;

@@ -39,6 +39,7 @@ impl SharedWeights {
         if all.len() == all.capacity() {
             all.retain(|_, (_, data)| data.strong_count() > 0);
             let kept = all.len();
+            all.shrink_to(2 * kept);
             all.reserve(kept);
         }
         all.insert(key, (meta, Arc::downgrade(data)));

@@ -99,6 +99,7 @@ impl<S: ComputeServer> Runner<S> {
                     }
                 }
                 self.prompt(S::flush);
+                self.table.shrink();
                 self.busy += start.elapsed();
             }
             Request::Create { id, dims, dtype, data } => {

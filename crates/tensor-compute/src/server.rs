@@ -51,7 +51,8 @@ pub trait ComputeServer: 'static {
         None
     }
 
-    /// A tensor of what another session of this device has shared.
+    /// A tensor of what another session of this device has shared. To count it for each session
+    /// that holds it, see [`Reservation::share`](crate::Reservation::share).
     fn adopt(&mut self, _shared: Arc<SharedData>, _meta: &Meta) -> Option<Self::Tensor> {
         None
     }

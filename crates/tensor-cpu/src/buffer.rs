@@ -1,158 +1,218 @@
-//! Tensor memory: counted against the budget, and pooled when large.
+//! Tensor memory. It comes from the system and never from the heap, so that what is counted against
+//! the budget is what the process holds.
 
-use std::collections::VecDeque;
+mod pool;
+mod slab;
+
+use std::io;
 use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
-use tensor_compute::{MemoryBudget, Reservation};
+pub use pool::Pools;
+use tensor_compute::{MemoryBudget, Reservation, SharedReservation};
 use tensor_ir::{Error, ErrorKind, Result};
 
-use crate::mapping::{Mapper, Mapping};
+use self::pool::Pool;
+use self::slab::{Slabs, Slot};
+use crate::mapping::Mapping;
 
-/// From this size a buffer is a mapping of its own, which goes back to the system when freed.
-const MAPPED: usize = 64 << 10;
-/// From this size a buffer starts a cache line, so that no vector of it lies across two.
-const ALIGNED: usize = 1 << 10;
-const LINE: usize = 64;
-/// What any session may keep of freed mappings. A fresh page costs a fault, far more than filling it.
-const POOL_BYTES: usize = 72 << 20;
-const POOL_MAPPINGS: usize = 512;
+/// The count of a session's padding moves in steps of this, so that few buffers change it.
+const PADDING_STEP: u64 = 32 << 10;
 
-/// One session's source of buffers. Pooled memory never passes to another session.
+/// One session's source of buffers. Freed memory never passes to another session.
 pub struct Allocator {
     budget: MemoryBudget,
-    pool: Arc<Mutex<Pool>>,
+    arena: Arc<Mutex<Arena>>,
 }
 
-struct Pool {
-    mapper: Mapper,
-    /// Oldest first.
-    freed: VecDeque<(Mapping, Reservation)>,
-    freed_bytes: usize,
-    /// What the pools of all sessions may hold together.
-    spare: MemoryBudget,
-    /// The bytes of the mappings in use, and the most that they have been.
-    live: usize,
-    peak: usize,
+/// A session's memory. Buffers that outlive their session keep it.
+struct Arena {
+    pool: Pool,
+    slabs: Slabs,
+    /// The bytes of the buffers.
+    data: usize,
+    /// Counts the other bytes that are mapped for them: free slots, and the ends of pages.
+    padding: Reservation,
 }
 
-/// Bytes that are aligned for any element type.
+/// Bytes that are aligned for any element type, and from 1 KiB on for a cache line.
 pub struct Buffer {
     memory: Memory,
     len: usize,
-    _counted: Reservation,
+    /// None once it is shared.
+    counted: Mutex<Option<Reservation>>,
 }
 
 enum Memory {
-    /// With the words before the first byte.
-    Heap(Vec<u64>, usize),
-    Mapped(Mapping, Weak<Mutex<Pool>>),
+    Slot(Slot, Arc<Mutex<Arena>>),
+    Mapped(Mapping, Arc<Mutex<Arena>>),
+    Shared(Box<Holding>),
+    Freed,
+}
+
+/// A weight that sessions share, and none may change.
+pub struct SharedBuffer {
+    buffer: Arc<Buffer>,
+    counted: SharedReservation,
+}
+
+/// One session's hold on a [`SharedBuffer`].
+struct Holding {
+    shared: Arc<SharedBuffer>,
+    _counted: Arc<Reservation>,
+    /// The buffer that this is in. With a weak handle to it, that is never exclusive.
+    _pin: Weak<Buffer>,
 }
 
 impl Allocator {
-    pub fn new(budget: MemoryBudget, spare: MemoryBudget) -> Self {
-        let pool = Pool {
-            mapper: Mapper::default(),
-            freed: VecDeque::new(),
-            freed_bytes: 0,
-            spare,
-            live: 0,
-            peak: 0,
+    pub fn new(budget: MemoryBudget, pools: &Arc<Pools>) -> Self {
+        let arena = Arena {
+            pool: Pool::new(pools),
+            slabs: Slabs::default(),
+            data: 0,
+            padding: budget.overhead(),
         };
-        Self { budget, pool: Arc::new(Mutex::new(pool)) }
+        Self { budget, arena: Arc::new(Mutex::new(arena)) }
     }
 
     /// A buffer of zeros, or if not `zeroed`, of whatever this session left in it.
     pub fn allocate(&self, bytes: u64, zeroed: bool) -> Result<Buffer> {
-        let counted = self.budget.reserve(bytes)?;
         let refused = |why: &dyn std::fmt::Display| {
             Error::new(
                 ErrorKind::OutOfMemory,
                 format!("out of memory: the system refused {bytes} bytes: {why}"),
             )
         };
-        let len = isize::try_from(bytes).map_err(|e| refused(&e))? as usize;
-        if len < MAPPED {
-            let slack = if len < ALIGNED { 0 } else { LINE / 8 - 1 };
-            let words = vec![0u64; len.div_ceil(8) + slack];
-            let skip = words.as_ptr().align_offset(LINE).min(slack);
-            return Ok(Buffer { memory: Memory::Heap(words, skip), len, _counted: counted });
+        // The system refuses this much, where the budget does not.
+        let len = bytes.min(isize::MAX as u64) as usize;
+        // The arena is never locked during a reservation, which may wait for another session to end.
+        if Slabs::holds(len) {
+            let slot = self.arena.lock().take_slot(len).map_err(|e| refused(&e))?;
+            let memory = Memory::Slot(slot, self.arena.clone());
+            let mut buffer = Buffer { memory, len, counted: Mutex::new(None) };
+            // Its slot has stopped counting as padding, so a full budget gives a freed one out again.
+            *buffer.counted.get_mut() = Some(self.reserve(bytes)?);
+            buffer.bytes_mut().fill(0);
+            return Ok(buffer);
         }
-        let (mut map, reused) = self.pool.lock().take(len).map_err(|e| refused(&e))?;
-        if reused && zeroed {
+        // Taken first, since the budget may empty the pool to make room.
+        let freed = self.arena.lock().pool.take_freed(len);
+        let counted = self.reserve(bytes)?;
+        let is_dirty = freed.is_some();
+        let mut map = self.arena.lock().take_mapping(freed, len).map_err(|e| refused(&e))?;
+        if is_dirty && zeroed {
             map[..len].fill(0);
         }
-        Ok(Buffer {
-            memory: Memory::Mapped(map, Arc::downgrade(&self.pool)),
-            len,
-            _counted: counted,
+        let memory = Memory::Mapped(map, self.arena.clone());
+        Ok(Buffer { memory, len, counted: Mutex::new(Some(counted)) })
+    }
+
+    #[inline]
+    fn reserve(&self, bytes: u64) -> Result<Reservation> {
+        self.budget.reserve(bytes).or_else(|_| {
+            self.arena.lock().count_padding_exactly();
+            self.budget.reserve(bytes)
         })
+    }
+
+    /// This session's handle to a buffer that another has shared, if its budget has room for that.
+    pub fn adopt(&self, shared: Arc<SharedBuffer>) -> Option<Arc<Buffer>> {
+        let counted = shared.counted.hold(&self.budget).ok()?;
+        Some(shared.held(counted))
     }
 }
 
-impl Pool {
-    /// The latest freed mapping that holds `len` bytes and wastes at most an eighth, or else a
-    /// fresh one; and whether it was used before.
-    fn take(&mut self, len: usize) -> std::io::Result<(Mapping, bool)> {
-        let fitting =
-            self.freed.iter().rposition(|(map, _)| (len..=len + len / 8).contains(&map.len()));
-        let map = match fitting.and_then(|at| self.remove(at)) {
-            Some(map) => map,
-            None => self.mapper.map(len, self.live)?,
-        };
-        self.live += map.len();
-        self.peak = self.peak.max(self.live);
-        self.trim();
-        Ok((map, fitting.is_some()))
+impl Drop for Allocator {
+    fn drop(&mut self) {
+        let arena = &mut *self.arena.lock();
+        arena.pool.close();
+        arena.slabs.close(&mut arena.pool);
+        arena.count_padding_exactly();
+    }
+}
+
+impl Arena {
+    #[inline]
+    fn padding_bytes(&self) -> u64 {
+        (self.pool.in_use() - self.data) as u64
     }
 
-    fn give_back(&mut self, map: Mapping) {
-        let len = map.len() as u64;
-        self.live -= map.len();
-        while len <= self.spare.limit()
-            && self.spare.used() + len > self.spare.limit()
-            && self.remove(0).is_some()
-        {}
-        if let Ok(counted) = self.spare.reserve(len) {
-            self.freed_bytes += map.len();
-            self.freed.push_back((map, counted));
-        }
-        self.trim();
-    }
-
-    /// Training frees and takes gigabytes at each step. A session may keep those, as long as that
-    /// does not raise its peak and is no more than it has in use.
-    fn trim(&mut self) {
-        let allowed = POOL_BYTES.max(self.live.min(self.peak - self.live));
-        while self.freed.len() > POOL_MAPPINGS || self.freed_bytes > allowed {
-            self.remove(0);
+    #[inline]
+    fn count_padding(&mut self) {
+        let bytes = self.padding_bytes();
+        if !(bytes..=bytes + 2 * PADDING_STEP).contains(&self.padding.bytes()) {
+            self.padding.resize(bytes + PADDING_STEP);
         }
     }
 
-    fn remove(&mut self, at: usize) -> Option<Mapping> {
-        let (map, _) = self.freed.remove(at)?;
-        self.freed_bytes -= map.len();
-        Some(map)
+    #[inline]
+    fn count_freed(&mut self, len: usize) {
+        self.data -= len;
+        self.count_padding();
+    }
+
+    fn count_padding_exactly(&mut self) {
+        self.padding.resize(self.padding_bytes());
+    }
+
+    #[inline]
+    fn take_slot(&mut self, len: usize) -> io::Result<Slot> {
+        let slot = self.slabs.take(len, &mut self.pool)?;
+        self.data += len;
+        self.count_padding();
+        Ok(slot)
+    }
+
+    fn take_mapping(&mut self, freed: Option<Mapping>, len: usize) -> io::Result<Mapping> {
+        let map = self.pool.put_to_use(freed, len)?;
+        self.data += len;
+        self.count_padding();
+        Ok(map)
+    }
+}
+
+impl SharedBuffer {
+    /// Shares `buffer`, and gives the handle that its session holds in its place.
+    pub fn new(buffer: Arc<Buffer>) -> Option<(Arc<Self>, Arc<Buffer>)> {
+        let (counted, own) = buffer.counted.lock().take()?.share();
+        let shared = Arc::new(Self { buffer, counted });
+        Some((shared.clone(), shared.held(own)))
+    }
+
+    fn held(self: Arc<Self>, counted: Arc<Reservation>) -> Arc<Buffer> {
+        Arc::new_cyclic(|pin| Buffer {
+            len: self.buffer.len,
+            memory: Memory::Shared(Box::new(Holding {
+                shared: self,
+                _counted: counted,
+                _pin: pin.clone(),
+            })),
+            counted: Mutex::new(None),
+        })
     }
 }
 
 impl Buffer {
     #[inline]
     pub fn bytes(&self) -> &[u8] {
-        match &self.memory {
-            Memory::Heap(words, skip) => &bytemuck::cast_slice(&words[*skip..])[..self.len],
+        let memory = match &self.memory {
+            Memory::Shared(holding) => &holding.shared.buffer.memory,
+            own => own,
+        };
+        match memory {
+            Memory::Slot(slot, _) => &slot[..self.len],
             Memory::Mapped(map, _) => &map[..self.len],
+            Memory::Shared(_) | Memory::Freed => unreachable!("a buffer is shared only once"),
         }
     }
 
     #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         match &mut self.memory {
-            Memory::Heap(words, skip) => {
-                &mut bytemuck::cast_slice_mut(&mut words[*skip..])[..self.len]
-            }
+            Memory::Slot(slot, _) => &mut slot[..self.len],
             Memory::Mapped(map, _) => &mut map[..self.len],
+            Memory::Shared(_) | Memory::Freed => unreachable!("a shared buffer is never exclusive"),
         }
     }
 
@@ -164,37 +224,21 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Memory::Mapped(map, pool) =
-            std::mem::replace(&mut self.memory, Memory::Heap(Vec::new(), 0))
-            && let Some(pool) = pool.upgrade()
-        {
-            pool.lock().give_back(map);
+        match std::mem::replace(&mut self.memory, Memory::Freed) {
+            Memory::Slot(slot, arena) => {
+                let arena = &mut *arena.lock();
+                arena.slabs.give_back(slot, &mut arena.pool);
+                arena.count_freed(self.len);
+            }
+            Memory::Mapped(map, arena) => {
+                let arena = &mut *arena.lock();
+                arena.pool.give_back(map);
+                arena.count_freed(self.len);
+            }
+            Memory::Shared(_) | Memory::Freed => {}
         }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_pooled_buffer_is_reused_and_zeroed_on_request() {
-        let budget = MemoryBudget::new(1 << 20);
-        let allocator = Allocator::new(budget.clone(), MemoryBudget::new(1 << 20));
-        allocator.allocate(1 << 20, false).unwrap().bytes_mut().fill(7);
-        assert_eq!(budget.used(), 0);
-        assert_eq!(allocator.allocate(1 << 20, false).unwrap().bytes()[5], 7);
-        assert!(allocator.allocate(1 << 20, true).unwrap().bytes().iter().all(|byte| *byte == 0));
-    }
-
-    #[test]
-    fn a_large_buffer_is_kept_only_while_the_session_holds_as_much() {
-        let spare = MemoryBudget::new(1 << 30);
-        let allocator = Allocator::new(MemoryBudget::new(1 << 30), spare.clone());
-        let weights = allocator.allocate(200 << 20, false).unwrap();
-        drop(allocator.allocate(100 << 20, false).unwrap());
-        assert_eq!(spare.used(), 100 << 20);
-        drop(weights);
-        assert_eq!(spare.used(), 0);
-    }
-}
+mod tests;

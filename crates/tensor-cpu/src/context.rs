@@ -30,7 +30,7 @@ pub struct Context {
     pub threads: Arc<ThreadPool>,
     /// Looked at before each task. A task whose size follows its input also has to look by itself.
     pub stop: StopFlag,
-    allocator: Allocator,
+    pub allocator: Allocator,
     /// Updates in place that had to copy first.
     pub copies: AtomicU64,
 }

@@ -4,6 +4,7 @@
 //! store, so each is written once. Vector instructions are chosen when the backend is made.
 
 mod buffer;
+mod cgroup;
 mod context;
 mod kernels;
 mod lane;

@@ -1,13 +1,23 @@
 //! Memory straight from the system, which goes back to it when dropped.
 
 #[cfg(not(target_os = "linux"))]
-pub use anywhere::{Mapper, Mapping};
+pub use anywhere::{Mapper, Mapping, page_size};
 #[cfg(target_os = "linux")]
-pub use linux::{Mapper, Mapping};
+pub use linux::{Mapper, Mapping, page_size};
+
+#[inline]
+pub fn whole_pages(len: usize) -> usize {
+    len.next_multiple_of(page_size())
+}
 
 #[cfg(not(target_os = "linux"))]
 mod anywhere {
     pub type Mapping = memmap2::MmapMut;
+
+    #[inline]
+    pub fn page_size() -> usize {
+        if cfg!(all(target_vendor = "apple", target_arch = "aarch64")) { 16 << 10 } else { 4 << 10 }
+    }
 
     #[derive(Default)]
     pub struct Mapper(());
@@ -15,6 +25,10 @@ mod anywhere {
     impl Mapper {
         pub fn map(&mut self, len: usize, _in_use: usize) -> std::io::Result<Mapping> {
             Mapping::map_anon(len)
+        }
+
+        pub fn resident(&self) -> usize {
+            0
         }
     }
 }
@@ -24,14 +38,33 @@ mod anywhere {
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code, reason = "no safe interface unmaps a part of a mapping")]
 mod linux {
+    use std::collections::BTreeMap;
     use std::ops::{Deref, DerefMut};
+    use std::sync::LazyLock;
     use std::{io, ptr, slice};
+
+    use parking_lot::Mutex;
+
+    use super::whole_pages;
 
     const HUGE_PAGE: usize = 2 << 20;
     const STRETCH: usize = 32 << 20;
     /// The part of a huge page that is not cut off yet takes memory too, so a session has to hold
     /// this much before it gets a stretch.
     const WORTH_A_STRETCH: usize = 8 << 20;
+    /// Smaller mappings come and go too often, and would break up the huge pages.
+    const LEAST_IN_A_STRETCH: usize = 64 << 10;
+    /// Linux allows a process 65,530 areas, and unmapping between two neighbours makes one more.
+    /// Past this many mappings, a small one that is freed gives up its pages and keeps its place.
+    const MANY: usize = 24_000;
+
+    static PLACES: Mutex<Places> = Mutex::new(Places { live: 0, vacant: BTreeMap::new() });
+
+    struct Places {
+        live: usize,
+        /// The addresses of those that have kept their places, by their lengths.
+        vacant: BTreeMap<usize, Vec<usize>>,
+    }
 
     /// Zeroed pages, of which the first `len` bytes are in use.
     pub struct Mapping {
@@ -44,19 +77,33 @@ mod linux {
     // SAFETY: as above.
     unsafe impl Sync for Mapping {}
 
-    fn whole_pages(len: usize) -> usize {
-        // SAFETY: it only reads a setting.
-        len.next_multiple_of(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize)
+    #[inline]
+    pub fn page_size() -> usize {
+        static SIZE: LazyLock<usize> =
+            // SAFETY: it only reads a setting.
+            LazyLock::new(|| unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize);
+        *SIZE
     }
 
     impl Mapping {
+        fn at(start: *mut u8, len: usize) -> Self {
+            PLACES.lock().live += 1;
+            Self { start, len }
+        }
+
+        /// One in the place of a freed one of `len` bytes, if there is such.
+        fn in_vacant_place(len: usize) -> Option<Self> {
+            let address = PLACES.lock().vacant.get_mut(&len)?.pop()?;
+            Some(Self::at(ptr::with_exposed_provenance_mut(address), len))
+        }
+
         fn new(len: usize) -> io::Result<Self> {
             let (access, kind) =
                 (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
             // SAFETY: the system picks the place, so nothing else is touched.
             match unsafe { libc::mmap(ptr::null_mut(), len, access, kind, -1, 0) } {
                 libc::MAP_FAILED => Err(io::Error::last_os_error()),
-                start => Ok(Self { start: start.cast(), len }),
+                start => Ok(Self::at(start.cast(), len)),
             }
         }
 
@@ -72,7 +119,7 @@ mod linux {
 
         /// Takes the pages of the first `len` bytes.
         fn cut(&mut self, len: usize) -> Self {
-            let (first, taken) = (Self { start: self.start, len }, whole_pages(len));
+            let (first, taken) = (Self::at(self.start, len), whole_pages(len));
             assert!(taken <= self.len);
             (self.start, self.len) = (self.start.wrapping_add(taken), self.len - taken);
             first
@@ -99,9 +146,33 @@ mod linux {
 
     impl Drop for Mapping {
         fn drop(&mut self) {
-            // SAFETY: nothing else has a byte of these pages. With no bytes, the call does nothing.
-            unsafe { libc::munmap(self.start.cast(), self.len) };
+            let mut places = PLACES.lock();
+            places.live -= 1;
+            let live = places.live;
+            let vacant =
+                if live < MANY / 2 { std::mem::take(&mut places.vacant) } else { BTreeMap::new() };
+            drop(places);
+            let (address, len) = (self.start.expose_provenance(), self.len);
+            if live > MANY
+                && (1..HUGE_PAGE).contains(&len)
+                // SAFETY: nothing else has a byte of these pages. They read as zeros afterwards.
+                && unsafe { libc::madvise(self.start.cast(), len, libc::MADV_DONTNEED) } == 0
+            {
+                return PLACES.lock().vacant.entry(len).or_default().push(address);
+            }
+            unmap(address, len);
+            let all =
+                vacant.into_iter().flat_map(|(len, it)| it.into_iter().map(move |at| (at, len)));
+            // In order, neighbours leave one gap and not one each.
+            for (address, len) in BTreeMap::from_iter(all) {
+                unmap(address, len);
+            }
         }
+    }
+
+    fn unmap(address: usize, len: usize) {
+        // SAFETY: nothing has a byte of these pages any more. With no bytes, the call does nothing.
+        unsafe { libc::munmap(ptr::with_exposed_provenance_mut(address), len) };
     }
 
     /// Holds what is left of the latest stretch.
@@ -111,7 +182,11 @@ mod linux {
     impl Mapper {
         /// `len` bytes of zeros, for a session whose mappings have `in_use` bytes.
         pub fn map(&mut self, len: usize, in_use: usize) -> io::Result<Mapping> {
+            if let Some(mapping) = Mapping::in_vacant_place(len) {
+                return Ok(mapping);
+            }
             match &mut self.0 {
+                _ if len < LEAST_IN_A_STRETCH => Mapping::new(len),
                 Some(rest) if rest.len >= len => Ok(rest.cut(len)),
                 _ if in_use >= WORTH_A_STRETCH && len <= STRETCH / 4 => {
                     Ok(self.0.insert(Mapping::huge(STRETCH)?).cut(len))
@@ -119,6 +194,12 @@ mod linux {
                 _ if len >= HUGE_PAGE => Mapping::huge(len),
                 _ => Mapping::new(len),
             }
+        }
+
+        /// The bytes that it holds in a huge page whose start was cut off.
+        #[inline]
+        pub fn resident(&self) -> usize {
+            self.0.as_ref().map_or(0, |rest| rest.len % HUGE_PAGE)
         }
     }
 }
@@ -140,5 +221,18 @@ mod tests {
         }
         drop(mapper);
         assert!(kept.iter().all(|(mark, mapping)| mapping.iter().all(|byte| byte == mark)));
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn freeing_every_other_one_of_very_many_leaves_the_process_areas_to_map() {
+        let mut mapper = Mapper::default();
+        let mut map = || mapper.map(page_size(), 0).unwrap();
+        let mut pairs = Vec::from_iter((0..70_000).map(|_| (map(), map())));
+        pairs.iter_mut().rev().take(100).for_each(|(_, freed)| freed.fill(7));
+        let _kept = Vec::from_iter(pairs.into_iter().map(|(kept, _)| kept));
+        assert!(std::fs::read_to_string("/proc/self/maps").unwrap().lines().count() < 30_000);
+        let again = Vec::from_iter((0..100).map(|_| map()));
+        assert!(again.iter().all(|mapping| mapping.iter().all(|byte| *byte == 0)));
     }
 }

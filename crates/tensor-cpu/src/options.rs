@@ -1,15 +1,20 @@
 //! Makes the CPU backend.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 use tensor_compute::{Backend, MemoryBudget};
 use tensor_ir::{Capabilities, DeviceInfo, DeviceKind};
 
-use crate::buffer::Allocator;
+use crate::buffer::{Allocator, Pools};
+use crate::cgroup;
 use crate::context::Context;
 use crate::simd::Isa;
 use crate::threads::ThreadPool;
+
+/// What a server takes beside its limit. In a small cgroup, a tenth would not hold that.
+const PROCESS_OVERHEAD: u64 = 128 << 20;
 
 /// The settings of a CPU backend.
 #[derive(Clone, Debug, Default)]
@@ -29,7 +34,8 @@ impl CpuOptions {
         self
     }
 
-    /// The bytes that all sessions may hold. The default is nine tenths of the machine's memory.
+    /// The bytes that all sessions may hold. The default is nine tenths of the machine's memory, or
+    /// of what the process's cgroup allows.
     pub fn memory_limit(mut self, bytes: u64) -> Self {
         self.memory_limit = Some(bytes);
         self
@@ -50,16 +56,19 @@ impl CpuOptions {
         let system = System::new_with_specifics(wanted);
         let isa = if self.portable { Isa::PORTABLE } else { Isa::best() };
         let threads = self.threads.unwrap_or_else(cores).clamp(1, Self::MAX_THREADS);
-        let budget = MemoryBudget::new(self.memory_limit.unwrap_or_else(|| usable_memory(&system)));
+        let limit = self.memory_limit.unwrap_or_else(|| {
+            default_limit(system.total_memory(), cgroup::memory_limit(Path::new("/")))
+        });
+        let pools = Pools::new(limit / 16);
+        let budget = MemoryBudget::with_cache(limit, pools.clone());
 
         let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|b| !b.is_empty());
         let plural = if threads == 1 { "" } else { "s" };
         let name = format!("{} ({}, {threads} thread{plural})", brand.unwrap_or("CPU"), isa.name());
         let info = DeviceInfo::new(&name, DeviceKind::Cpu, Capabilities::all());
         let pool = Arc::new(ThreadPool::new(threads));
-        let spare = MemoryBudget::new(budget.limit() / 16);
         Backend::new(info, budget, move |budget| {
-            Context::new(isa, pool.clone(), Allocator::new(budget, spare.clone()))
+            Context::new(isa, pool.clone(), Allocator::new(budget, &pools))
         })
     }
 }
@@ -69,11 +78,24 @@ fn cores() -> usize {
     System::physical_core_count().map_or(allowed, |physical| physical.min(allowed))
 }
 
-fn usable_memory(system: &System) -> u64 {
-    match system.total_memory() {
-        0 => u64::MAX, // The platform does not say.
-        total => {
-            system.cgroup_limits().map_or(total, |group| group.total_memory.min(total)) / 10 * 9
-        }
+fn default_limit(machine: u64, cgroup: Option<u64>) -> u64 {
+    // A platform that does not tell its memory gives 0.
+    let Some(total) = cgroup.into_iter().chain((machine > 0).then_some(machine)).min() else {
+        return u64::MAX;
+    };
+    (total / 10 * 9).min(total - PROCESS_OVERHEAD.min(total / 2))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_limit_leaves_the_process_room_in_its_cgroup() {
+        assert_eq!(default_limit(20 << 30, None), 18 << 30);
+        assert_eq!(default_limit(20 << 30, Some(1 << 62)), 18 << 30);
+        assert_eq!(default_limit(20 << 30, Some(10 << 30)), 9 << 30);
+        assert_eq!(default_limit(20 << 30, Some(512 << 20)), 384 << 20);
+        assert_eq!(default_limit(0, None), u64::MAX);
     }
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use tensor_compute::{ComputeServer, SharedData, StopFlag};
 use tensor_ir::{CheckedOp, Counters, DType, Error, ErrorKind, Meta, Op, Result};
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, SharedBuffer};
 use crate::context::Context;
 use crate::kernels::elementwise::Operand;
 use crate::kernels::{
@@ -81,13 +81,15 @@ impl ComputeServer for Context {
         Ok(())
     }
 
-    /// The device keeps a weak handle to a shared buffer, and with that it is never exclusive.
     fn share(&mut self, tensor: &mut CpuTensor) -> Option<Arc<SharedData>> {
-        Some(tensor.buffer.clone())
+        let (shared, held) = SharedBuffer::new(tensor.buffer.clone())?;
+        *tensor = CpuTensor::new(held, tensor.dims(), tensor.dtype);
+        Some(shared)
     }
 
     fn adopt(&mut self, shared: Arc<SharedData>, meta: &Meta) -> Option<CpuTensor> {
-        Some(CpuTensor::new(shared.downcast::<Buffer>().ok()?, &meta.shape, meta.dtype))
+        let held = self.allocator.adopt(shared.downcast().ok()?)?;
+        Some(CpuTensor::new(held, &meta.shape, meta.dtype))
     }
 
     fn counters(&self, counters: &mut Counters) {

@@ -73,7 +73,7 @@ impl ComputeServer for Context {
 
     fn adopt(&mut self, shared: Arc<SharedData>, meta: &Meta) -> Option<GpuTensor> {
         self.gpu.check_alive().ok()?;
-        let view = shared.downcast::<SharedStorage>().ok()?.view(meta);
+        let view = shared.downcast::<SharedStorage>().ok()?.view(meta, &self.budget).ok()?;
         Some(GpuTensor { node: Node::stored(*meta, view), doubt: Doubt::default() })
     }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
-use tensor_compute::Reservation;
+use tensor_compute::{MemoryBudget, Reservation, SharedReservation};
 use tensor_ir::{DType, Error, ErrorKind, Layout, Meta, Result};
 
 use crate::memory::Buffer;
@@ -16,30 +16,37 @@ pub struct Storage {
     /// The elements of each part but the last.
     pub part_len: usize,
     pub len: usize,
-    /// Set if other sessions may read these buffers.
-    pub shared: OnceCell<Arc<SharedStorage>>,
+    /// Set if other sessions may read these buffers, with what counts them for this one.
+    pub shared: OnceCell<(Arc<SharedStorage>, Vec<Arc<Reservation>>)>,
 }
 
 /// A weight's buffers, which no session may change.
 pub struct SharedStorage {
-    parts: Vec<(wgpu::Buffer, Option<Reservation>)>,
+    parts: Vec<wgpu::Buffer>,
+    counted: Vec<SharedReservation>,
     part_len: usize,
 }
 
 impl Storage {
     pub fn share(&self) -> Arc<SharedStorage> {
-        let parts = || self.parts.iter().map(|part| (part.raw.clone(), part.disown())).collect();
-        let shared = || Arc::new(SharedStorage { parts: parts(), part_len: self.part_len });
-        self.shared.get_or_init(shared).clone()
+        let share = || {
+            let parts = self.parts.iter().map(|part| part.raw.clone()).collect();
+            let (counted, held) =
+                self.parts.iter().filter_map(Buffer::disown).map(Reservation::share).unzip();
+            (Arc::new(SharedStorage { parts, counted, part_len: self.part_len }), held)
+        };
+        self.shared.get_or_init(share).0.clone()
     }
 }
 
 impl SharedStorage {
-    pub fn view(self: Arc<Self>, meta: &Meta) -> View {
-        let parts = self.parts.iter().map(|(raw, _)| Buffer::shared(raw.clone())).collect();
+    /// A view for the session that has `budget`, if that has room for it.
+    pub fn view(self: Arc<Self>, meta: &Meta, budget: &MemoryBudget) -> Result<View> {
+        let held = self.counted.iter().map(|part| part.hold(budget)).collect::<Result<_>>()?;
+        let parts = self.parts.iter().cloned().map(Buffer::shared).collect();
         let (part_len, len) = (self.part_len, meta.shape.numel());
-        let storage = Rc::new(Storage { parts, part_len, len, shared: self.into() });
-        View { storage, layout: Layout::packed(&meta.shape), dtype: meta.dtype }
+        let storage = Rc::new(Storage { parts, part_len, len, shared: (self, held).into() });
+        Ok(View { storage, layout: Layout::packed(&meta.shape), dtype: meta.dtype })
     }
 }
 

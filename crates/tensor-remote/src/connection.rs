@@ -77,6 +77,17 @@ impl Connection {
         }
     }
 
+    /// See [`Flow::pace`].
+    pub fn pace(&self) {
+        self.flow.lock().pace();
+    }
+
+    /// See [`Flow::expect_window`].
+    #[cfg(feature = "server")]
+    pub fn expect_window(&self, window: u64) {
+        self.flow.lock().expect_window(window);
+    }
+
     /// Gives up the link, which must no longer be read. Returns the last message that has arrived.
     pub fn detach(&self) -> u64 {
         drop(self.sink.lock().take());
@@ -297,7 +308,7 @@ impl Connection {
                 let Some((mut head, payload)) = whole else { return Ok(()) };
                 self.flow.lock().receive(&mut head)?;
                 match head.message {
-                    Message::Ack => Ok(()),
+                    Message::Ack | Message::Grant { .. } => Ok(()),
                     Message::Close { cause } => Err(cause),
                     message => handle(message, payload),
                 }

@@ -5,6 +5,7 @@ mod flow;
 mod handshake;
 mod history;
 mod message;
+mod pacing;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
@@ -12,6 +13,8 @@ mod snapshots;
 
 pub use assembler::Assembler;
 use bytes::Bytes;
+#[cfg(feature = "server")]
+pub(crate) use flow::ACK_BYTES;
 pub use flow::{Flow, Frame};
 pub use handshake::{
     Command, HELLO_LIMIT, Hello, Purpose, Refusal, Terms, VERDICT_LIMIT, Verdict, Versions, WINDOW,
@@ -19,6 +22,7 @@ pub use handshake::{
 };
 pub use history::Delta;
 pub use message::{Block, HEAD_LIMIT, Head, Message};
+pub use pacing::LEAST_WINDOW;
 use serde::Serialize;
 use tensor_ir::{Error, ErrorKind};
 

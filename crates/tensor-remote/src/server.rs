@@ -16,6 +16,7 @@ mod limits;
 mod links;
 mod owner;
 mod peers;
+mod queues;
 mod registry;
 mod reply;
 mod running;

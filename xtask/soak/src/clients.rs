@@ -12,7 +12,16 @@ use teletensor::{ConnectError, DType, Device, ErrorKind, RemoteOptions, Tensor, 
 use tensor_remote::protocol::{Hello, Purpose, Versions, WINDOW};
 use tensor_testkit::clean_command;
 
+use crate::greedy;
+
+/// The server's tokens, each of which is its own name.
+pub const ADMIN: &str = "admin";
+pub const USER: &str = "user";
+pub const GREEDY: &str = "greedy";
+
 const SIZE: usize = 128;
+/// The most steps of an ordinary session.
+const STEPS: usize = 40;
 
 /// The ways to the server.
 pub struct Places {
@@ -31,10 +40,22 @@ pub enum Kind {
     Killed,
     Garbage,
     OverQuota,
+    SmallTensors,
+    EndlessOp,
+    Hoarder,
 }
 
-pub const KINDS: [Kind; 6] =
-    [Kind::WebSocket, Kind::Iroh, Kind::CutOff, Kind::Killed, Kind::Garbage, Kind::OverQuota];
+pub const KINDS: [Kind; 9] = [
+    Kind::WebSocket,
+    Kind::Iroh,
+    Kind::CutOff,
+    Kind::Killed,
+    Kind::Garbage,
+    Kind::OverQuota,
+    Kind::SmallTensors,
+    Kind::EndlessOp,
+    Kind::Hoarder,
+];
 
 impl Kind {
     pub fn of(client: usize) -> Self {
@@ -44,18 +65,32 @@ impl Kind {
             3 | 4 => Self::OverQuota,
             5..8 => Self::Iroh,
             8..11 => Self::CutOff,
+            _ if client % 100 == 11 => Self::EndlessOp,
+            _ if client % 100 == 12 => Self::Hoarder,
+            _ if client % 40 == 13 => Self::SmallTensors,
             _ => Self::WebSocket,
         }
     }
 
+    /// Whether it takes so much memory that the server's is not steady while it runs.
+    pub fn is_greedy(self) -> bool {
+        matches!(self, Self::SmallTensors | Self::Hoarder)
+    }
+
     /// One session, from its start to its end.
     pub fn round(self, places: &Places, random: &mut Rng) -> Result<()> {
+        let connect = |spec| connect(spec, USER);
         match self {
-            Self::WebSocket => work(&connect(&places.websocket)?, random),
-            Self::Iroh => work(&connect(&places.iroh)?, random),
+            Self::WebSocket => work(&connect(&places.websocket)?, STEPS, random),
+            Self::Iroh => work(&connect(&places.iroh)?, STEPS, random),
             // A first handshake that is reset has no session to resume.
-            Self::CutOff => work(&connect(&places.cut).or_else(|_| connect(&places.cut))?, random),
-            Self::Killed => kill_a_client(&places.websocket, random),
+            Self::CutOff => {
+                work(&connect(&places.cut).or_else(|_| connect(&places.cut))?, STEPS, random)
+            }
+            Self::Killed => kill_a_client(&places.websocket, &[], random),
+            Self::SmallTensors => greedy::make_small_tensors(places, random),
+            Self::EndlessOp => greedy::abandon_an_op(places, random),
+            Self::Hoarder => greedy::hoard_sessions(places, random),
             Self::Garbage => send_garbage(&places.address, random),
             Self::OverQuota => {
                 let device = connect(&places.websocket)?;
@@ -67,18 +102,26 @@ impl Kind {
                     refusal.is_err_and(|error| error.kind() == ErrorKind::OutOfMemory),
                     "the quota did not hold"
                 );
-                work(&device, random)
+                work(&device, STEPS, random)
             }
         }
     }
 }
 
-fn connect(spec: &str) -> Result<Device, ConnectError> {
-    spec.parse::<RemoteOptions>().map_err(ConnectError::invalid)?.new_session().init()
+pub fn options(spec: &str, token: &str) -> Result<RemoteOptions, ConnectError> {
+    Ok(spec
+        .parse::<RemoteOptions>()
+        .map_err(ConnectError::invalid)?
+        .credential(token)
+        .new_session())
+}
+
+pub fn connect(spec: &str, token: &str) -> Result<Device, ConnectError> {
+    options(spec, token)?.init()
 }
 
 /// Loads a weight that others have too, or a new one, and checks products with it on the host.
-fn work(device: &Device, random: &mut Rng) -> Result<()> {
+pub fn work(device: &Device, most_steps: usize, random: &mut Rng) -> Result<()> {
     let mut numbers = Rng::with_seed(if random.bool() { random.u64(..8) } else { random.u64(..) });
     let weight: Vec<f32> = (0..SIZE * SIZE).map(|_| numbers.i8(-9..10).into()).collect();
     let bytes: Vec<u8> = weight.iter().flat_map(|it| it.to_le_bytes()).collect();
@@ -87,7 +130,7 @@ fn work(device: &Device, random: &mut Rng) -> Result<()> {
     })?;
     let loaded = Tensor::from_weights(&[data], DType::F32, device)?;
     let (mut sum, mut expected) = (Tensor::zeros([1, SIZE], DType::F32, device)?, vec![0.0; SIZE]);
-    for _ in 0..random.usize(1..40) {
+    for _ in 0..random.usize(1..=most_steps) {
         let x: Vec<f32> = (0..SIZE).map(|_| random.i8(-9..10).into()).collect();
         sum.add_(&Tensor::from_slice(&x, [1, SIZE], device)?.matmul(&loaded)?)?;
         weight.iter().enumerate().for_each(|(at, w)| expected[at % SIZE] += x[at / SIZE] * w);
@@ -97,18 +140,22 @@ fn work(device: &Device, random: &mut Rng) -> Result<()> {
     Ok(())
 }
 
-pub fn work_until_killed(spec: &str) -> Result<()> {
-    let (device, mut random) = (connect(spec)?, Rng::new());
+/// With the label `endless`, its work waits behind an endless op.
+pub fn work_until_killed(spec: &str, endless: Option<&str>) -> Result<()> {
+    let device = options(spec, USER)?.label(endless.unwrap_or("doomed")).init()?;
+    let mut random = Rng::new();
+    let _sum = endless.map(|_| greedy::endless_op(&device)).transpose()?;
     let _held = Tensor::ones([1 << 16], DType::F32, &device)?;
     println!("working");
     loop {
-        work(&device, &mut random)?;
+        work(&device, STEPS, &mut random)?;
     }
 }
 
-fn kill_a_client(spec: &str, random: &mut Rng) -> Result<()> {
+pub fn kill_a_client(spec: &str, flags: &[&str], random: &mut Rng) -> Result<()> {
     let mut child = clean_command(std::env::current_exe()?)
         .args(["--doomed", spec])
+        .args(flags)
         .stdout(Stdio::piped())
         .spawn()?;
     let started = BufReader::new(child.stdout.as_mut().context("it has no output")?).lines().next();
@@ -126,8 +173,10 @@ fn send_garbage(address: &str, random: &mut Rng) -> Result<()> {
     };
     let purpose =
         Purpose::Session { device: 0, window: WINDOW, grace: None, label: "garbage".into() };
-    let hello =
-        message(&Hello { credential: None, features: Vec::new(), purpose }.encode(Versions::OURS));
+    let hello = message(
+        &Hello { credential: Some(USER.into()), features: Vec::new(), purpose }
+            .encode(Versions::OURS),
+    );
     let noise: Vec<u8> = (0..random.usize(..3000)).map(|_| random.u8(..)).collect();
     let (mut socket, stage) = (TcpStream::connect(address)?, random.usize(..4));
     if stage > 0 {

@@ -1,6 +1,7 @@
 //! Runs many clients, good and bad, against one server process, and watches its memory.
 
 mod clients;
+mod greedy;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
@@ -10,11 +11,20 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use tensor_testkit::{Middlebox, Mischief, Server, Transport, status_field};
 
-use crate::clients::{KINDS, Kind, Places};
+use crate::clients::{ADMIN, GREEDY, KINDS, Kind, Places, USER};
 
 /// Memory is the median of the readings in this long a time.
 const WINDOW: Duration = Duration::from_secs(10);
 const FIRST_MINUTE: Duration = Duration::from_secs(60);
+/// For this long before the first and the last reading, no greedy client starts a round.
+const CALM: Duration = Duration::from_secs(25);
+
+const MIB: u64 = 1 << 20;
+const LIMIT: u64 = 256 * MIB;
+/// What the process may hold beside its limit, with this many clients.
+const OVERHEAD: u64 = 128 * MIB;
+/// What the heap may keep between two trims, and pools of a sixteenth of the limit.
+const SLACK: u64 = 8 * MIB + LIMIT / 16;
 
 /// Runs many clients, good and bad, against one server, and watches its memory.
 #[derive(Parser)]
@@ -28,6 +38,9 @@ struct Arguments {
     /// Be a client of this server that works until it is killed
     #[arg(long, hide = true)]
     doomed: Option<String>,
+    /// As that client, start an endless op in a session of this label
+    #[arg(long, hide = true)]
+    endless: Option<String>,
 }
 
 fn memory_at(server: &Server, end: Instant) -> Result<u64> {
@@ -42,16 +55,22 @@ fn memory_at(server: &Server, end: Instant) -> Result<u64> {
 }
 
 fn main() -> Result<()> {
-    let Arguments { clients, time, doomed } = Arguments::parse();
+    let Arguments { clients, time, doomed, endless } = Arguments::parse();
     if let Some(spec) = doomed {
-        return clients::work_until_killed(&spec);
+        return clients::work_until_killed(&spec, endless.as_deref());
     }
     ensure!(time > FIRST_MINUTE, "--time has to be more than a minute");
-    // The sessions of killed clients must begin to end within the first minute.
-    let server = Server::start(
-        Transport::Iroh,
-        &["--session-memory-limit", "16MiB", "--grace", "10s", "--store-limit", "32MiB"],
+    let tokens = tempfile::NamedTempFile::new()?;
+    std::fs::write(&tokens, format!("{ADMIN} {ADMIN} admin\n{USER} {USER}\n{GREEDY} {GREEDY}\n"))?;
+    // The sessions of killed clients must begin to end within the first minute. The greedy token
+    // leaves the others what they need, so that each of their answers can be checked.
+    let flags = format!(
+        "--memory-limit {LIMIT} --token-memory-limit 144MiB --session-memory-limit 16MiB \
+         --grace 10s --max-grace 10s --store-limit 32MiB --token-file"
     );
+    let flags = Vec::from_iter(flags.split(' ').chain(tokens.path().to_str()));
+    let mut server = Server::start(Transport::Iroh, &flags);
+    server.token = Some(ADMIN.into());
     let proxy = Middlebox::start(server.address(), Mischief::ResetEvery(Duration::from_secs(3)));
     let places = Places {
         address: server.address().into(),
@@ -69,6 +88,10 @@ fn main() -> Result<()> {
                 let mut random = fastrand::Rng::with_seed(number as u64);
                 while !stop.load(Relaxed) {
                     thread::sleep(Duration::from_millis(random.u64(..2000)));
+                    let is_calm = |end: &Duration| (*end - CALM..*end).contains(&start.elapsed());
+                    if kind.is_greedy() && [FIRST_MINUTE, time].iter().any(is_calm) {
+                        continue;
+                    }
                     kind.round(places, &mut random)
                         .with_context(|| format!("client {number}, {kind:?}"))?;
                     rounds[kind as usize].fetch_add(1, Relaxed);
@@ -87,18 +110,19 @@ fn main() -> Result<()> {
         for client in running {
             client.join().ok().context("a client panicked")??;
         }
-        readings
-            .map(|all| [all[0], all[all.len() - 1]].map(|bytes| bytes as f64 / f64::from(1 << 20)))
+        readings.map(|all| [all[0], all[all.len() - 1]])
     })?;
 
     for (kind, rounds) in KINDS.iter().zip(rounds) {
         println!("{kind:?}: {} rounds", rounds.into_inner());
     }
-    let change = 100.0 * (late / early - 1.0);
+    let peak = status_field(server.pid(), "VmHWM").context("the server has ended")?;
+    let [early_mib, late_mib, peak_mib, limit_mib] = [early, late, peak, LIMIT].map(|it| it / MIB);
     println!(
-        "every answer was right; the server held {early:.1} MiB after a minute and {late:.1} MiB at the end ({change:+.1}%)"
+        "every answer was right; the server held {early_mib} MiB after a minute, {late_mib} MiB at the end, and at most {peak_mib} MiB under a limit of {limit_mib}"
     );
-    ensure!(change.abs() <= 10.0, "the server's memory has changed by more than a tenth");
+    ensure!(peak <= LIMIT + OVERHEAD, "the server has passed its limit and its overhead");
+    ensure!(late <= early + early / 10 + SLACK, "the server's memory has grown");
     tensor_testkit::eventually("the server is empty", || {
         let status = server.status();
         (status.sessions, status.memory_used_bytes) == (0, 0)

@@ -17,6 +17,7 @@ mod gpu;
 mod iroh_links;
 mod kernels;
 mod limits;
+mod memory;
 mod moves;
 mod operator;
 mod own_network;

@@ -17,8 +17,8 @@ impl Recording {
     const BYTES: usize = Span::LIMIT * Span::BYTES;
 
     pub fn start(budget: &MemoryBudget) -> Result<Self> {
-        let reservation =
-            budget.reserve_on_host(Self::BYTES as u64).map_err(|cause| cause.context("profile"))?;
+        let mut reservation = budget.overhead();
+        reservation.grow(Self::BYTES as u64).map_err(|cause| cause.context("profile"))?;
         Ok(Self { zero: Instant::now(), spans: Vec::with_capacity(Self::BYTES), reservation })
     }
 

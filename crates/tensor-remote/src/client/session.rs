@@ -89,6 +89,9 @@ impl Session {
             goodbye: Mutex::default(),
         });
 
+        if features.iter().any(|name| name == Verdict::PACING) {
+            session.connection().pace();
+        }
         let (shared, reconnector) = (session.clone(), Reconnector::new(key, connect_timeout));
         platform::spawn(async move { reconnector.run(&shared, link.source).await })
             .map_err(ConnectError::invalid)?;

@@ -6,13 +6,16 @@ use bytes::Bytes;
 use tensor_ir::{Error, Result};
 
 use super::history::History;
-use super::{Head, Message, violation};
+use super::pacing::Pacing;
+use super::{Head, LEAST_WINDOW, Message, violation};
 
 /// How many ticks a peer may stay silent.
 const SILENT_TICKS: u32 = 4;
 /// Raw bytes are kept until they are acknowledged, and may hold a whole tensor in memory meanwhile.
 /// So this many are acknowledged at once, and fewer are kept as a copy if credit bounds them.
-const ACK_BYTES: usize = 64 << 10;
+pub const ACK_BYTES: usize = 64 << 10;
+/// What the end of a reply counts towards those. The server holds memory for each.
+const DONE_BYTES: usize = 1 << 10;
 
 /// A batch of fewer instructions is sent as it is.
 const CODED_BATCH: usize = 8;
@@ -58,8 +61,11 @@ pub struct Flow {
     acked_cost: u64,
     peer_consumed: u64,
     peer_window: u64,
+    pacing: Option<Pacing>,
 
     window: u64,
+    /// The part of that which the peer is expected to keep to.
+    granted: u64,
     received: u64,
     received_cost: u64,
     bytes_unacked: usize,
@@ -75,7 +81,18 @@ impl Flow {
     /// The state at the start of a session in which this side takes `window` of unconsumed cost,
     /// and the peer `peer_window`.
     pub fn new(window: u64, peer_window: u64) -> Self {
-        Self { window, peer_window, ..Self::default() }
+        Self { window, granted: window, peer_window, ..Self::default() }
+    }
+
+    /// Keeps to the windows that the peer grants, starting with the least.
+    pub fn pace(&mut self) {
+        self.pacing = Some(Pacing::new(self.peer_window));
+    }
+
+    /// Hands credit back often enough for a peer that keeps to `window`.
+    pub fn expect_window(&mut self, window: u64) {
+        self.granted = window;
+        self.consume(0);
     }
 
     /// Queues a message, which leaves when there is credit for it.
@@ -95,6 +112,7 @@ impl Flow {
     pub fn close(&mut self, cause: Error) {
         (self.queue, self.free, self.kept) = Default::default();
         (self.queued_cost, self.kept_free, self.resend) = (0, 0, 0);
+        self.pacing = None;
         self.close = Some(Message::Close { cause });
     }
 
@@ -136,7 +154,7 @@ impl Flow {
 
     /// The next frame to put on the link.
     pub fn next_frame(&mut self) -> Option<Frame> {
-        let credit = self.peer_window - (self.sent_cost - self.peer_consumed);
+        let has_credit = self.has_credit();
         let (message, payload, cost) = if let Some(close) = self.close.take() {
             return Some(self.frame(0, close, Bytes::new()));
         } else if self.resend > 0 && !self.ack_due {
@@ -147,8 +165,7 @@ impl Flow {
             && let Some((message, payload)) = self.free.pop_front()
         {
             (message, payload, 0)
-        } else if self.resend == 0 && self.queue.front().is_some_and(|(_, _, cost)| *cost <= credit)
-        {
+        } else if self.resend == 0 && has_credit {
             self.queue.pop_front()?
         } else {
             return self.ack_due.then(|| self.frame(0, Message::Ack, Bytes::new()));
@@ -157,6 +174,9 @@ impl Flow {
         self.sent_cost += cost;
         self.sent += 1;
         self.kept_free += usize::from(cost == 0);
+        if let Some(pacing) = &mut self.pacing {
+            pacing.sent(self.sent_cost - self.peer_consumed, cost);
+        }
         let message = match message {
             Message::Execute { batch } if batch.len() >= CODED_BATCH => {
                 let bytes = super::encode(Vec::with_capacity(12 * batch.len()), &batch);
@@ -167,6 +187,19 @@ impl Flow {
         let frame = self.frame(self.sent, message, payload);
         self.kept.push_back((frame.clone(), cost));
         Some(frame)
+    }
+
+    /// Whether the first message of the queue may leave. If not, this may ask for a larger window.
+    fn has_credit(&mut self) -> bool {
+        let Some(&(_, _, cost)) = self.queue.front() else { return false };
+        let unconsumed = self.sent_cost - self.peer_consumed;
+        if let Some(pacing) = &mut self.pacing
+            && !pacing.allows(unconsumed, cost)
+        {
+            self.free.extend(pacing.held_up().map(want));
+            return false;
+        }
+        unconsumed + cost <= self.peer_window
     }
 
     fn frame(&mut self, sequence: u64, message: Message, payload: Bytes) -> Frame {
@@ -201,6 +234,11 @@ impl Flow {
         self.received = self.received.max(expected);
         self.peer_consumed = self.peer_consumed.max(head.consumed);
         self.bytes_unacked += head.message.payload_len();
+        match (&head.message, &mut self.pacing) {
+            (Message::Done { .. }, _) => self.bytes_unacked += DONE_BYTES,
+            (Message::Grant { window }, Some(pacing)) => pacing.granted(*window),
+            _ => {}
+        }
         self.ack_due |=
             self.bytes_unacked >= ACK_BYTES || matches!(head.message, Message::Chunk { .. });
         self.hear();
@@ -226,7 +264,7 @@ impl Flow {
     /// now enough for a frame of its own.
     pub fn consume(&mut self, cost: u64) -> bool {
         self.consumed = (self.consumed + cost).min(self.received_cost);
-        self.ack_due |= self.consumed - self.consumed_told >= self.window / 16;
+        self.ack_due |= self.consumed - self.consumed_told >= self.granted / 16;
         self.ack_due
     }
 
@@ -237,96 +275,20 @@ impl Flow {
 
     /// Says that the keep-alive period has passed. Returns whether the link still counts as alive.
     pub fn tick(&mut self) -> bool {
+        if let Some(pacing) = &mut self.pacing
+            && pacing.tick(self.sent_cost - self.peer_consumed)
+        {
+            self.free.push_back(want(LEAST_WINDOW));
+        }
         self.ack_due = true;
         self.silent_ticks += 1;
         self.silent_ticks <= SILENT_TICKS
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::protocol::WINDOW;
-
-    fn chunk() -> Message {
-        Message::Data { request: 0, len: 1 << 20 }
-    }
-
-    /// Moves every frame that may leave, and counts them.
-    fn carry(from: &mut Flow, to: &mut Flow) -> usize {
-        std::iter::from_fn(|| from.next_frame())
-            .map(|frame| to.receive(&mut Head::decode(&frame.head).unwrap()).unwrap())
-            .count()
-    }
-
-    #[test]
-    fn a_sender_stops_at_the_window_and_goes_on_with_credit() {
-        let (mut a, mut b) = (Flow::new(WINDOW, WINDOW), Flow::new(WINDOW, WINDOW));
-        (0..40).for_each(|_| a.send(chunk(), Bytes::new()));
-        assert_eq!(carry(&mut a, &mut b), 31);
-        assert_eq!(carry(&mut b, &mut a), 1);
-        assert!(!b.consume(chunk().cost()));
-        assert!(b.consume(4 * chunk().cost()));
-        assert_eq!(carry(&mut b, &mut a), 1);
-        assert_eq!(carry(&mut a, &mut b), 5);
-        assert_eq!(a.backlog(), 4 * chunk().cost());
-    }
-
-    #[test]
-    fn signs_of_life_pass_a_queue_that_has_no_credit() {
-        let (mut a, mut b) = (Flow::new(WINDOW, WINDOW), Flow::new(WINDOW, WINDOW));
-        (0..40).for_each(|_| a.send(chunk(), Bytes::new()));
-        for _ in 0..100 {
-            carry(&mut a, &mut b);
-            carry(&mut b, &mut a);
-            assert!(a.tick() && b.tick());
-        }
-        assert!(a.backlog() > 0);
-        assert!(!(0..=SILENT_TICKS).all(|_| a.tick()));
-    }
-
-    #[test]
-    fn a_transfer_passes_a_queue_that_has_no_credit() {
-        let (mut a, mut b) = (Flow::new(WINDOW, WINDOW), Flow::new(WINDOW, WINDOW));
-        (0..40).for_each(|_| a.send(chunk(), Bytes::new()));
-        carry(&mut a, &mut b);
-        (0..50).for_each(|fetch| a.send(Message::Chunk { fetch, len: 1 << 20 }, Bytes::new()));
-        assert_eq!(carry(&mut a, &mut b), 50);
-    }
-
-    #[test]
-    fn a_peer_gets_no_credit_back_without_acknowledging_so_what_is_kept_stays_bounded() {
-        let mut flow = Flow::new(WINDOW, WINDOW);
-        flow.send(chunk(), Bytes::new());
-        flow.next_frame().unwrap();
-        let head = |ack| Head { sequence: 0, ack, consumed: chunk().cost(), message: Message::Ack };
-        assert!(flow.receive(&mut head(0)).is_err());
-        assert!(flow.receive(&mut head(1)).is_ok() && flow.kept.is_empty());
-        assert!(flow.resume(0).is_err() && flow.resume(2).is_err());
-    }
-
-    #[test]
-    fn a_short_delta_costs_the_memory_that_it_decodes_to() {
-        use tensor_ir::{Instruction, Op};
-        let receive = |bytes: &[u8]| {
-            let message = Message::Again { delta: History::default().encode(bytes) };
-            let mut head = Head { sequence: 1, ack: 0, consumed: 0, message };
-            assert!(head.encode().len() < 200);
-            Flow::new(WINDOW, WINDOW).receive(&mut head).map(|()| head.message.cost())
-        };
-        let op = Op::Reshape { dims: vec![1; 200_000].into() };
-        let batch =
-            vec![Instruction { op, inputs: Default::default(), outputs: Default::default() }];
-        assert!(receive(&crate::protocol::encode(Vec::new(), &batch)).unwrap() > 1_600_000);
-        assert!(receive(&[0; 200_000]).is_err());
-    }
-
-    #[test]
-    fn a_gap_a_false_acknowledgement_and_an_overrun_end_the_session() {
-        let head = |sequence, ack| Head { sequence, ack, consumed: 0, message: chunk() };
-        assert!(Flow::new(WINDOW, WINDOW).receive(&mut head(2, 0)).is_err());
-        assert!(Flow::new(WINDOW, WINDOW).receive(&mut head(1, 1)).is_err());
-        let mut flow = Flow::new(WINDOW, WINDOW);
-        assert_eq!((1..=32).position(|n| flow.receive(&mut head(n, 0)).is_err()), Some(31));
-    }
+fn want(window: u64) -> (Message, Bytes) {
+    (Message::Want { window }, Bytes::new())
 }
+
+#[cfg(test)]
+mod tests;

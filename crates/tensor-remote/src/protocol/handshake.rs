@@ -196,6 +196,8 @@ impl Hello {
 impl Verdict {
     /// The feature of a server that has a weight store.
     pub const STORE: &str = "store";
+    /// The feature of a server that grants windows as it has memory, up to that of its terms.
+    pub const PACING: &str = "pacing";
 
     /// The frame.
     pub fn encode(&self) -> Bytes {

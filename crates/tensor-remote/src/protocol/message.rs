@@ -64,6 +64,11 @@ Import { request: u64, id: TensorId, dims: Dims, dtype: DType, ticket: Option<Ti
         Published { request: u64, name: String, block: Option<Block> } = 20,
         /// An `Execute`, coded against the earlier ones of this kind. It costs what that does.
         Again { delta: Delta } = 21,
+        /// The client wants this `window`. If that is the least, it keeps to it from here on, and
+        /// gets no answer.
+        Want { window: u64 } = 22,
+        /// The `window` that the server grants for a `Want`.
+        Grant { window: u64 } = 23,
     }
 }
 
@@ -126,6 +131,7 @@ impl Message {
         match self {
             Self::Ack | Self::Close { .. } | Self::Draining { .. } => 0,
             Self::Fetch { .. } | Self::Chunk { .. } | Self::NoChunk { .. } => 0,
+            Self::Want { .. } | Self::Grant { .. } => 0,
             Self::Import { .. } | Self::Load { .. } | Self::Published { .. } => {
                 Request::BASE_COST + Request::IMPORT_COST
             }
@@ -203,7 +209,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
-        fn whatever_decodes_encodes_to_the_same_message(tag in 0u8..22, body in prop::collection::vec(0u8..6, 0..10)) {
+        fn whatever_decodes_encodes_to_the_same_message(tag in 0u8..24, body in prop::collection::vec(0u8..6, 0..10)) {
             if let Ok(head) = Head::decode(&[&[1, 0, 0, tag], &body[..]].concat()) {
                 prop_assert_eq!(Head::decode(&head.encode()).unwrap(), head);
             }

@@ -142,6 +142,8 @@ fn messages_keep_their_bytes_and_their_costs() {
         Loaded { request, id },
         Published { request, name: "model".into(), block: Some(BLOCK) },
         Again { delta },
+        Want { window: 300 },
+        Grant { window: 300 },
     ];
     pin_all("Message", &messages);
     for message in &messages {

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tensor_ir::{Answer, Capability, Reply, Result, Source};
 use tensor_router::{Pinned, platform};
 
+use super::queues::Held;
 use crate::exchange::no_such_transfer;
 use crate::protocol::violation;
 
@@ -30,6 +31,7 @@ struct Export {
     session: u64,
     bytes: Pinned,
     ready_since: Arc<OnceLock<Instant>>,
+    _counted: Arc<Held>,
 }
 
 /// Notes when the read behind an export has run.
@@ -106,7 +108,7 @@ impl<'a> OwnExports<'a> {
     }
 
     /// Makes room for bytes under `capability`, and gives the reply for the read that brings them.
-    pub fn pin(&mut self, capability: Capability) -> Result<Box<dyn Reply>> {
+    pub fn pin(&mut self, capability: Capability, counted: Held) -> Result<Box<dyn Reply>> {
         let ((bytes, reply), ready_since) = (Pinned::new(), Arc::<OnceLock<_>>::default());
         let mut table = self.all.table.lock();
         if self.count == MAX_EXPORTS || table.contains_key(&capability) {
@@ -116,7 +118,12 @@ impl<'a> OwnExports<'a> {
         }
         table.insert(
             capability,
-            Export { session: self.session, bytes, ready_since: ready_since.clone() },
+            Export {
+                session: self.session,
+                bytes,
+                ready_since: ready_since.clone(),
+                _counted: counted.into(),
+            },
         );
         drop(table);
         self.count += 1;
@@ -136,7 +143,9 @@ impl<'a> OwnExports<'a> {
 impl Drop for OwnExports<'_> {
     fn drop(&mut self) {
         if self.count > 0 {
-            self.all.table.lock().retain(|_, export| export.session != self.session);
+            let mut table = self.all.table.lock();
+            table.retain(|_, export| export.session != self.session);
+            table.shrink_to_fit();
         }
     }
 }

@@ -8,6 +8,7 @@ use tensor_ir::Source;
 use tensor_router::platform;
 use tokio::sync::mpsc::Receiver;
 
+use super::queues::Queues;
 use super::seat::{NewLink, Seat, SessionEntry};
 use super::session::{MAX_FETCHES, Session};
 use crate::connection::{Connection, Stop};
@@ -27,9 +28,10 @@ pub async fn serve_session(
     let (Link { mut sink, source, .. }, registry) = (link, &seat.registry);
     let Some(entry) = &seat.entry.session else { return };
     let backend = registry.devices[entry.device].1.limited(entry.budget.clone(), terms.max_tensors);
+    let store = registry.settings.store.iter().map(|_| Verdict::STORE);
     let welcome = Verdict::Welcome {
         version,
-        features: registry.settings.store.iter().map(|_| Verdict::STORE.into()).collect(),
+        features: store.chain([Verdict::PACING]).map(String::from).collect(),
         terms,
         key: entry.key,
         server: registry.id,
@@ -44,15 +46,20 @@ pub async fn serve_session(
     let (credit, connection, mut source) = (exchange.clone(), &exchange.connection, Some(source));
     // The session's thread keeps the seat, so the limit on sessions bounds those threads too.
     let kept = seat.clone();
+    let queues = Queues::new(entry.budget.clone(), terms.window);
+    let counted = queues.clone();
     let done = move |cost| {
         let _ = &kept;
+        counted.done(cost);
         credit.connection.consume(cost);
     };
     match backend.open(done) {
         Ok(channel) => {
             let channel = entry.channel.get_or_init(|| channel);
             let mut links = Links { seat: &seat, entry, connection, new_links, attempt: 0 };
-            links.run(&mut Session::new(&seat, entry, &exchange, channel), &mut source).await;
+            links
+                .run(&mut Session::new(&seat, entry, &exchange, queues, channel), &mut source)
+                .await;
             channel.stop();
         }
         Err(cause) => connection.end(cause),

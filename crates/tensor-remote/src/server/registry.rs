@@ -136,6 +136,10 @@ impl Registry {
             ops: 0.into(),
             channel: OnceLock::new(),
         };
+        let open = state.sessions().filter(|it| it.grant.user == grant.user).count();
+        if !super::queues::has_room_for_session(&session.budget, open) {
+            return Err(Refusal::Full);
+        }
         Ok((self.admit(&mut state, Some(session), grant, peer)?, links))
     }
 

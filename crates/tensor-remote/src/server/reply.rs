@@ -7,35 +7,61 @@ use tensor_ir::{Answer, Reply, Request, Result};
 use tensor_router::platform;
 
 use super::errors::ErrorLog;
+use super::queues::Queues;
 use crate::exchange::Exchange;
-use crate::protocol::Message;
+use crate::protocol::{ACK_BYTES, Message};
+
+/// About what a reply's messages take until they are acknowledged, apart from their bytes.
+const REPLY: u64 = 512;
+/// What more an error or the counters may take.
+const LONG_ANSWER: u64 = 2048;
+
+/// What a session's replies go through.
+#[derive(Clone)]
+pub struct Replies {
+    pub exchange: Arc<Exchange>,
+    pub queues: Arc<Queues>,
+    pub errors: ErrorLog,
+}
 
 /// Answers a query from the session's own thread.
 pub struct WireReply {
-    exchange: Arc<Exchange>,
-    errors: ErrorLog,
+    replies: Replies,
     request: u64,
     admitted: bool,
+    /// The bytes that the link keeps a copy of.
+    copied: u64,
+}
+
+impl Replies {
+    pub fn to(&self, request: u64) -> Box<WireReply> {
+        Box::new(WireReply { replies: self.clone(), request, admitted: false, copied: 0 })
+    }
 }
 
 impl WireReply {
-    pub fn new(exchange: &Arc<Exchange>, errors: &ErrorLog, request: u64) -> Box<Self> {
-        Box::new(Self {
-            exchange: exchange.clone(),
-            errors: errors.clone(),
-            request,
-            admitted: false,
-        })
-    }
-
     /// Holds the session up while earlier replies have not left, so a client that never reads
     /// makes nothing grow.
     fn wait_for_turn(&mut self) {
-        if !std::mem::replace(&mut self.admitted, true)
-            && self.exchange.connection.has_room() == Ok(false)
-        {
-            let _ = platform::block_on(self.exchange.connection.room(), None, "");
+        if std::mem::replace(&mut self.admitted, true) {
+            return;
         }
+        let Replies { exchange, queues, .. } = &self.replies;
+        let connection = &exchange.connection;
+        if connection.has_room() == Ok(false) || !queues.has_room_to_reply() {
+            let room = async {
+                queues.room_to_reply().await;
+                connection.room().await
+            };
+            let _ = platform::block_on(connection.while_open(room), None, "");
+        }
+    }
+
+    /// As [`data`](Reply::data), for bytes that are no tensor's and so do not count yet.
+    pub fn own_data(&mut self, bytes: Vec<u8>) {
+        self.wait_for_turn();
+        let len = bytes.len() as u64;
+        self.data(self.replies.queues.counting(bytes.into(), len));
     }
 }
 
@@ -44,20 +70,24 @@ impl Reply for WireReply {
         self.wait_for_turn();
         while !bytes.is_empty() {
             let chunk = bytes.split_to(bytes.len().min(Request::CHUNK));
-            self.exchange
-                .connection
-                .queue(Message::Data { request: self.request, len: chunk.len() as u32 }, chunk);
+            if chunk.len() < ACK_BYTES {
+                self.copied += chunk.len() as u64;
+            }
+            let message = Message::Data { request: self.request, len: chunk.len() as u32 };
+            self.replies.exchange.connection.queue(message, chunk);
         }
     }
 
     fn finish(mut self: Box<Self>, answer: Result<Answer>) {
         if let Err(cause) = &answer {
-            self.errors.add_failure(cause);
+            self.replies.errors.add_failure(cause);
         }
         self.wait_for_turn();
-        self.exchange
-            .connection
-            .queue(Message::Done { request: self.request, answer }, Bytes::new());
-        self.exchange.connection.flush();
+        let Replies { exchange, queues, .. } = &self.replies;
+        let long = if answer == Ok(Answer::Done) { 0 } else { LONG_ANSWER };
+        // It is acknowledged after the bytes, so it can count for those.
+        let counted = queues.counting(Bytes::new(), REPLY + long + self.copied);
+        exchange.connection.queue(Message::Done { request: self.request, answer }, counted);
+        exchange.connection.flush();
     }
 }

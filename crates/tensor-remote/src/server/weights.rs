@@ -1,6 +1,5 @@
 //! A session's use of the store. All of it runs on the session's own thread, since it waits for the disk.
 
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -9,19 +8,17 @@ use tensor_ir::{Answer, Capability, DType, Error, Reply, Result, convert};
 use tensor_router::platform;
 
 use super::Grant;
-use super::errors::ErrorLog;
-use super::reply::WireReply;
+use super::reply::Replies;
 use crate::WeightStore;
 use crate::catalogue::damaged;
-use crate::exchange::{Exchange, no_such_transfer};
+use crate::exchange::no_such_transfer;
 use crate::protocol::{Block, Message};
 use crate::store::Readable;
 
 pub struct Loads {
     store: WeightStore,
     grant: Grant,
-    client: Arc<Exchange>,
-    errors: ErrorLog,
+    replies: Replies,
     /// When the latest offers began. Blocks used since then are of the checkpoint that is being
     /// loaded, and do not make way for the rest of it.
     offered_at: SystemTime,
@@ -42,18 +39,9 @@ struct Current {
 }
 
 impl Loads {
-    pub fn new(store: WeightStore, grant: Grant, client: Arc<Exchange>, errors: ErrorLog) -> Self {
+    pub fn new(store: WeightStore, grant: Grant, replies: Replies) -> Self {
         let (offered_at, current) = (SystemTime::now(), Current::default());
-        Self {
-            store,
-            grant,
-            client,
-            errors,
-            offered_at,
-            is_offering: false,
-            has_warned: false,
-            current,
-        }
+        Self { store, grant, replies, offered_at, is_offering: false, has_warned: false, current }
     }
 
     pub fn handle(&mut self, message: Message, data: Bytes, loader: &mut dyn Loader) {
@@ -129,7 +117,7 @@ impl Loads {
             return Ok(bytes.into());
         }
         let offered = self.current.offered.ok_or_else(no_such_transfer)?;
-        let fetched = self.client.fetch(offered, self.current.offset, block.len);
+        let fetched = self.replies.exchange.fetch(offered, self.current.offset, block.len);
         self.keep(block, platform::block_on(fetched, None, "")??)
     }
 
@@ -147,8 +135,8 @@ impl Loads {
     }
 
     fn answer(&self, request: u64, bytes: Result<Vec<u8>>) {
-        let mut reply = WireReply::new(&self.client, &self.errors, request);
-        let answer = bytes.map(|bytes| reply.data(bytes.into()));
+        let mut reply = self.replies.to(request);
+        let answer = bytes.map(|bytes| reply.own_data(bytes));
         reply.finish(answer.map(|()| Answer::Done));
     }
 }
