@@ -116,6 +116,13 @@ impl Allocator {
         })
     }
 
+    /// Counts `bytes` that the session keeps on the heap.
+    pub fn count_overhead(&self, bytes: u64) -> Reservation {
+        let mut counted = self.budget.overhead();
+        counted.resize(bytes);
+        counted
+    }
+
     /// This session's handle to a buffer that another has shared, if its budget has room for that.
     pub fn adopt(&self, shared: Arc<SharedBuffer>) -> Option<Arc<Buffer>> {
         let counted = shared.counted.hold(&self.budget).ok()?;

@@ -1,11 +1,11 @@
 //! What a session's kernels run with: memory, threads, an instruction set and its stop flag.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
-use tensor_compute::StopFlag;
+use tensor_compute::{Reservation, StopFlag};
 use tensor_ir::{DType, Meta, Result, Run};
 
 use crate::buffer::{Allocator, Buffer};
@@ -31,13 +31,22 @@ pub struct Context {
     /// Looked at before each task. A task whose size follows its input also has to look by itself.
     pub stop: StopFlag,
     pub allocator: Allocator,
+    /// Counts the packed block that the session's thread keeps from its first blocked matmul on.
+    pub panels: OnceLock<Reservation>,
     /// Updates in place that had to copy first.
     pub copies: AtomicU64,
 }
 
 impl Context {
     pub fn new(isa: Isa, threads: Arc<ThreadPool>, allocator: Allocator) -> Self {
-        Self { isa, threads, stop: StopFlag::default(), allocator, copies: AtomicU64::new(0) }
+        Self {
+            isa,
+            threads,
+            stop: StopFlag::default(),
+            allocator,
+            panels: OnceLock::new(),
+            copies: AtomicU64::new(0),
+        }
     }
 
     /// Room for `count` elements, which the caller overwrites.

@@ -95,7 +95,7 @@ enum Path {
 
 impl Path {
     #[inline(always)]
-    fn of<W: Pod>(a: Matrix<f32>, b: Matrix<W>) -> Self {
+    fn of<C: Pod, W: Pod>(a: Matrix<C>, b: Matrix<W>) -> Self {
         let [m, k] = a.dims();
         if (m > THIN || !a.has_rows()) && k > 0 {
             Self::Blocked

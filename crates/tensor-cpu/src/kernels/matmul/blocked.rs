@@ -22,6 +22,8 @@ const DEPTH: usize = 384;
 pub const SMALL: usize = 8 << 10;
 /// The elements of the widest panel. A tile that is half as wide takes half the work.
 pub const MAX_PANEL: usize = 64;
+/// The bytes of a packed block.
+pub const PANEL_BYTES: u64 = (DEPTH * WIDTH * size_of::<f32>()) as u64;
 
 thread_local! {
     /// This thread's packed block.

@@ -1,8 +1,9 @@
 //! Keeps a matmul exact when its inner size is long, by summing it in slices.
 
-use tensor_ir::Result;
+use tensor_ir::{DType, Result};
 
-use super::{Factor, Matrix, MatrixMut};
+use super::blocked::PANEL_BYTES;
+use super::{Factor, Matrix, MatrixMut, Path};
 use crate::context::Context;
 use crate::lane::Lane;
 
@@ -17,6 +18,9 @@ pub fn product<W: Factor>(
     b: Matrix<W>,
     out: &mut MatrixMut<W::Lane>,
 ) -> Result<()> {
+    if W::Lane::DTYPE == DType::F32 && Path::of(a, b) == Path::Blocked {
+        cx.panels.get_or_init(|| cx.allocator.count_overhead(PANEL_BYTES));
+    }
     let max_depth = W::max_depth(a, b);
     if a.dims()[1] <= max_depth {
         return W::kernel(cx.isa, &cx.stop, a, b, out);
@@ -53,4 +57,32 @@ fn in_slices<C: Lane, W: Factor<Lane = C>>(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use tensor_compute::MemoryBudget;
+
+    use super::*;
+    use crate::buffer::{Allocator, Pools};
+    use crate::simd::Isa;
+    use crate::threads::ThreadPool;
+
+    #[test]
+    fn a_session_counts_its_packed_block_once_it_has_one() {
+        let budget = MemoryBudget::new(1 << 20);
+        let allocator = Allocator::new(budget.clone(), &Pools::new(0));
+        let cx = Context::new(Isa::best(), Arc::new(ThreadPool::new(1)), allocator);
+        let spare = budget.spare_overhead();
+        for (m, counted) in [(1, 0), (8, PANEL_BYTES), (8, PANEL_BYTES)] {
+            let a = Matrix::new(&[1f32; 8], [m, 1], [1, 1]);
+            product(&cx, a, a.transposed(), &mut MatrixMut::new(&mut vec![0.0; m * m], [m, m]))
+                .unwrap();
+            assert_eq!(spare - budget.spare_overhead(), counted);
+        }
+        drop(cx);
+        assert_eq!(budget.spare_overhead(), spare);
+    }
 }
