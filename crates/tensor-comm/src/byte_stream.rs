@@ -21,6 +21,7 @@ const RECYCLED: usize = 768 << 10;
 const SPARE_BUFFERS: usize = 8;
 
 /// All links share these, so an idle one keeps none. A frame has only bytes that its own link read.
+/// Nothing waits for the lock, which a forked child may find held for good.
 static SPARES: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
 struct Recycled(Vec<u8>);
@@ -33,8 +34,9 @@ impl AsRef<[u8]> for Recycled {
 
 impl Drop for Recycled {
     fn drop(&mut self) {
-        let mut spares = SPARES.lock();
-        if spares.len() < SPARE_BUFFERS {
+        if let Some(mut spares) = SPARES.try_lock()
+            && spares.len() < SPARE_BUFFERS
+        {
             self.0.clear();
             spares.push(std::mem::take(&mut self.0));
         }
@@ -76,7 +78,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         len: usize,
     ) -> Poll<io::Result<()>> {
         if frame.capacity() == 0 && len >= RECYCLED {
-            *frame = SPARES.lock().pop().unwrap_or_default();
+            *frame = SPARES.try_lock().and_then(|mut spares| spares.pop()).unwrap_or_default();
         }
         frame.reserve(len - frame.len());
         loop {

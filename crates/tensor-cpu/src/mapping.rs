@@ -41,6 +41,7 @@ mod linux {
     use std::collections::BTreeMap;
     use std::ops::{Deref, DerefMut};
     use std::sync::LazyLock;
+    use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
     use std::{io, ptr, slice};
 
     use parking_lot::Mutex;
@@ -58,13 +59,11 @@ mod linux {
     /// Past this many mappings, a small one that is freed gives up its pages and keeps its place.
     const MANY: usize = 24_000;
 
-    static PLACES: Mutex<Places> = Mutex::new(Places { live: 0, vacant: BTreeMap::new() });
-
-    struct Places {
-        live: usize,
-        /// The addresses of those that have kept their places, by their lengths.
-        vacant: BTreeMap<usize, Vec<usize>>,
-    }
+    static LIVE: AtomicUsize = AtomicUsize::new(0);
+    /// The addresses of those that have kept their places, by their lengths.
+    static VACANT: Mutex<BTreeMap<usize, Vec<usize>>> = Mutex::new(BTreeMap::new());
+    /// Until this is set, that lock is left alone, so that a fork does not find it held.
+    static HAS_VACANT: AtomicBool = AtomicBool::new(false);
 
     /// Zeroed pages, of which the first `len` bytes are in use.
     pub struct Mapping {
@@ -87,13 +86,13 @@ mod linux {
 
     impl Mapping {
         fn at(start: *mut u8, len: usize) -> Self {
-            PLACES.lock().live += 1;
+            LIVE.fetch_add(1, Relaxed);
             Self { start, len }
         }
 
         /// One in the place of a freed one of `len` bytes, if there is such.
         fn in_vacant_place(len: usize) -> Option<Self> {
-            let address = PLACES.lock().vacant.get_mut(&len)?.pop()?;
+            let address = HAS_VACANT.load(Relaxed).then(|| VACANT.lock())?.get_mut(&len)?.pop()?;
             Some(Self::at(ptr::with_exposed_provenance_mut(address), len))
         }
 
@@ -146,19 +145,19 @@ mod linux {
 
     impl Drop for Mapping {
         fn drop(&mut self) {
-            let mut places = PLACES.lock();
-            places.live -= 1;
-            let live = places.live;
-            let vacant =
-                if live < MANY / 2 { std::mem::take(&mut places.vacant) } else { BTreeMap::new() };
-            drop(places);
+            let live = LIVE.fetch_sub(1, Relaxed) - 1;
+            let mut vacant = BTreeMap::new();
+            if live < MANY / 2 && HAS_VACANT.swap(false, Relaxed) {
+                vacant = std::mem::take(&mut *VACANT.lock());
+            }
             let (address, len) = (self.start.expose_provenance(), self.len);
             if live > MANY
                 && (1..HUGE_PAGE).contains(&len)
                 // SAFETY: nothing else has a byte of these pages. They read as zeros afterwards.
                 && unsafe { libc::madvise(self.start.cast(), len, libc::MADV_DONTNEED) } == 0
             {
-                return PLACES.lock().vacant.entry(len).or_default().push(address);
+                VACANT.lock().entry(len).or_default().push(address);
+                return HAS_VACANT.store(true, Relaxed);
             }
             unmap(address, len);
             let all =

@@ -15,6 +15,8 @@ pub struct GpuAdapter {
     pub(crate) raw: wgpu::Adapter,
     pub(crate) info: wgpu::AdapterInfo,
     cuda_index: Option<usize>,
+    /// The id of the process that started its driver, whose threads a forked child lacks.
+    process: u32,
 }
 
 impl GpuAdapter {
@@ -49,12 +51,18 @@ impl GpuAdapter {
             let mut info = raw.get_info();
             info.name = printable(&info.name);
             let cuda_index = if info.vendor == NVIDIA { cuda_indices.next() } else { None };
-            Self { instance: instance.clone(), raw, info, cuda_index }
+            Self { instance: instance.clone(), raw, info, cuda_index, process: std::process::id() }
         };
         found.into_iter().map(describe).collect()
     }
 
     pub(crate) fn get(index: usize) -> Result<&'static Self> {
+        if Self::all().get(index).is_some_and(|adapter| adapter.process != std::process::id()) {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "a GPU's driver does not survive a fork; fork before the first use of a GPU, or host it with `teletensor serve`",
+            ));
+        }
         Self::all().get(index).ok_or_else(|| match Self::all().len() {
             0 => Error::new(ErrorKind::Unsupported, "this machine has no GPU adapter; install a Vulkan driver for its card, or use cpu"),
             count => Error::invalid(format!("there is no wgpu:{index}: this machine has {count}, counted from 0; `teletensor devices` lists them")),

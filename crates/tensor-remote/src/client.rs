@@ -18,7 +18,9 @@ pub use watch::{ConnectionState, ConnectionWatch};
 pub use weights::RemoteStore;
 
 use futures_channel::oneshot;
-use tensor_router::platform;
+use futures_util::FutureExt;
+use futures_util::future::poll_fn;
+use tensor_router::platform::{self, Process};
 
 use crate::ConnectError;
 
@@ -27,10 +29,12 @@ use crate::ConnectError;
 pub(crate) fn detached<T: Send + 'static>(
     task: impl Future<Output = Result<T, ConnectError>> + Send + 'static,
 ) -> impl Future<Output = Result<T, ConnectError>> + Send + 'static {
-    let (sender, receiver) = oneshot::channel();
+    let (sender, mut receiver) = oneshot::channel();
+    let process = Process::current();
     let spawned = platform::spawn(async move { drop(sender.send(task.await)) });
-    async move {
-        spawned.map_err(ConnectError::invalid)?;
-        receiver.await.map_err(|_| ConnectError::invalid("the network threads have stopped"))?
-    }
+    let stopped = |_| Err(ConnectError::invalid("the network threads have stopped"));
+    poll_fn(move |cx| {
+        spawned.clone().and(process.check()).map_err(ConnectError::invalid)?;
+        receiver.poll_unpin(cx).map(|received| received.unwrap_or_else(stopped))
+    })
 }

@@ -1,5 +1,7 @@
 //! One session, as its user sees it: an ordered queue that any thread adds to.
 
+mod idle;
+mod inherited;
 mod profile;
 mod stalls;
 
@@ -15,14 +17,13 @@ use tensor_ir::{
     TensorId, TensorIr, TensorStatus, infer,
 };
 
+use self::inherited::Inherited;
 pub use self::profile::Recorded;
 use crate::batch::Batch;
 use crate::marks::{MarkedRead, SharedMarks};
 use crate::pending::{self, Collect, Pending};
-use crate::{RouterTensor, RunnerChannel, platform};
-
-/// A batch that nothing waits on leaves after one to two of these.
-const IDLE: Duration = Duration::from_millis(2);
+use crate::platform::{self, Process};
+use crate::{RouterTensor, RunnerChannel};
 
 /// The most queries that a session has unanswered. They never wait for credit, so this bounds them.
 const MAX_WAITING: usize = 1 << 16;
@@ -36,6 +37,8 @@ pub struct RunnerClient(Arc<Session>);
 pub struct WeakClient(Weak<Session>);
 
 struct Session {
+    /// No other may take the locks below, or use the channel.
+    process: Process,
     channel: Box<dyn RunnerChannel>,
     queue: Mutex<Queue>,
     /// The seed of random ops, and how many numbers they have drawn.
@@ -62,6 +65,7 @@ impl RunnerClient {
     /// A session in which no wait lasts longer than `timeout`, unless it is given another.
     pub fn with_timeout(channel: impl RunnerChannel, timeout: Option<Duration>) -> Self {
         Self(Arc::new(Session {
+            process: Process::current(),
             channel: Box::new(channel),
             queue: Mutex::default(),
             random: Mutex::new((platform::random_seed(), 0)),
@@ -75,10 +79,16 @@ impl RunnerClient {
         self.0.timeout
     }
 
+    /// The process that opened the session. In any other, all calls fail.
+    #[inline]
+    pub fn process(&self) -> Process {
+        self.0.process
+    }
+
     /// The channel to the runner.
     #[inline]
     pub fn channel(&self) -> &dyn RunnerChannel {
-        &*self.0.channel
+        if self.0.process.is_current() { &*self.0.channel } else { &Inherited }
     }
 
     /// The channel, if it is a `C`.
@@ -164,11 +174,16 @@ impl RunnerClient {
 
     /// Sets the session's random numbers to those of `seed`, after `drawn` of them.
     pub fn seed(&self, seed: u64, drawn: u64) {
-        *self.0.random.lock() = (seed, drawn);
+        if self.0.process.is_current() {
+            *self.0.random.lock() = (seed, drawn);
+        }
     }
 
     /// The seed and the counter for an op that draws `count` random numbers.
     pub fn draw(&self, count: u64) -> (u64, u64) {
+        if !self.0.process.is_current() {
+            return (0, 0);
+        }
         let mut random = self.0.random.lock();
         let drawn = *random;
         random.1 = random.1.wrapping_add(count);
@@ -185,7 +200,9 @@ impl RunnerClient {
         collector: C,
         submit: impl FnOnce(Box<dyn Reply>),
     ) -> Pending<C::Output> {
-        if Arc::strong_count(&self.0.waiting) > MAX_WAITING {
+        if let Err(error) = self.0.process.check() {
+            return Pending::failed(error);
+        } else if Arc::strong_count(&self.0.waiting) > MAX_WAITING {
             let message = format!("{MAX_WAITING} reads are unanswered on {self}; await some first");
             return Pending::failed(Error::new(ErrorKind::OutOfMemory, message));
         }
@@ -237,6 +254,7 @@ impl RunnerClient {
     /// Sends the batch, and then what `submit` gives the channel to make a new tensor. This does
     /// not wait for credit.
     pub fn make(&self, meta: Meta, submit: impl FnOnce(TensorId)) -> Result<RouterTensor> {
+        self.0.process.check()?;
         let mut queue = self.0.queue.lock();
         queue.batch.check_ids(1, || self.0.channel.max_tensors())?;
         self.submit_batch(&mut queue);
@@ -250,6 +268,9 @@ impl RunnerClient {
     /// Frees a tensor. This never waits for credit.
     #[inline]
     pub(crate) fn release(&self, id: TensorId) {
+        if !self.0.process.is_current() {
+            return;
+        }
         let mut queue = self.0.queue.lock();
         queue.batch.release(id);
         if queue.batch.is_full() {
@@ -269,8 +290,7 @@ impl RunnerClient {
             metas.push(input.meta());
         }
         let checked = infer(op, &metas)?;
-        self.0
-            .channel
+        self.channel()
             .info()?
             .check_op(&checked, &metas)
             .map_err(|error| Error::new(error.kind(), format_args!("{error} ({self})")))?;
@@ -281,6 +301,7 @@ impl RunnerClient {
         if tensor.client() == self {
             return Ok(());
         }
+        self.0.process.check().and(tensor.client().0.process.check())?;
         let (here, there) = (self.to_string(), tensor.client().to_string());
         let session = if here == there { "another session of " } else { "" };
         Err(Error::invalid(format!(
@@ -291,7 +312,7 @@ impl RunnerClient {
     /// Waits for credit, holding no lock, so that other threads' drops and reads go on.
     #[inline]
     pub fn wait_for_credit(&self) -> Result<()> {
-        if self.0.channel.has_credit()? {
+        if self.channel().has_credit()? {
             return Ok(());
         }
         platform::block_on(
@@ -325,31 +346,6 @@ impl RunnerClient {
             queue.marks.iter().for_each(|marks| marks.lock().batch_sent());
             self.0.channel.submit(Request::Execute(queue.batch.take()));
         }
-    }
-
-    /// Makes sure that the batch leaves by itself if nothing else sends it.
-    #[inline]
-    fn set_timer(&self, queue: &mut Queue) {
-        if !queue.timer_set {
-            queue.timer_set = true;
-            self.start_timer(queue.batch.sent());
-        }
-    }
-
-    #[cold]
-    fn start_timer(&self, sent: u64) {
-        let weak = self.downgrade();
-        let expired = move || {
-            let Some(client) = weak.upgrade() else { return };
-            let mut queue = client.0.queue.lock();
-            queue.timer_set = false;
-            if queue.batch.sent() == sent {
-                client.flush(&mut queue);
-            } else if !queue.batch.is_empty() {
-                client.set_timer(&mut queue);
-            }
-        };
-        platform::after(IDLE, expired).detach();
     }
 }
 

@@ -161,6 +161,9 @@ impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
+        if let Some(session) = &self.session {
+            session.process().check()?;
+        }
         if let Poll::Ready(received) = Pin::new(&mut self.receiver).poll(cx) {
             let lost = |_| Error::new(ErrorKind::SessionLost, "session lost: its runner has ended");
             return Poll::Ready(received.map_err(lost).flatten());

@@ -1,8 +1,9 @@
-//! Everything that differs between a native program and a browser: spawning, timers, blocking and paging.
+//! Everything that differs between a native program and a browser: spawning, timers, blocking, forks and paging.
 
 #[cfg_attr(not(target_family = "wasm"), path = "platform/native.rs")]
 #[cfg_attr(target_family = "wasm", path = "platform/browser.rs")]
 mod host;
+mod process;
 
 use std::hash::{BuildHasher, RandomState};
 use std::pin::{Pin, pin};
@@ -13,6 +14,8 @@ use futures_channel::oneshot;
 pub use host::{Timer, after, block_on};
 #[cfg(feature = "runtime")]
 pub use host::{delay_exit, spawn, unconstrained};
+pub(crate) use process::forked;
+pub use process::{PerProcess, Process};
 use tensor_ir::{Error, ErrorKind};
 pub use web_time::Instant;
 
@@ -47,6 +50,21 @@ pub async fn within<F: Future>(limit: Duration, future: F) -> Option<F::Output> 
         Poll::Pending => Pin::new(&mut alarm).poll(cx).map(|()| None),
     })
     .await
+}
+
+/// Resolves once this process has run for `time` without being suspended.
+pub async fn awake_for(time: Duration) {
+    /// A timer that is later than this shows a suspension.
+    const STEP: Duration = Duration::from_secs(1);
+    let mut left = time;
+    while !left.is_zero() {
+        let step = left.min(STEP);
+        // The monotonic clock stands still while the whole machine sleeps.
+        let start = web_time::SystemTime::now();
+        sleep(step).await;
+        let was_suspended = start.elapsed().is_ok_and(|passed| passed > step + STEP);
+        left = if was_suspended { time } else { left - step };
+    }
 }
 
 pub(crate) fn timed_out(timeout: Duration) -> Error {

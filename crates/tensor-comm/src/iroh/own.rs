@@ -24,10 +24,12 @@ impl Own {
         server: &EndpointAddr,
         relays: IrohRelays,
     ) -> Result<Arc<Self>, LinkError> {
-        type Shared = HashMap<(EndpointAddr, IrohRelays), Weak<Own>>;
+        // The process id keeps a forked child from its parent's endpoints.
+        type Shared = HashMap<(EndpointAddr, IrohRelays, u32), Weak<Own>>;
         static SHARED: LazyLock<Mutex<Shared>> = LazyLock::new(Mutex::default);
 
-        let key = (server.clone(), relays);
+        let process = if cfg!(unix) { std::process::id() } else { 0 };
+        let key = (server.clone(), relays, process);
         if let Some(own) = SHARED.lock().get(&key).and_then(Weak::upgrade) {
             return Ok(own);
         }

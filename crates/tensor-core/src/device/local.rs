@@ -19,9 +19,12 @@ impl Device {
     ) -> Result<Self, E> {
         use std::collections::btree_map::{BTreeMap, Entry};
 
-        static OPEN: parking_lot::Mutex<BTreeMap<String, (Backend, tensor_router::WeakClient)>> =
-            parking_lot::Mutex::new(BTreeMap::new());
-        let mut all = OPEN.lock();
+        use parking_lot::Mutex;
+        use tensor_router::WeakClient;
+        use tensor_router::platform::PerProcess;
+
+        static OPEN: PerProcess<Mutex<BTreeMap<String, (Backend, WeakClient)>>> = PerProcess::new();
+        let mut all = OPEN.get().lock();
         let (backend, session) = match all.entry(label.into()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert((open()?, Default::default())),
@@ -51,6 +54,7 @@ impl Device {
 #[cfg(feature = "remote-server")]
 impl tensor_remote::Hosted for Device {
     fn hosted(&self) -> crate::Result<(String, Backend)> {
+        self.0.process().check()?;
         let local = self
             .0
             .channel_as::<LocalChannel>()

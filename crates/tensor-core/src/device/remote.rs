@@ -66,16 +66,19 @@ impl Device {
 impl Device {
     /// The way to the device's server just now; none for a device in this process.
     pub fn link_path(&self) -> Result<Option<LinkPath>, Error> {
+        self.0.process().check()?;
         self.0.channel_as::<RemoteChannel>().map_or(Ok(None), RemoteChannel::path)
     }
 
     /// Follows the state of the link to the device's server; none for a device in this process.
     pub fn watch_connection(&self) -> Result<Option<ConnectionWatch>, Error> {
+        self.0.process().check()?;
         self.0.channel_as::<RemoteChannel>().map(RemoteChannel::watch).transpose()
     }
 
     /// The checkpoint that the device's server publishes to this token as `name`, if it does.
     pub fn published(&self, name: &str) -> Result<Option<Published>, Error> {
+        self.0.process().check()?;
         RemoteStore::of(&self.0)?.map_or(Ok(None), |store| store.published(name))
     }
 }
@@ -107,8 +110,8 @@ impl RemoteOptions {
         self.new_session()
     }
 
-    /// Opens a session of its own, which outlives its link for `grace`, or for as long as the
-    /// server allows. The default is the server's, usually 60 seconds.
+    /// Opens a session of its own, which is sure to outlive its link for `grace`, or for as long as
+    /// the server allows. The default is the server's, usually 60 seconds.
     pub fn grace(mut self, grace: Duration) -> Self {
         self.session.grace = Some(grace);
         self.new_session()

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use tensor_remote::files::file_error;
+use tensor_router::platform::Process;
 use toml::Value;
 
 use super::list::check_name;
@@ -15,6 +16,7 @@ use crate::Result;
 pub struct Announcement {
     path: PathBuf,
     text: String,
+    process: Process,
 }
 
 impl Announcement {
@@ -29,14 +31,20 @@ impl Announcement {
         let written = std::fs::create_dir_all(folder)
             .and_then(|()| std::fs::write(&draft, &text))
             .and_then(|()| std::fs::rename(draft, &path));
-        written.map_err(|e| file_error(&path, e)).map(|()| Self { path, text })
+        written.map_err(|e| file_error(&path, e)).map(|()| Self {
+            path,
+            text,
+            process: Process::current(),
+        })
     }
 }
 
 impl Drop for Announcement {
     fn drop(&mut self) {
-        // A server that has taken over the name keeps it.
-        if std::fs::read_to_string(&self.path).is_ok_and(|text| text == self.text) {
+        // A server that has taken over the name keeps it, and so does the parent of a forked child.
+        if self.process.is_current()
+            && std::fs::read_to_string(&self.path).is_ok_and(|text| text == self.text)
+        {
             let _ = std::fs::remove_file(&self.path);
         }
     }

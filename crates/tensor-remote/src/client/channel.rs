@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -11,7 +11,7 @@ use futures_util::future::Shared;
 use parking_lot::Mutex;
 use tensor_comm::LinkPath;
 use tensor_ir::{DeviceInfo, Error, ErrorKind, Request, Result, Source, TensorId};
-use tensor_router::platform::{self, BoxFuture};
+use tensor_router::platform::{self, BoxFuture, PerProcess};
 use tensor_router::{RunnerChannel, RunnerClient, Traffic, WeakClient};
 
 use super::session::Session;
@@ -83,11 +83,11 @@ impl RemoteChannel {
     /// The session that this process has on the same device with the same credential, if that is
     /// still alive; or else this one, which later calls then share.
     pub fn into_shared(self) -> RunnerClient {
-        static SESSIONS: LazyLock<Mutex<HashMap<(Target, usize), WeakClient>>> =
-            LazyLock::new(Mutex::default);
+        static SESSIONS: PerProcess<Mutex<HashMap<(Target, usize), WeakClient>>> =
+            PerProcess::new();
 
         let key = (self.0.target.clone(), self.0.index);
-        let mut sessions = SESSIONS.lock();
+        let mut sessions = SESSIONS.get().lock();
         sessions.retain(|_, client| {
             client.upgrade().is_some_and(|it| it.channel().has_credit().is_ok())
         });

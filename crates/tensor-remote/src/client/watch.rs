@@ -5,7 +5,7 @@ use std::sync::Arc;
 use event_listener::Event;
 use parking_lot::Mutex;
 use tensor_ir::Error;
-use tensor_router::platform::Instant;
+use tensor_router::platform::{Instant, Process};
 
 /// How a session stands with its server.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,15 +33,20 @@ pub enum ConnectionState {
 pub(super) struct Watched {
     state: Mutex<(ConnectionState, u64)>,
     changed: Event,
+    process: Process,
 }
 
 impl Watched {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { state: Mutex::new((ConnectionState::Connected, 0)), changed: Event::new() })
+        Arc::new(Self {
+            state: Mutex::new((ConnectionState::Connected, 0)),
+            changed: Event::new(),
+            process: Process::current(),
+        })
     }
 
     pub fn get(&self) -> ConnectionState {
-        self.state.lock().0.clone()
+        self.process.check().map_or_else(ConnectionState::Ended, |()| self.state.lock().0.clone())
     }
 
     pub fn set(&self, new: ConnectionState) {
@@ -73,6 +78,9 @@ impl ConnectionWatch {
     /// in quick succession count as one. An ended session gives its state at once.
     pub async fn changed(&mut self) -> ConnectionState {
         loop {
+            if let Err(error) = self.watched.process.check() {
+                return ConnectionState::Ended(error);
+            }
             let changed = self.watched.changed.listen();
             let (state, version) = self.watched.state.lock().clone();
             if std::mem::replace(&mut self.seen, version) != version

@@ -6,14 +6,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_channel::oneshot;
-use tensor_router::platform;
+use tensor_router::platform::{self, Process};
 
 use super::advertise;
 use super::owner::Ownership;
 use super::registry::Registry;
 use crate::{Credential, ServerStatus};
 
-/// A server that is taking clients. Dropping this stops it.
+/// A server that is taking clients. Dropping this stops it. In a forked child it is a server that
+/// has stopped, and the parent's goes on.
 #[must_use = "dropping it stops the server"]
 pub struct RunningServer {
     registry: Arc<Registry>,
@@ -24,6 +25,7 @@ pub struct RunningServer {
     ownership: Ownership,
     stop: Option<oneshot::Sender<()>>,
     stopped: oneshot::Receiver<()>,
+    process: Process,
 }
 
 impl RunningServer {
@@ -36,7 +38,17 @@ impl RunningServer {
         stop: oneshot::Sender<()>,
         stopped: oneshot::Receiver<()>,
     ) -> Self {
-        Self { registry, local_addr, http, device_strings, ownership, stop: Some(stop), stopped }
+        let process = Process::current();
+        Self {
+            registry,
+            local_addr,
+            http,
+            device_strings,
+            ownership,
+            stop: Some(stop),
+            stopped,
+            process,
+        }
     }
 
     /// The address on which it takes WebSocket links, if it does.
@@ -79,20 +91,24 @@ impl RunningServer {
 
     /// Its sessions, memory and traffic.
     pub fn status(&self) -> ServerStatus {
-        self.registry.status(None)
+        if self.process.is_current() { self.registry.status(None) } else { ServerStatus::default() }
     }
 
     /// Ends every session, telling its client why, and blocks until they are closed.
     pub fn shutdown(mut self) {
-        self.stop = None;
-        self.wait();
+        if self.process.is_current() {
+            self.stop = None;
+            self.wait();
+        }
     }
 
     /// Refuses new sessions, tells the open ones their deadline, and blocks until they have ended
     /// or [`Limits::drain`](super::Limits::drain) has passed.
     pub fn drain(self) {
-        self.registry.drain();
-        self.wait();
+        if self.process.is_current() {
+            self.registry.drain();
+            self.wait();
+        }
     }
 
     /// Blocks until a signal has stopped the server; see
@@ -103,14 +119,21 @@ impl RunningServer {
 
     /// As [`wait`](Self::wait), without blocking. Dropping the future stops the server.
     pub async fn wait_async(mut self) {
-        let _ = (&mut self.stopped).await;
+        if self.process.is_current() {
+            let _ = (&mut self.stopped).await;
+        }
     }
 }
 
 impl Drop for RunningServer {
     fn drop(&mut self) {
-        // The process may end before the server's task does.
-        self.ownership.left.withdraw();
+        if self.process.is_current() {
+            // The process may end before the server's task does.
+            self.ownership.left.withdraw();
+        } else {
+            // Dropping it would wake a task of the parent's runtime.
+            std::mem::forget(self.stop.take());
+        }
     }
 }
 

@@ -49,6 +49,7 @@ impl RunnerClient {
     }
 
     pub(crate) fn marks(&self) -> Option<SharedMarks> {
+        self.0.process.check().ok()?;
         self.0.queue.lock().marks.clone()
     }
 
@@ -59,6 +60,9 @@ impl RunnerClient {
         marks: Option<SharedMarks>,
         collector: C,
     ) -> Pending<C::Output> {
+        if let Err(error) = self.0.process.check() {
+            return Pending::failed(error);
+        }
         let mut queue = self.0.queue.lock();
         if marks.is_some() && queue.marks.is_some() {
             return Pending::failed(Error::invalid(format!("{self} is being profiled already")));

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use tensor_ir::Result;
+
+use super::{PerProcess, Process};
 
 /// How long a blocked thread yields before it sleeps. Waking a sleeping core costs about as much
 /// as a whole round trip on loopback.
@@ -46,43 +47,59 @@ pub fn block_on<F: Future>(
 
 type TimerKey = (Instant, u64);
 
+/// These locks are not `parking_lot`'s. That lists its waiting threads in one table, which would
+/// show a forked child the parent's timer thread.
+#[derive(Default)]
 struct Timers {
+    schedule: Mutex<Schedule>,
+    earlier: Condvar,
+}
+
+#[derive(Default)]
+struct Schedule {
     due: BTreeMap<TimerKey, Box<dyn FnOnce() + Send>>,
     made: u64,
     running: bool,
 }
 
-static TIMERS: Mutex<Timers> = Mutex::new(Timers { due: BTreeMap::new(), made: 0, running: false });
-static EARLIER: Condvar = Condvar::new();
+static TIMERS: PerProcess<Timers> = PerProcess::new();
+
+fn schedule() -> MutexGuard<'static, Schedule> {
+    TIMERS.get().schedule.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A call that is due later. Dropping this cancels it.
 #[must_use = "dropping a timer cancels it"]
-pub struct Timer(Option<TimerKey>);
+pub struct Timer(Option<TimerKey>, Process);
 
 /// Calls `action`, which must not block, after `delay`.
 pub fn after(delay: Duration, action: impl FnOnce() + Send + 'static) -> Timer {
     const NEVER: Duration = Duration::from_secs(30 * 365 * 86_400);
-    let mut timers = TIMERS.lock();
+    let mut timers = schedule();
     timers.made += 1;
     let key = (Instant::now() + delay.min(NEVER), timers.made);
     timers.due.insert(key, Box::new(action));
     if !timers.running {
         timers.running = thread::Builder::new().name("tt-timer".into()).spawn(run_timers).is_ok();
     } else if timers.due.keys().next() == Some(&key) {
-        EARLIER.notify_one();
+        drop(timers);
+        TIMERS.get().earlier.notify_one();
     }
-    Timer(Some(key))
+    Timer(Some(key), Process::current())
 }
 
 fn run_timers() {
-    let mut timers = TIMERS.lock();
+    let earlier = &TIMERS.get().earlier;
     loop {
-        match timers.due.keys().next().copied() {
-            None => EARLIER.wait(&mut timers),
-            Some((at, _)) if at > Instant::now() => drop(EARLIER.wait_until(&mut timers, at)),
-            Some(key) => {
-                if let Some(action) = timers.due.remove(&key) {
-                    MutexGuard::unlocked(&mut timers, action);
+        let mut timers = schedule();
+        let next = timers.due.keys().next();
+        match next.map(|(at, _)| at.saturating_duration_since(Instant::now())) {
+            None => drop(earlier.wait(timers)),
+            Some(left) if !left.is_zero() => drop(earlier.wait_timeout(timers, left)),
+            Some(_) => {
+                if let Some((_, action)) = timers.due.pop_first() {
+                    drop(timers);
+                    action();
                 }
             }
         }
@@ -99,24 +116,27 @@ impl Timer {
 impl Drop for Timer {
     fn drop(&mut self) {
         // The action is dropped after the lock, since dropping it may wake a task.
-        let _action = self.0.and_then(|key| TIMERS.lock().due.remove(&key));
+        let _action =
+            self.0.filter(|_| self.1.is_current()).and_then(|key| schedule().due.remove(&key));
     }
 }
 
 /// Runs `task` to its end on the library's own runtime.
 #[cfg(feature = "runtime")]
 pub fn spawn(task: impl Future<Output = ()> + Send + 'static) -> Result<()> {
-    use std::sync::LazyLock;
+    use std::sync::OnceLock;
     use tensor_ir::{Error, ErrorKind};
 
-    static RUNTIME: LazyLock<std::io::Result<tokio::runtime::Runtime>> = LazyLock::new(|| {
+    static RUNTIME: PerProcess<OnceLock<std::io::Result<tokio::runtime::Runtime>>> =
+        PerProcess::new();
+    let runtime = RUNTIME.get().get_or_init(|| {
         // More would only wake each other, and take cores from the kernels.
         let threads =
             thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 4));
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         builder.worker_threads(threads).thread_name("tt-network").enable_all().build()
     });
-    match &*RUNTIME {
+    match runtime {
         Ok(runtime) => drop(runtime.spawn(task)),
         Err(e) => {
             return Err(Error::new(
@@ -149,21 +169,20 @@ pub fn unconstrained(mut work: impl FnMut()) {
 #[cfg(feature = "runtime")]
 #[allow(unsafe_code, reason = "the standard library has no hook for the process's exit")]
 pub fn delay_exit() -> impl Send {
-    use std::sync::LazyLock;
+    use std::sync::OnceLock;
 
+    static HELD: PerProcess<(OnceLock<std::ffi::c_int>, Arc<()>)> = PerProcess::new();
     // SAFETY: this is the signature that C gives `atexit`, which is sound for any such function.
     unsafe extern "C" {
         safe fn atexit(callback: extern "C" fn()) -> std::ffi::c_int;
     }
     extern "C" fn wait() {
         let start = Instant::now();
-        while Arc::strong_count(&HELD) > 1 && start.elapsed() < Duration::from_secs(1) {
+        while Arc::strong_count(&HELD.get().1) > 1 && start.elapsed() < Duration::from_secs(1) {
             thread::sleep(Duration::from_millis(1));
         }
     }
-    static HELD: LazyLock<Arc<()>> = LazyLock::new(|| {
-        atexit(wait);
-        Arc::default()
-    });
-    HELD.clone()
+    let (hooked, held) = HELD.get();
+    hooked.get_or_init(|| atexit(wait));
+    held.clone()
 }
