@@ -55,7 +55,7 @@ fn main() -> ExitCode {
     silence_mesa();
     let mut out = std::io::stdout();
     let result = config::parse().and_then(|command| match command {
-        Command::Serve(arguments) => serve::run(&arguments, &mut out),
+        Command::Serve(arguments) => serve::run(&arguments),
         Command::Devices(arguments) => devices::run(&arguments, &mut out),
         Command::Doctor(arguments) => doctor::run(&arguments, &mut out),
         Command::Status(arguments) => status::run(&arguments, &mut out),

@@ -5,10 +5,10 @@ mod hosted;
 mod identity;
 mod limits;
 mod log;
+mod output;
 mod paste;
 mod transports;
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -42,8 +42,8 @@ pub struct Arguments {
     log: log::Log,
 }
 
-pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
-    arguments.log.start();
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let log = arguments.log.start()?;
     // Each link takes a file, and macOS starts a process with a limit of 256.
     let _ = rlimit::increase_nofile_limit(1 << 16);
     let devices = arguments.hosted.open()?;
@@ -71,6 +71,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     if let Some(url) = server.http_url() {
         tracing::info!("the live page is at {url}");
     }
+    log.flush();
     // One write, so that a program which reads up to its line and closes the pipe breaks nothing.
     let mut text: String =
         strings.iter().map(|string| format!("TELETENSOR_DEVICE={string}\n")).collect();
@@ -79,7 +80,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     } else if let Some(token) = server.token() {
         text += &paste::run_token(token, server.token_file());
     }
-    out.write_all(text.as_bytes())?;
+    output::print(text)?;
     server.wait();
     Ok(())
 }

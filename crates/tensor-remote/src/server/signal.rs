@@ -2,6 +2,8 @@
 
 use std::io;
 
+#[cfg(unix)]
+use futures_util::future::OptionFuture;
 use tensor_ir::{Error, ErrorKind, Result};
 #[cfg(unix)]
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -10,11 +12,13 @@ use tokio::signal::windows::{self, CtrlBreak, CtrlC, CtrlClose};
 
 use super::registry::Registry;
 
-/// Ctrl+C, and SIGTERM.
+/// Ctrl+C, SIGTERM and SIGHUP.
 #[cfg(unix)]
 pub struct Signals {
     stop: Signal,
     drain: Signal,
+    /// None if it is ignored, as under `nohup`.
+    hangup: Option<Signal>,
 }
 
 /// Ctrl+C, Ctrl+Break, and the console's closing, which leaves too little time for a drain.
@@ -33,7 +37,10 @@ impl Signals {
 
     #[cfg(unix)]
     fn new() -> io::Result<Self> {
-        Ok(Self { stop: signal(SignalKind::interrupt())?, drain: signal(SignalKind::terminate())? })
+        let stop = signal(SignalKind::interrupt())?;
+        let drain = signal(SignalKind::terminate())?;
+        let hangup = if is_hangup_ignored() { None } else { Some(signal(SignalKind::hangup())?) };
+        Ok(Self { stop, drain, hangup })
     }
 
     #[cfg(windows)]
@@ -43,9 +50,20 @@ impl Signals {
     }
 
     /// Starts a drain at the first request for one. Resolves at the second, or at one to stop.
+    ///
+    /// SIGHUP is never the second: a closing terminal and its shell each send one, and systemd sends
+    /// one right after SIGTERM.
     pub async fn until_stop(mut self, registry: &Registry) {
+        #[cfg(unix)]
+        let hangup = OptionFuture::from(self.hangup.as_mut().map(Signal::recv));
+        #[cfg(windows)]
+        let hangup = std::future::ready(None::<()>);
         let twice = async {
-            self.drain.recv().await;
+            tokio::select! {
+                biased;
+                _ = self.drain.recv() => {}
+                Some(_) = hangup => {}
+            }
             registry.drain();
             self.drain.recv().await;
         };
@@ -58,5 +76,16 @@ impl Signals {
             _ = close => {}
             () = twice => {}
         }
+    }
+}
+
+#[cfg(unix)]
+#[allow(unsafe_code, reason = "no safe call reads how a signal is handled")]
+fn is_hangup_ignored() -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and without a new action the call only fills that in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
     }
 }
