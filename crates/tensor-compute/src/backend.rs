@@ -29,9 +29,10 @@ impl Backend {
         budget: MemoryBudget,
         open: impl Fn(MemoryBudget) -> S + Send + Sync + 'static,
     ) -> Self {
-        let run = move |backend: Self, worker: Worker| {
+        let run = move |backend: Self, mut worker: Worker| {
             let mut server = open(backend.budget.clone());
             server.set_stop_flag(worker.stop_flag());
+            // Dropped before the worker, whose end says that the session's memory is free.
             let mut runner = Runner::new(server, backend);
             worker.run(|job, stopped| {
                 match job {

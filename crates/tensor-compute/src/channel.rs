@@ -209,7 +209,7 @@ impl Worker {
     }
 
     /// `handle` does a job, and says how long the device was busy with it.
-    pub fn run(mut self, mut handle: impl FnMut(Job, &AtomicBool) -> Duration) {
+    pub fn run(&mut self, mut handle: impl FnMut(Job, &AtomicBool) -> Duration) {
         while let Some((job, cost)) = self.next() {
             if self.gauge.stopped.load(Ordering::Relaxed) {
                 return;

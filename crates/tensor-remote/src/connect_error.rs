@@ -55,8 +55,10 @@ pub enum ConnectError {
     )]
     #[non_exhaustive]
     IncompatibleProtocol { host: String, client: RangeInclusive<u16>, server: RangeInclusive<u16> },
-    /// The server has as many sessions as it takes.
-    #[error("{host} is full: it has as many sessions as it takes; try again later")]
+    /// The server has as many sessions as it takes, in all or of this token.
+    #[error(
+        "{host} is full: it has as many sessions as it takes, in all or of this token; close some, or try again later"
+    )]
     #[non_exhaustive]
     ServerFull { host: String },
     /// An address or a setting on this side is wrong.

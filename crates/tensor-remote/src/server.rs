@@ -14,6 +14,7 @@ mod import;
 mod iroh_transport;
 mod limits;
 mod links;
+mod lobby;
 mod owner;
 mod peers;
 mod queues;
@@ -23,6 +24,7 @@ mod running;
 mod seat;
 mod session;
 mod signal;
+mod sleepers;
 mod tokens;
 mod weights;
 
@@ -228,8 +230,8 @@ impl RemoteServer {
         self
     }
 
-    /// Makes Ctrl+C stop the server and SIGTERM drain it, in place of killing the process. On
-    /// Windows, Ctrl+Break drains it.
+    /// Makes Ctrl+C stop the server, and SIGTERM or SIGHUP drain it, in place of killing the process.
+    /// On Windows, Ctrl+Break drains it.
     pub fn stop_on_signal(mut self) -> Self {
         self.stop_on_signal = true;
         self

@@ -87,7 +87,7 @@ pub struct SessionStatus {
     pub token_name: String,
     /// What its client calls it.
     pub label: String,
-    /// Whether its link is up. If not, it is within its grace period.
+    /// Whether its link is up. If not, it is kept for its client to come back.
     pub connected: bool,
     /// The bytes that its tensors hold. A shared weight counts for the session that loaded it first.
     pub memory_used_bytes: u64,

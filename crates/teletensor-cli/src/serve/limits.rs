@@ -8,13 +8,13 @@ use crate::units::{size, time};
 
 #[derive(clap::Args)]
 pub struct LimitFlags {
-    /// The memory that all sessions of one token may hold [default: what the devices have]
+    /// The memory that all sessions of one token may hold [default: what the devices have; among several tokens, 15/16 of what the others leave]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     token_memory_limit: Option<u64>,
     /// The memory that one session may hold [default: what its device has]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     session_memory_limit: Option<u64>,
-    /// The sessions that may be open at once [default: 1024]
+    /// The sessions that may be open at once; among several tokens, each gets 15/16 of what the others leave [default: 1024]
     #[arg(long, value_name = "N")]
     max_sessions: Option<usize>,
     /// The tensors that one session may hold [default: 4194304]
@@ -26,19 +26,19 @@ pub struct LimitFlags {
     /// The largest message on a link, from 256KiB; tensors are cut to fit [default: 1MiB]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     max_message: Option<u64>,
-    /// The links that may be waiting to be let in [default: 512]
+    /// The links that may be waiting to be let in; the oldest silent ones make way [default: 512]
     #[arg(long, value_name = "N")]
     max_handshakes: Option<usize>,
-    /// How long a session outlives its link, unless its client asks for another time [default: 60s]
+    /// How long a session is sure to outlive its link, unless its client asks for another time [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = time)]
     grace: Option<Duration>,
-    /// The longest grace period that any session gets [default: 1h]
+    /// The longest that a session outlives its link, while nobody needs its memory or its place [default: 1h]
     #[arg(long, value_name = "TIME", value_parser = time)]
     max_grace: Option<Duration>,
-    /// The time between signs of life on a link; after four without one it is replaced [default: 5s]
+    /// The time between keep-alives on a link; after four without one it is replaced [default: 5s]
     #[arg(long, value_name = "TIME", value_parser = time)]
     keep_alive: Option<Duration>,
-    /// How long sessions may go on after SIGTERM [default: 30s]
+    /// How long sessions may go on after SIGTERM or SIGHUP [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = time)]
     drain: Option<Duration>,
 }

@@ -1,8 +1,10 @@
 //! Keeps a session going over one link after another.
 
+use std::pin::pin;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use futures_util::future::{Either, maybe_done, select};
 use tensor_comm::FrameSource;
 use tensor_ir::{Capability, Result};
 use tensor_router::platform::{self, Instant};
@@ -98,34 +100,51 @@ impl Reconnector {
         received: u64,
         broken: &str,
     ) -> Result<Box<dyn FrameSource>> {
-        let (grace, mut last_failure) = (session.connection().terms.grace, String::new());
-        let attempts = async {
-            loop {
-                self.back_off().await;
-                self.attempts += 1;
-                let purpose = Purpose::Resume { key: self.key, attempt: self.attempts, received };
-                let failure = match session.target.shake_hands(purpose, self.connect_timeout).await
-                {
-                    Ok((link, Verdict::Resumed { received })) => {
-                        session.connection().resume(link.sink, received);
-                        return Ok(link.source);
+        let grace = session.connection().terms.grace;
+        // The server keeps the session of a client that sleeps, so only the time awake counts.
+        let mut patience = pin!(maybe_done(platform::awake_for(grace)));
+        let mut last_failure = None;
+        loop {
+            let mut attempt = pin!(self.attempt(session, received));
+            let outcome = match select(attempt.as_mut(), patience.as_mut()).await {
+                Either::Left((outcome, _)) => outcome,
+                Either::Right(_) => match last_failure {
+                    // However short the grace period is, the server is asked once.
+                    None => attempt.await,
+                    Some(failure) => {
+                        return Err(lost(format_args!(
+                            "{broken}, and no new link came within {grace:?} ({failure})"
+                        )));
                     }
-                    Ok((_, Verdict::Refused { refusal: Refusal::Failed { cause } })) => {
-                        return Err(cause);
-                    }
-                    Ok((_, Verdict::Refused { refusal })) => {
-                        return Err(lost(ConnectError::from_refusal("the server", 0, refusal)));
-                    }
-                    Ok(_) => session.target.stranger(),
-                    Err(failure) => failure,
-                };
-                last_failure = format!(" ({failure})");
+                },
+            };
+            match outcome {
+                Ok(answer) => return answer,
+                Err(failure) => last_failure = Some(failure),
             }
-        };
-        let linked = platform::within(grace, attempts).await;
-        linked.unwrap_or_else(|| {
-            Err(lost(format_args!("{broken}, and no new link came within {grace:?}{last_failure}")))
-        })
+        }
+    }
+
+    /// The server's answer, which is a link or why the session is over; or why none has come.
+    async fn attempt(
+        &mut self,
+        session: &Session,
+        received: u64,
+    ) -> Result<Result<Box<dyn FrameSource>>, ConnectError> {
+        self.back_off().await;
+        self.attempts += 1;
+        let purpose = Purpose::Resume { key: self.key, attempt: self.attempts, received };
+        match session.target.shake_hands(purpose, self.connect_timeout).await? {
+            (link, Verdict::Resumed { received }) => {
+                session.connection().resume(link.sink, received);
+                Ok(Ok(link.source))
+            }
+            (_, Verdict::Refused { refusal: Refusal::Failed { cause } }) => Ok(Err(cause)),
+            (_, Verdict::Refused { refusal }) => {
+                Ok(Err(lost(ConnectError::from_refusal("the server", 0, refusal))))
+            }
+            _ => Err(session.target.stranger()),
+        }
     }
 
     /// Waits between a half and all of the pause, so that a server's clients do not come at once.

@@ -7,8 +7,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tensor_comm::{Link, LinkError, Listener, Opening, Peer};
 use tensor_router::platform;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::mpsc;
 
+use super::lobby::{Lobby, Place, Stage};
 use super::registry::Registry;
 use super::seat::{Entry, NewLink, Seat};
 use super::{AccessRequest, admin, links};
@@ -27,18 +28,20 @@ enum Admitted {
 
 /// Takes links for ever.
 pub async fn links(listeners: Vec<Box<dyn Listener>>, registry: &Arc<Registry>) {
-    let turns = Arc::new(Semaphore::new(registry.settings.limits.max_handshakes));
+    let lobby = Lobby::new(registry.settings.limits.max_handshakes);
     let listen = async |mut listener: Box<dyn Listener>| {
         loop {
             match poll_fn(|cx| listener.poll_accept(cx)).await {
                 Ok(opening) => {
-                    let Ok(turn) = turns.clone().acquire_owned().await else { return };
-                    drop(platform::spawn(greet(opening, registry.clone(), turn)));
+                    let place = lobby.enter().await;
+                    let registry = registry.clone();
+                    drop(platform::spawn(async move {
+                        place.keep_for(greet(opening, registry, &place)).await;
+                    }));
                 }
                 Err(cause) => {
-                    // Most often there are no file descriptors left, which passes as links close.
                     tracing::warn!(%cause, "cannot take a link");
-                    platform::sleep(Duration::from_millis(100)).await;
+                    lobby.relieve().await;
                 }
             }
         }
@@ -46,7 +49,7 @@ pub async fn links(listeners: Vec<Box<dyn Listener>>, registry: &Arc<Registry>) 
     join_all(listeners.into_iter().map(listen)).await;
 }
 
-async fn greet(opening: Opening, registry: Arc<Registry>, turn: OwnedSemaphorePermit) {
+async fn greet(opening: Opening, registry: Arc<Registry>, place: &Place) {
     let hear = async {
         let mut link = opening.await.map_err(|error| {
             if let LinkError::Origin(_) = error {
@@ -55,7 +58,9 @@ async fn greet(opening: Opening, registry: Arc<Registry>, turn: OwnedSemaphorePe
             }
             error.to_string()
         })?;
+        place.reach(Stage::Opened);
         let frame = link.receive(HELLO_LIMIT).await.map_err(|e| e.to_string())?;
+        place.reach(Stage::Heard);
         Ok((link, Hello::decode(&frame)))
     };
     let heard = platform::within(HANDSHAKE_TIME, hear)
@@ -70,7 +75,7 @@ async fn greet(opening: Opening, registry: Arc<Registry>, turn: OwnedSemaphorePe
     let peer = link.peer.clone();
     let admitted = async {
         let (version, hello) = hello?;
-        Ok::<_, Refusal>((version, admit(&registry, &peer, hello).await?))
+        Ok::<_, Refusal>((version, admit(&registry, &peer, hello, place).await?))
     };
     let (version, admitted) = match admitted.await {
         Ok((_, Admitted::Report(json))) => return answer(link, Verdict::Report { json }).await,
@@ -81,7 +86,7 @@ async fn greet(opening: Opening, registry: Arc<Registry>, turn: OwnedSemaphorePe
             return answer(link, Verdict::Refused { refusal }).await;
         }
     };
-    drop(turn);
+    place.leave();
     link.source.trust();
     match admitted {
         Admitted::Report(_) => {}
@@ -101,7 +106,12 @@ async fn greet(opening: Opening, registry: Arc<Registry>, turn: OwnedSemaphorePe
     }
 }
 
-async fn admit(registry: &Arc<Registry>, peer: &Peer, hello: Hello) -> Result<Admitted, Refusal> {
+async fn admit(
+    registry: &Arc<Registry>,
+    peer: &Peer,
+    hello: Hello,
+    place: &Place,
+) -> Result<Admitted, Refusal> {
     let (authorizer, failed) =
         (registry.settings.authorizer.as_ref(), |cause| Refusal::Failed { cause });
     let authorize = |device_index| {
@@ -119,6 +129,10 @@ async fn admit(registry: &Arc<Registry>, peer: &Peer, hello: Hello) -> Result<Ad
         }
         Purpose::Admin { command } => {
             let (grant, registry) = (authorize(None)?, registry.clone());
+            if grant.admin {
+                // The report may be the only copy of a new token.
+                place.leave();
+            }
             let done =
                 tokio::task::spawn_blocking(move || admin::run(&registry, &grant, command)).await;
             let report =
@@ -127,8 +141,9 @@ async fn admit(registry: &Arc<Registry>, peer: &Peer, hello: Hello) -> Result<Ad
         }
         Purpose::Session { device, window, grace, label } => {
             let device = usize::try_from(device).unwrap_or(usize::MAX);
-            let (seat, new_links) =
-                registry.admit_session(device, &label, authorize(Some(device))?, peer.clone())?;
+            let (seat, new_links) = registry
+                .admit_session(device, &label, authorize(Some(device))?, peer.clone())
+                .await?;
             // A token that was revoked just now has not seen this seat.
             if authorizer.is_some_and(|it| it.tokens().is_some()) {
                 authorize(Some(device))?;

@@ -18,8 +18,8 @@ use hyper_util::rt::TokioIo;
 use tensor_comm::Peer;
 use tensor_router::platform;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
 
+use super::lobby::{Lobby, Place, Stage};
 use super::registry::Registry;
 use super::{AccessRequest, TlsCertificate, https};
 use crate::Credential;
@@ -39,17 +39,18 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
 
 /// Answers requests for ever, over TLS if there is a certificate.
 pub async fn serve(listener: TcpListener, tls: Option<TlsCertificate>, registry: &Arc<Registry>) {
-    let turns = Arc::new(Semaphore::new(CONNECTIONS));
-    while let Ok(turn) = turns.clone().acquire_owned().await {
+    let lobby = Lobby::new(CONNECTIONS);
+    loop {
         let Ok((socket, peer)) = listener.accept().await else {
-            platform::sleep(Duration::from_millis(100)).await;
+            lobby.relieve().await;
             continue;
         };
+        let place = lobby.enter().await;
         let registry = registry.clone();
         let tls = tls.clone();
         drop(platform::spawn(async move {
-            platform::within(TIME, converse(socket, tls, peer, &registry)).await;
-            drop(turn);
+            platform::within(TIME, place.keep_for(converse(socket, tls, peer, &registry, &place)))
+                .await;
         }));
     }
 }
@@ -59,10 +60,12 @@ async fn converse(
     tls: Option<TlsCertificate>,
     peer: SocketAddr,
     registry: &Registry,
+    place: &Place,
 ) {
     let on_loopback = socket.local_addr().is_ok_and(|it| it.ip().to_canonical().is_loopback());
     let Some(socket) = https::accept(socket, tls).await else { return };
     let service = hyper::service::service_fn(|request| {
+        place.reach(Stage::Heard);
         std::future::ready(Ok::<_, Infallible>(answer(&request, peer, on_loopback, registry)))
     });
     let mut builder = http1::Builder::new();

@@ -11,12 +11,13 @@ use crate::protocol::{Terms, WINDOWS};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
-    /// The bytes that all sessions of one token may hold, on all devices together. By default only
-    /// the devices limit them.
+    /// The bytes that all sessions of one token may hold, on all devices together. Without this
+    /// limit, a token of a server that has several gets 15/16 of what the others leave of a device.
     pub token_memory_limit: u64,
     /// The bytes that one session may hold. By default only its device limits them.
     pub session_memory_limit: u64,
-    /// The sessions that may be open at once, with or without a link: 1,024.
+    /// The sessions that may be open at once, with or without a link: 1,024. On a server that has
+    /// several tokens, each gets 15/16 of what the others leave, and each admin eight more.
     pub max_sessions: usize,
     /// The tensors that one session may hold: 4,194,304, and at most four times that.
     pub max_tensors: u32,
@@ -25,16 +26,17 @@ pub struct Limits {
     pub max_queued: u64,
     /// The bytes of one message on a link: 1 MiB, and at least 256 KiB. Tensors are cut to fit.
     pub max_message: u64,
-    /// The links that may be short of a session at once: 512. More wait in the system's own queue.
+    /// The links that may be short of a session at once: 512. The oldest silent ones make way for more.
     pub max_handshakes: usize,
-    /// How long a session outlives its link, unless its client asks for another time: 60 s.
+    /// How long a session is sure to outlive its link, unless its client asks for another time: 60 s.
     pub grace: Duration,
-    /// The longest grace period that any session gets: an hour.
+    /// The longest that any session outlives its link: an hour. Past its grace period, a session is
+    /// kept only until its memory or its place is needed.
     pub max_grace: Duration,
-    /// How often each side of a link sends a sign of life: 5 s. After four periods without one, the
+    /// How often each side of a link sends a keep-alive: 5 s. After four periods without one, the
     /// link is given up.
     pub keep_alive: Duration,
-    /// How long sessions may go on after SIGTERM: 30 s.
+    /// How long sessions may go on after SIGTERM or SIGHUP: 30 s.
     pub drain: Duration,
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use tensor_comm::{FrameSource, Link};
-use tensor_ir::Source;
+use tensor_ir::{Result, Source};
 use tensor_router::platform;
 use tokio::sync::mpsc::Receiver;
 
@@ -102,16 +102,10 @@ impl Links<'_> {
             let received = connection.detach();
             *source = None;
             self.entry.connected.store(false, Ordering::Relaxed);
-            let grace = connection.terms.grace;
             let waited = async {
-                let expired = || {
-                    lost(format_args!(
-                        "its link was down for longer than the grace period of {grace:?}"
-                    ))
-                };
                 match new {
                     Some(new) => Ok(new),
-                    None => platform::within(grace, self.next()).await.ok_or_else(expired),
+                    None => self.wait_for_client().await,
                 }
             };
             match connection.while_open(waited).await {
@@ -125,6 +119,24 @@ impl Links<'_> {
                 Err(cause) => connection.end(cause),
             }
         }
+    }
+
+    /// The next link, if it comes in time. Past the grace period, others may end the session.
+    async fn wait_for_client(&mut self) -> Result<NewLink> {
+        let Seat { registry, entry } = self.seat;
+        let grace = self.connection.terms.grace;
+        let max_grace = registry.settings.limits.max_grace;
+        if let Some(new) = platform::within(grace, self.next()).await {
+            return Ok(new);
+        }
+        registry.fall_asleep(entry);
+        tracing::info!(session = entry.id, "session is past its grace period");
+        let new = platform::within(max_grace.saturating_sub(grace), self.next()).await;
+        new.inspect(|_| registry.sleepers.wake(entry)).ok_or_else(|| {
+            lost(format_args!(
+                "its link was down for longer than the longest grace period, {max_grace:?}"
+            ))
+        })
     }
 
     /// The next link that is newer than any so far.

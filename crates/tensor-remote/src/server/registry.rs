@@ -1,5 +1,7 @@
 //! A running server's devices and sessions.
 
+mod shares;
+
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
@@ -18,6 +20,7 @@ use super::errors::ErrorLog;
 use super::exports::Exports;
 use super::peers::Peers;
 use super::seat::{Entry, NewLink, Seat, SessionEntry};
+use super::sleepers::Sleepers;
 use super::{AccessRequest, Authorizer, Grant, Limits, PeerPolicy};
 use crate::exchange::Exchange;
 use crate::protocol::{Message, Refusal, lost};
@@ -43,9 +46,10 @@ pub struct Registry {
     pub exports: Exports,
     pub peers: Peers,
     pub errors: ErrorLog,
+    pub sleepers: Arc<Sleepers>,
     started: Instant,
     state: Mutex<State>,
-    /// A session has ended, or a drain has begun.
+    /// A session has ended or passed its grace period, or a drain has begun.
     changed: Event,
 }
 
@@ -54,6 +58,8 @@ struct State {
     entries: BTreeMap<u64, Arc<Entry>>,
     admitted: u64,
     user_budgets: HashMap<String, MemoryBudget>,
+    /// By user and device.
+    memory_shares: HashMap<(String, usize), MemoryBudget>,
     /// The counts of the sessions that have ended.
     past: ServerStatus,
     /// The latest of those, by key, with their causes.
@@ -82,12 +88,17 @@ impl Registry {
         settings: Settings,
         peers: Peers,
     ) -> tensor_ir::Result<Self> {
+        let sleepers = Arc::<Sleepers>::default();
+        for (_, backend) in &devices {
+            backend.budget().reclaim_from(Arc::<Sleepers>::downgrade(&sleepers));
+        }
         Ok(Self {
             id: u128::from_le_bytes(crate::random()?),
             devices,
             exports: Exports::new(settings.capability_lifetime),
             peers,
             errors: ErrorLog::default(),
+            sleepers,
             settings,
             started: Instant::now(),
             state: Mutex::default(),
@@ -105,7 +116,25 @@ impl Registry {
     }
 
     /// Seats a session on `device`. The second result gives the links on which it goes on.
-    pub fn admit_session(
+    pub async fn admit_session(
+        self: &Arc<Self>,
+        device: usize,
+        label: &str,
+        grant: Grant,
+        peer: Peer,
+    ) -> Result<(Seat, mpsc::Receiver<NewLink>), Refusal> {
+        loop {
+            match self.seat_session(device, label, grant.clone(), peer.clone()) {
+                Err(Refusal::Full) => {}
+                seated => return seated,
+            }
+            if !self.free_a_place(&grant).await {
+                return self.seat_session(device, label, grant, peer);
+            }
+        }
+    }
+
+    fn seat_session(
         self: &Arc<Self>,
         device: usize,
         label: &str,
@@ -119,18 +148,20 @@ impl Registry {
         let Limits { token_memory_limit, session_memory_limit, .. } = self.settings.limits;
         let key = Capability(crate::random().map_err(|cause| Refusal::Failed { cause })?);
         let (mut state, (new_links, links)) = (self.state.lock(), mpsc::channel(2));
+        let share = self.memory_share(&mut state, &grant, device);
         state.user_budgets.retain(|_, budget| !budget.is_alone());
         let user = state
             .user_budgets
             .entry(grant.user.clone())
             .or_insert_with(|| MemoryBudget::of("token", token_memory_limit, &[]));
+        let around = Vec::from_iter([&*user].into_iter().chain(&share).chain([backend.budget()]));
         let session = SessionEntry {
             device,
             label: tensor_ir::printable(&String::from_iter(
                 label.chars().take(SessionOptions::LABEL_LEN),
             )),
             key,
-            budget: MemoryBudget::of("session", session_memory_limit, &[user, backend.budget()]),
+            budget: MemoryBudget::of("session", session_memory_limit, &around),
             new_links,
             connected: true.into(),
             ops: 0.into(),
@@ -144,7 +175,7 @@ impl Registry {
     }
 
     /// Seats a link from another server, which has a capability of the session `exporter` and ends
-    /// with that one's token. There may be as many as there may be sessions.
+    /// with that one's token. Such links have places of their own, by the rules for sessions.
     pub fn admit_server(self: &Arc<Self>, peer: Peer, exporter: u64) -> Result<Seat, Refusal> {
         let mut state = self.state.lock();
         let grant = state.entries.get(&exporter).ok_or(Refusal::Unauthorized)?.grant.clone();
@@ -163,7 +194,7 @@ impl Registry {
         // During a drain, the sessions that are left may still move their tensors away.
         if state.closing || (state.draining_since.is_some() && session.is_some()) {
             return Err(Refusal::Other { reason: "the server is shutting down".into() });
-        } else if alike.count() >= self.settings.limits.max_sessions {
+        } else if !self.claim(&grant).fits(alike.map(|entry| &entry.grant)) {
             return Err(Refusal::Full);
         }
         state.admitted += 1;
@@ -197,6 +228,12 @@ impl Registry {
         self.changed.notify(usize::MAX);
     }
 
+    /// Says that `entry` has had no link for its grace period.
+    pub fn fall_asleep(&self, entry: &Arc<Entry>) {
+        self.sleepers.add(entry);
+        self.changed.notify(usize::MAX);
+    }
+
     pub fn leave(&self, entry: &Entry) {
         let mut state = self.state.lock();
         let _dropped_after_the_lock = state.entries.remove(&entry.id);
@@ -206,6 +243,7 @@ impl Registry {
         }
         state.ends.extend(entry.session.as_ref().map(|it| it.key).zip(entry.end_cause()));
         drop(state);
+        self.sleepers.remove(entry);
         self.changed.notify(usize::MAX);
     }
 
@@ -261,12 +299,13 @@ impl Registry {
         }
     }
 
-    /// Resolves once a drain has left no session, or has reached its deadline.
+    /// Resolves once a drain has left no session within its grace period, or has reached its deadline.
     pub async fn drained(&self) {
         self.until(|state| state.draining_since.is_some()).await;
+        let is_awaited = |entry: &Arc<Entry>| is_served(entry) && !self.sleepers.holds(entry);
         platform::within(
             self.settings.limits.drain,
-            self.until(|state| !state.sessions().any(is_served)),
+            self.until(|state| !state.sessions().any(is_awaited)),
         )
         .await;
     }
@@ -279,7 +318,7 @@ impl Registry {
         self.until(|state| !state.entries.values().any(is_served)).await;
     }
 
-    async fn until(&self, holds: fn(&State) -> bool) {
+    async fn until(&self, holds: impl Fn(&State) -> bool) {
         loop {
             let changed = self.changed.listen();
             if holds(&self.state.lock()) {
