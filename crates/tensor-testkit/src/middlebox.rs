@@ -31,6 +31,7 @@ pub struct Middlebox {
 #[derive(Debug, Default)]
 struct State {
     links: AtomicUsize,
+    refused: AtomicUsize,
     /// Links up to this number are reset.
     reset: AtomicUsize,
     /// Links up to this number swallow their bytes, and never close.
@@ -47,7 +48,11 @@ impl Middlebox {
             (listener.local_addr().expect("it is bound"), Arc::<State>::default());
         let (shared, target) = (state.clone(), target.to_owned());
         thread::spawn(move || {
-            for near in listener.incoming().flatten().filter(|_| !shared.down.load(SeqCst)) {
+            for near in listener.incoming().flatten() {
+                if shared.down.load(SeqCst) {
+                    shared.refused.fetch_add(1, SeqCst);
+                    continue;
+                }
                 let Ok(far) = TcpStream::connect(&target) else { continue };
                 let link = Arc::new((
                     shared.links.fetch_add(1, SeqCst) + 1,
@@ -83,6 +88,11 @@ impl Middlebox {
     /// How many links it has taken.
     pub fn links(&self) -> usize {
         self.state.links.load(SeqCst)
+    }
+
+    /// How many links it has refused while it was down.
+    pub fn refused(&self) -> usize {
+        self.state.refused.load(SeqCst)
     }
 
     /// From now on, the open links carry nothing and do not close.

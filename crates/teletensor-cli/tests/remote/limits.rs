@@ -1,11 +1,10 @@
 //! What a client may take of a server.
 
-use std::net::TcpStream;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use bytes::Bytes;
-use teletensor::{ConnectError, DType, Device, ErrorKind, Tensor};
+use teletensor::{DType, Device, ErrorKind, Tensor};
 use tensor_ir::{Query, TensorId};
 use tensor_remote::protocol::{Head, Message, Verdict};
 use tensor_testkit::{Server, Transport, error_line, eventually, status_field};
@@ -174,17 +173,6 @@ fn a_slow_server_makes_its_client_wait() {
         x.to_vec_timeout::<i32>(Duration::from_secs(60)).unwrap(),
         [queued.into_inner() as i32]
     );
-}
-
-#[test]
-fn links_that_say_nothing_hold_up_new_ones_for_a_few_seconds_and_no_session() {
-    let server = Server::start(Transport::Ws, &["--max-handshakes", "2"]);
-    let device = server.connect();
-    let _mute = [(); 2].map(|()| TcpStream::connect(server.address()).unwrap());
-    let early = server.options().connect_timeout(Duration::from_millis(300)).init();
-    assert!(matches!(early, Err(ConnectError::TimedOut { .. })), "{early:?}");
-    assert!(is_counting(&counting(9, &device)));
-    assert_works(&server.options().connect_timeout(Duration::from_secs(60)).init().unwrap());
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod custom_ops;
 #[cfg(target_os = "linux")]
 mod exposed;
 mod flaky;
+mod forking;
 mod formats;
 mod gpu;
 mod iroh_links;
@@ -26,10 +27,13 @@ mod owner;
 mod profiling;
 mod resuming;
 mod sessions;
+mod shares;
+mod sleeping;
 mod steps;
 mod store;
 mod tls;
 mod training;
+mod unattended;
 mod unchecked_peer;
 #[cfg(target_os = "linux")]
 mod users;

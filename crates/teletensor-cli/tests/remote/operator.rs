@@ -169,6 +169,8 @@ fn a_label_stays_text_in_either_form_of_the_log() {
     let (json, _) = Server::with_page(Transport::Ws, "secret", &[]);
     let text = Server::start(Transport::Ws, &[]);
     let _sessions = [&json, &text].map(|it| it.options().label(label).init().unwrap());
+    let has_logged = |log: String| log.contains("session opened") && log.ends_with('\n');
+    eventually("both have logged it", || has_logged(json.log()) && has_logged(text.log()));
     let lines: Vec<Value> =
         json.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let opened = lines.iter().find(|line| line["message"] == "session opened").unwrap();

@@ -75,7 +75,7 @@ fn doomed_client() {
 }
 
 fn a_thousand_sessions_and_killed_clients_leave_nothing_behind(transport: Transport) {
-    let server = Server::start(transport, &["--grace", "1s"]);
+    let server = Server::start(transport, &["--max-grace", "1s"]);
     let round = |sessions: usize| {
         let mut command = clean_command(std::env::current_exe().unwrap());
         command

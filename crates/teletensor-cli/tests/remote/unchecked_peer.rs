@@ -353,7 +353,7 @@ pub fn upgraded(server: &Server, headers: &str) -> (TcpStream, String) {
 
 #[test]
 fn any_bytes_at_any_stage_end_that_link_at_most() {
-    let server = Server::start(Transport::Ws, &["--memory-limit", "64MiB"]);
+    let server = Server::start(Transport::Ws, &["--memory-limit", "64MiB", "--max-grace", "0s"]);
     let (bystander, mut random) = (server.connect(), Rng::with_seed(2));
     let hello = Hello {
         credential: None,
