@@ -130,6 +130,7 @@ impl Folder {
         let mut config: serde_json::Map<String, Value> =
             serde_json::from_str(&read("config.json")?)?;
         config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), "float32".into())));
+        config.insert("tie_word_embeddings".into(), model.is_tied().into());
         self.write("config.json", &serde_json::to_vec_pretty(&config)?)?;
         Ok(model.save(&self.path.join("model.safetensors"))?)
     }

@@ -1,21 +1,24 @@
 //! Runs a language model on any Teletensor device, and streams its answer.
 
+mod prompt;
+
 use std::fs::File;
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
 use indicatif::HumanBytes;
-use language_model::program::{connect, exit_code, not_negative};
-use language_model::{Generation, Share, Source, Text};
+use language_model::program::{connect, exit_code, log, not_negative, print};
+use language_model::{Generation, Settings, Share, Source, Text};
 use teletensor::{DType, Device, DeviceStats, Profile, Quantization};
+
+const DEFAULT_PROMPT: &str = "Explain in two sentences why the sky is blue.";
 
 /// Runs a Llama, Qwen2 or GPT-2 model on a Teletensor device.
 #[derive(Parser)]
 struct Arguments {
-    /// A model folder, a checkpoint that the server publishes, or a Hugging Face model id
+    /// A model's or a LoRA adapter's folder, a checkpoint that the server publishes, or a Hugging Face model id
     #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// cpu, wgpu:N, or a server's device string; repeat it to split the model's layers over several
@@ -31,23 +34,33 @@ struct Arguments {
     /// A file with the token, or with lines of `SERVER TOKEN` [default: TELETENSOR_TOKEN]
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
-    /// What to ask
-    #[arg(
-        long,
-        value_name = "TEXT",
-        allow_hyphen_values = true,
-        default_value = "Explain in two sentences why the sky is blue."
-    )]
-    prompt: String,
+    /// What to ask [default: what is piped in, or else a question about the sky]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
     /// Go on from the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
     /// The most tokens to write
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(1..))]
     max_tokens: u32,
-    /// Draw tokens at this temperature, in place of taking the likeliest
+    /// Draw tokens with the model's own settings, in place of taking the likeliest
+    #[arg(long)]
+    sample: bool,
+    /// Draw tokens at this temperature; 0 takes the likeliest
     #[arg(long, value_name = "T", value_parser = not_negative)]
     temperature: Option<f64>,
+    /// Draw from the K likeliest tokens; 0 for all [default: the model's, or 50]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Draw from the fewest tokens whose probabilities reach P [default: the model's, or 1]
+    #[arg(long, value_name = "P", value_parser = probability)]
+    top_p: Option<f64>,
+    /// Draw from the tokens with at least P times the top probability [default: the model's, or 0]
+    #[arg(long, value_name = "P", value_parser = probability)]
+    min_p: Option<f64>,
+    /// Make the tokens that are in the text less likely; 1 for no penalty [default: the model's, or 1]
+    #[arg(long, value_name = "X", value_parser = penalty)]
+    repetition_penalty: Option<f64>,
     /// Makes the draws repeatable
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -60,6 +73,37 @@ struct Arguments {
     /// Print one JSON object in place of the text
     #[arg(long)]
     json: bool,
+}
+
+impl Arguments {
+    fn is_sampled(&self) -> bool {
+        match self.temperature {
+            Some(temperature) => temperature > 0.0,
+            None => self.sample || self.top_k.is_some() || self.top_p.or(self.min_p).is_some(),
+        }
+    }
+
+    /// Puts what the flags say in the place of what the model says.
+    fn overrule(&self, settings: &mut Settings) {
+        let temperature = self.temperature.unwrap_or(settings.temperature);
+        settings.temperature = if self.is_sampled() { temperature } else { 0.0 };
+        settings.top_k = self.top_k.unwrap_or(settings.top_k);
+        settings.top_p = self.top_p.unwrap_or(settings.top_p);
+        settings.min_p = self.min_p.unwrap_or(settings.min_p);
+        settings.repetition_penalty =
+            self.repetition_penalty.unwrap_or(settings.repetition_penalty);
+    }
+}
+
+fn probability(text: &str) -> Result<f64, &'static str> {
+    not_negative(text)
+        .ok()
+        .filter(|value| *value <= 1.0)
+        .ok_or("give a number from 0 to 1, such as 0.9")
+}
+
+fn penalty(text: &str) -> Result<f64, &'static str> {
+    not_negative(text).ok().filter(|value| *value > 0.0).ok_or("give a number above 0, such as 1.1")
 }
 
 fn weight_dtype(text: &str) -> Result<(Option<DType>, Option<Quantization>), &'static str> {
@@ -79,8 +123,13 @@ fn profiled<T>(devices: &[Device], work: impl FnOnce() -> T) -> Result<(T, Optio
 
 fn run(arguments: &Arguments) -> Result<()> {
     // Whatever can be refused is refused before the download, or at least before the upload.
+    let given = match &arguments.prompt {
+        Some(prompt) => Some(prompt.clone()),
+        None => prompt::piped()?,
+    };
+    let question = given.as_deref().unwrap_or(DEFAULT_PROMPT);
     anyhow::ensure!(
-        !arguments.prompt.trim().is_empty(),
+        !question.trim().is_empty(),
         "the prompt is empty; give some text with --prompt"
     );
     let create = |path: &PathBuf| {
@@ -95,7 +144,10 @@ fn run(arguments: &Arguments) -> Result<()> {
         source.checkpoint()?.with_dtype(dtype).with_quantization(format),
         Text::read(source.folder())?,
     );
-    let prompt = text.encode(&arguments.prompt, arguments.raw)?;
+    let mut settings =
+        Settings::read(source.folder(), checkpoint.config(), arguments.is_sampled())?;
+    arguments.overrule(&mut settings);
+    let prompt = text.encode(question, arguments.raw)?;
     let longest = checkpoint.config().context;
     let context = arguments.context.unwrap_or(longest);
     anyhow::ensure!(context <= longest, "--context {context} is past the model's own, {longest}");
@@ -103,31 +155,38 @@ fn run(arguments: &Arguments) -> Result<()> {
         prompt: &prompt,
         max_tokens: arguments.max_tokens as usize,
         context,
-        temperature: arguments.temperature.unwrap_or(0.0),
-        stop: text.stop_tokens(),
+        temperature: settings.temperature,
+        stop: &settings.stop,
     };
     let shares = language_model::split(&checkpoint, &generation, &devices, &arguments.split)?;
     if devices.len() > 1 {
-        shares
-            .iter()
-            .for_each(|Share { device, layers }| eprintln!("layers {layers:?} on {device}"));
+        shares.iter().for_each(|Share { device, layers }| {
+            log(format_args!("layers {layers:?} on {device}"))
+        });
+    }
+    if given.is_none() {
+        log(format_args!(
+            "no --prompt is given and nothing was piped in, so the default is asked: {question}"
+        ));
     }
 
     let model = checkpoint.load_split(&shares)?;
     if let Some(seed) = arguments.seed {
         model.device().manual_seed(seed);
     }
-    let (mut out, mut piece_of, mut shown) = (std::io::stdout(), text.stream(), String::new());
+    let mut piece_of = text.stream();
+    let mut shown = String::new();
     let show = |token| {
         if !arguments.json && !generation.stop.contains(&token) {
             let piece = piece_of(token)?;
-            write!(out, "{piece}").and_then(|()| out.flush()).context("cannot print the answer")?;
+            print(&piece)?;
             shown += &piece;
         }
         Ok(())
     };
-    let (generated, profile) =
-        profiled(if trace.is_some() { &devices } else { &[] }, || generation.run(&model, show))?;
+    let (generated, profile) = profiled(if trace.is_some() { &devices } else { &[] }, || {
+        generation.run_with(&model, &settings, show)
+    })?;
     let generated = generated?;
 
     let tokens = &generated.tokens;
@@ -153,28 +212,28 @@ fn run(arguments: &Arguments) -> Result<()> {
             "moves_between_servers": between_servers,
             "moves_through_client": through_client,
         });
-        writeln!(out, "{report}")?;
+        print(format_args!("{report}\n"))?;
     } else {
-        writeln!(out, "{}", answer.strip_prefix(&shown).unwrap_or_default())?;
+        print(format_args!("{}\n", answer.strip_prefix(&shown).unwrap_or_default()))?;
     }
     if let Some((profile, trace)) = profile.zip(trace) {
         profile.write_trace(trace).context("cannot write the profile")?;
-        eprint!("{profile}");
+        log(profile.to_string().trim_end());
     }
     if arguments.json {
         return Ok(());
     }
-    eprintln!(
+    log(format_args!(
         "{} prompt tokens at {prefill:.0} tokens/s, {} new at {decode:.1} tokens/s; {} sent, {} received",
         prompt.len(),
         tokens.len(),
         HumanBytes(sent),
         HumanBytes(received),
-    );
+    ));
     if devices.len() > 1 {
-        eprintln!(
+        log(format_args!(
             "activations moved {between_servers} times between servers, and {through_client} times through this client"
-        );
+        ));
     }
     Ok(())
 }

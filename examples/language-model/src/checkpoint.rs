@@ -1,16 +1,19 @@
 //! A model folder, checked as a whole before any of it is loaded.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use teletensor::nn::WeightFiles;
-use teletensor::{DType, Device, Quantization};
+use teletensor::{DType, Device, Quantization, WeightData};
 use tensor_hub::progress;
 
+use crate::adapter::Adapter;
 use crate::config::{Config, Family};
 use crate::decode::PROMPT_CHUNK;
+use crate::fields::Fields;
 use crate::load::Loader;
-use crate::parts::{Expected, Part, Parts};
+use crate::parts::{Expected, Layout, Part, Parts};
 use crate::split::{Needs, Share};
 use crate::{Model, Source, Tuning};
 
@@ -19,7 +22,9 @@ use crate::{Model, Source, Tuning};
 pub struct Checkpoint {
     pub(crate) config: Config,
     pub(crate) parts: Parts,
+    /// It has the token table and the head under their own names, even if they are one.
     pub(crate) files: WeightFiles,
+    pub(crate) adapter: Option<Adapter>,
     pub(crate) tuning: Tuning,
     /// The dtype of the matrices on the device, if it is not the stored one.
     dtype: Option<DType>,
@@ -29,23 +34,76 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Checks that `folder` has every tensor that its configuration calls for. Nothing is loaded.
     pub fn open(folder: &Path) -> Result<Self> {
-        Source::Folder(folder.into()).checkpoint()
+        Source::open(folder)?.checkpoint()
     }
 
-    pub(crate) fn new(config: Config, files: WeightFiles, source: &str) -> Result<Self> {
-        let parts = Parts::new(&config, &files);
+    pub(crate) fn new(mut config: Config, stored: &WeightFiles, source: &str) -> Result<Self> {
+        let parts = Parts::new(&config, stored);
+        let ends = [&parts.tokens, &parts.head].map(|part| &part.weights[0].0);
+        let has = |name: &str| stored.get(name).is_ok();
+        let mut tensors = BTreeMap::new();
         for (name, shape) in parts.tensors() {
-            let (stored, at) = (files.get(name)?, || format!("{name} in {source}"));
-            let dtype = stored.dtype().with_context(at)?;
+            // Of a tied pair, either stands for the other.
+            let twin =
+                ends.into_iter().find(|twin| config.tied && ends.contains(&name) && has(twin));
+            let found = twin.filter(|_| !has(name)).unwrap_or(name);
+            let at = || format!("{found} in {source}");
+            let data = stored.get(found)?.data().with_context(at)?;
+            let dtype = data.dtype();
             ensure!(dtype.is_float(), "{} is {dtype}; only float weights are supported", at());
             ensure!(
-                stored.shape() == shape,
+                data.shape() == shape,
                 "{} is {:?}, and config.json calls for {shape:?}",
                 at(),
-                stored.shape()
+                data.shape()
             );
+            tensors.insert(name.as_str(), data);
         }
-        Ok(Self { config, parts, files, tuning: Tuning::Frozen, dtype: None, format: None })
+        let last = stored.iter().filter_map(|(name, _)| parts.layer_of(name)).max().unwrap_or(0);
+        ensure!(
+            last < config.layers,
+            "{source} has weights for {} layers, and its config.json calls for {}; \
+             give it the config.json that belongs to them",
+            last.saturating_add(1),
+            config.layers
+        );
+        if config.tied && ends.into_iter().all(|name| has(name)) {
+            config.tied = are_equal(ends.map(|name| &tensors[name.as_str()]))?;
+        }
+        let files =
+            WeightFiles::from_data(source, tensors.iter().map(|(name, data)| (*name, data)));
+        Ok(Self {
+            config,
+            parts,
+            files,
+            adapter: None,
+            tuning: Tuning::Frozen,
+            dtype: None,
+            format: None,
+        })
+    }
+
+    /// Applies the adapter that has the settings `json` and the tensors `files`.
+    pub(crate) fn with_adapter(mut self, json: &Fields, files: WeightFiles) -> Result<Self> {
+        let (adapter, replaced) = Adapter::new(json, files, &self.parts)?;
+        let ends = [&self.parts.tokens, &self.parts.head].map(|part| &part.weights[0].0);
+        let may_untie = replaced.iter().any(|(name, _)| ends.contains(&name));
+        let mut tensors = BTreeMap::new();
+        for (name, stored) in self.files.iter() {
+            tensors.insert(name.to_owned(), stored.data()?);
+        }
+        tensors.extend(replaced);
+        if self.config.tied && may_untie {
+            self.config.tied = are_equal(ends.map(|name| &tensors[name]))?;
+        }
+        let tensors = tensors.iter().map(|(name, data)| (name.as_str(), data));
+        let files = WeightFiles::from_data("the adapted model", tensors);
+        Ok(Self { files, adapter: Some(adapter), ..self })
+    }
+
+    /// Whether `part` is a head that takes no memory, because the token table serves for it.
+    fn is_tied_head(&self, part: &Part) -> bool {
+        self.config.tied && std::ptr::eq(part, &self.parts.head)
     }
 
     /// Keeps the matrices on the device as `dtype`: `f32`, `f16` or `bf16`. Activations are `f32`.
@@ -82,7 +140,9 @@ impl Checkpoint {
                     if shape.len() > 1 { self.matrix_dtype(part)? } else { DType::F32 }.size();
                 Ok(count * size as u64)
             };
-            part.tensors().map(tensor).sum::<Result<u64>>()
+            let own = part.tensors().filter(|_| !self.is_tied_head(part)).map(tensor);
+            let adapter = self.adapter.as_ref().map_or(0, |adapter| adapter.bytes(part));
+            own.sum::<Result<u64>>().map(|bytes| bytes + adapter)
         };
         let layer = |parts: &[Part; 6]| {
             Ok(parts.iter().map(part).sum::<Result<u64>>()?
@@ -94,6 +154,10 @@ impl Checkpoint {
             4 * (hidden + inner) + 3 * (heads + 2 * key_heads) * head_size,
             prompt.min(PROMPT_CHUNK),
         );
+        let mask = match &self.config.window {
+            Some(_) => floats(capacity, prompt.min(PROMPT_CHUNK)),
+            None => 0,
+        };
         let largest =
             self.parts.tensors().map(|(_, shape)| shape.iter().product()).max().unwrap_or(0);
         let converting = match (self.format, self.config.family) {
@@ -103,15 +167,16 @@ impl Checkpoint {
             (None, _) => floats(largest.min(1 << 20), if self.dtype.is_some() { 3 } else { 0 }),
         };
         Ok(Needs {
+            // Choosing a token takes several copies of the logits, and room to sort them.
             ends: self.parts.ends().into_iter().map(part).sum::<Result<u64>>()?
-                + floats(vocabulary, 4),
+                + floats(vocabulary, 12),
             layer: self
                 .parts
                 .layers
                 .iter()
                 .map(layer)
                 .try_fold(0, |most, bytes: Result<u64>| bytes.map(|it| it.max(most)))?,
-            working: converting.max(activations + floats(capacity, 8 * prompt.min(48))),
+            working: converting.max(activations + mask + floats(capacity, 8 * prompt.min(48))),
         })
     }
 
@@ -126,13 +191,14 @@ impl Checkpoint {
         let first = &shares.first().context("no device is given")?.device;
         let bytes = |part: &Part, (name, shape): &Expected| {
             let data = self.files.get(name)?.data()?;
-            let format =
-                self.matrix_format(part)?.filter(|_| shape.len() > 1 && !self.is_turned(part));
+            let format = self
+                .matrix_format(part)?
+                .filter(|_| shape.len() > 1 && part.layout != Layout::InputsFirst);
             anyhow::Ok(
                 format.iter().try_fold(data, |data, format| data.quantized(*format))?.bytes(),
             )
         };
-        let parts = self.parts.ends().into_iter().chain(self.parts.layers.iter().flatten());
+        let parts = self.parts.all().filter(|part| !self.is_tied_head(part));
         let total = parts
             .flat_map(|part| part.tensors().map(move |it| (part, it)))
             .map(|(part, it)| bytes(part, it))
@@ -151,16 +217,10 @@ impl Checkpoint {
         Ok(model)
     }
 
-    /// Whether its matrices are stored as `[in, out]`, as those in GPT-2's layers are.
-    pub(crate) fn is_turned(&self, part: &Part) -> bool {
-        self.config.family == Family::Gpt2
-            && !self.parts.ends().iter().any(|end| std::ptr::eq(*end, part))
-    }
-
     pub(crate) fn matrix_format(&self, part: &Part) -> Result<Option<Quantization>> {
         let Some((name, shape)) = part.weights.first() else { return Ok(None) };
         let is_whole = |size: &usize| size.is_multiple_of(Quantization::BLOCK);
-        let sides = if self.is_turned(part) { &shape[..] } else { &shape[1..] };
+        let sides = if part.layout == Layout::InputsFirst { &shape[..] } else { &shape[1..] };
         let fits = shape.len() == 2 && sides.iter().all(is_whole);
         let fits =
             fits && self.tuning != Tuning::Full && self.files.get(name)?.dtype()? != DType::F64;
@@ -175,4 +235,8 @@ impl Checkpoint {
             self.dtype.unwrap_or(stored)
         })
     }
+}
+
+fn are_equal([a, b]: [&WeightData; 2]) -> Result<bool> {
+    Ok(a.dtype() == b.dtype() && a.fingerprint()? == b.fingerprint()?)
 }

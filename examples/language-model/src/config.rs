@@ -1,15 +1,16 @@
 //! A model's `config.json`, reduced to what one transformer needs to be any of the families.
+//!
+//! Each family reads its own keys with its own defaults, as its class in transformers does, so a
+//! key of another family means nothing.
 
-use std::f64::consts::TAU;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
-use serde_json::Value;
-use teletensor::Tensor;
-use teletensor::nn::RotaryEmbedding;
 
-use crate::files;
+use crate::activation::{self, Activation};
+use crate::fields::Fields;
+use crate::rope::Rope;
+use crate::window::Window;
 
 /// The largest size of any dimension. It keeps a damaged file's numbers from overflowing.
 const MAX_SIZE: usize = 1 << 28;
@@ -38,9 +39,11 @@ pub struct Config {
     pub(crate) key_heads: usize,
     pub(crate) head_size: usize,
     pub(crate) eps: f64,
-    pub(crate) activation: fn(&Tensor) -> teletensor::Result<Tensor>,
-    /// Empty for learned positions.
-    pub(crate) frequencies: Vec<f32>,
+    pub(crate) activation: Activation,
+    /// None for learned positions.
+    pub(crate) rope: Option<Rope>,
+    pub(crate) window: Option<Window>,
+    /// Whether the head is the token table. A stored head that differs overrules the file's word.
     pub(crate) tied: bool,
     /// Whether the joined query-key-value, the attention output and the feed-forward layers have biases.
     pub(crate) biases: [bool; 3],
@@ -48,115 +51,129 @@ pub struct Config {
     scale_by_layer: bool,
 }
 
-#[derive(Deserialize)]
-struct Stored {
-    vocab_size: usize,
-    #[serde(alias = "n_embd")]
-    hidden_size: usize,
-    #[serde(alias = "n_layer")]
-    num_hidden_layers: usize,
-    #[serde(alias = "n_head")]
-    num_attention_heads: usize,
-    #[serde(alias = "n_positions")]
-    max_position_embeddings: usize,
-    #[serde(alias = "n_inner")]
-    intermediate_size: Option<usize>,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
-    #[serde(alias = "layer_norm_epsilon")]
-    rms_norm_eps: Option<f64>,
-    #[serde(alias = "activation_function")]
-    hidden_act: Option<String>,
-    tie_word_embeddings: Option<bool>,
-    rope_theta: Option<f64>,
-    rope_scaling: Option<Rope>,
-    rope_parameters: Option<Rope>,
-    attention_bias: Option<bool>,
-    mlp_bias: Option<bool>,
-    scale_attn_weights: Option<bool>,
-    scale_attn_by_inverse_layer_idx: Option<bool>,
-}
-
-#[derive(Default, Deserialize)]
-struct Rope {
-    rope_type: Option<String>,
-    r#type: Option<String>,
-    rope_theta: Option<f64>,
-    factor: Option<f64>,
-    low_freq_factor: Option<f64>,
-    high_freq_factor: Option<f64>,
-    original_max_position_embeddings: Option<f64>,
-}
-
 impl Config {
     /// Reads `config.json` in `folder`.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
-        Self::parse(files::json(&path)?).with_context(|| path.display().to_string())
+        Self::parse(&Fields::read(&path)?).with_context(|| path.display().to_string())
     }
 
-    fn parse(json: Value) -> Result<Self> {
-        let kind = json["model_type"].as_str().context("it has no model_type")?.to_owned();
-        let family = match &*kind {
-            "llama" | "qwen2" => Family::Llama,
-            "gpt2" => Family::Gpt2,
+    fn parse(json: &Fields) -> Result<Self> {
+        let config = match json.require::<String>("model_type")?.as_str() {
+            "llama" => Self::llama(json)?,
+            "qwen2" => Self::qwen2(json)?,
+            "gpt2" => Self::gpt2(json)?,
             other => bail!("the model type {other:?} is not supported; llama, qwen2 and gpt2 are"),
         };
-        ensure!(json["quantization_config"].is_null(), "quantized checkpoints are not supported");
-        ensure!(json["use_sliding_window"] != true, "sliding-window attention is not supported");
-        let stored: Stored = serde_json::from_value(json)?;
-        let is_gpt2 = family == Family::Gpt2;
-
-        let (hidden, heads) = (stored.hidden_size, stored.num_attention_heads);
-        let key_heads = stored.num_key_value_heads.unwrap_or(heads);
-        let head_size = stored.head_dim.unwrap_or(hidden / heads.max(1));
-        let inner = stored.intermediate_size.unwrap_or(hidden.saturating_mul(4));
-        let (layers, context, vocabulary) =
-            (stored.num_hidden_layers, stored.max_position_embeddings, stored.vocab_size);
-        for size in [hidden, heads, key_heads, head_size, inner, layers, context, vocabulary] {
-            ensure!((1..=MAX_SIZE).contains(&size), "one of its sizes is {size}");
+        ensure!(
+            json.raw("quantization_config").is_none(),
+            "it has a quantization_config, and quantized checkpoints are not supported; \
+             give the model that it was made from, and --dtype q8_0 or q4_0"
+        );
+        for key in ["attention_chunk_size", "per_layer_config"] {
+            ensure!(!json.is_on(key), "{key} is not supported");
         }
+        ensure!(json.get("is_causal")? != Some(false), "is_causal: false is not supported");
+        if let Some(file) = json.get::<String>("transformers_weights")? {
+            ensure!(
+                ["model.safetensors", "model.safetensors.index.json"].contains(&file.as_str()),
+                "transformers_weights is not supported; remove it, and name {file:?} model.safetensors"
+            );
+        }
+        let Self { heads, key_heads, .. } = config;
         ensure!(
             heads.is_multiple_of(key_heads),
             "{heads} heads are no multiple of {key_heads} key heads"
         );
+        Ok(config)
+    }
 
-        let activation =
-            match stored.hidden_act.as_deref().unwrap_or(if is_gpt2 { "gelu_new" } else { "silu" })
-            {
-                "silu" | "swish" => Tensor::silu,
-                "gelu_new" | "gelu_pytorch_tanh" => Tensor::gelu_tanh,
-                "gelu" => Tensor::gelu,
-                "relu" => Tensor::relu,
-                other => bail!("the activation {other:?} is not supported"),
-            };
-        let rope = stored.rope_scaling.or(stored.rope_parameters).unwrap_or_default();
-        let attention_bias = stored.attention_bias == Some(true);
+    fn llama(json: &Fields) -> Result<Self> {
+        let config = Self::rotary(json, 32_000, 11_008, 2048, None)?;
+        let attention_bias = json.get("attention_bias")?.unwrap_or(false);
+        Ok(Self {
+            window: Window::of_cache(json, config.layers)?,
+            biases: [attention_bias, attention_bias, json.get("mlp_bias")?.unwrap_or(false)],
+            ..config
+        })
+    }
+
+    fn qwen2(json: &Fields) -> Result<Self> {
+        let key_heads = (!json.has("num_key_value_heads")).then_some(32);
+        let config = Self::rotary(json, 151_936, 22_016, 32_768, key_heads)?;
+        Ok(Self {
+            window: Window::of_qwen2(json, config.layers)?,
+            biases: [true, false, false],
+            ..config
+        })
+    }
+
+    /// What Llama and Qwen2 share. The arguments are the defaults in which they differ.
+    fn rotary(
+        json: &Fields,
+        vocabulary: usize,
+        inner: usize,
+        context: usize,
+        key_heads: Option<usize>,
+    ) -> Result<Self> {
+        let hidden = size(json, "hidden_size", 4096)?;
+        let heads = size(json, "num_attention_heads", 32)?;
+        let head_size = size(json, "head_dim", hidden / heads)?;
+        let context = size(json, "max_position_embeddings", context)?;
+        Ok(Self {
+            layers: size(json, "num_hidden_layers", 32)?,
+            context,
+            vocabulary: size(json, "vocab_size", vocabulary)?,
+            family: Family::Llama,
+            hidden,
+            inner: size(json, "intermediate_size", inner)?,
+            heads,
+            key_heads: size(json, "num_key_value_heads", key_heads.unwrap_or(heads))?,
+            head_size,
+            eps: json.get("rms_norm_eps")?.unwrap_or(1e-6),
+            activation: activation::named(
+                json.get::<String>("hidden_act")?.as_deref().unwrap_or("silu"),
+            )?,
+            rope: Some(Rope::parse(json, head_size, context)?),
+            window: None,
+            tied: json.get("tie_word_embeddings")?.unwrap_or(false),
+            biases: [false; 3],
+            scale_by_size: true,
+            scale_by_layer: false,
+        })
+    }
+
+    fn gpt2(json: &Fields) -> Result<Self> {
+        // Where a file has both names, the one that all families share counts.
+        let either = |shared: &str, own: &str, default| {
+            size(json, if json.raw(shared).is_some() { shared } else { own }, default)
+        };
+        let hidden = either("hidden_size", "n_embd", 768)?;
+        let heads = either("num_attention_heads", "n_head", 12)?;
+        let layers = either("num_hidden_layers", "n_layer", 12)?;
+        ensure!(
+            hidden.is_multiple_of(heads),
+            "a width of {hidden} is no multiple of {heads} heads"
+        );
+        let activation: Option<String> = json.get("activation_function")?;
         Ok(Self {
             layers,
-            context,
-            vocabulary,
-            family,
+            context: either("max_position_embeddings", "n_positions", 1024)?,
+            vocabulary: size(json, "vocab_size", 50_257)?,
+            family: Family::Gpt2,
             hidden,
-            inner,
+            inner: size(json, "n_inner", 4 * hidden)?,
             heads,
-            key_heads,
-            head_size,
-            eps: stored.rms_norm_eps.unwrap_or(if is_gpt2 { 1e-5 } else { 1e-6 }),
-            activation,
-            frequencies: if is_gpt2 {
-                Vec::new()
-            } else {
-                rope.frequencies(head_size, stored.rope_theta)?
-            },
-            tied: stored.tie_word_embeddings.unwrap_or(is_gpt2),
-            biases: match &*kind {
-                "gpt2" => [true; 3],
-                "qwen2" => [true, false, false],
-                _ => [attention_bias, attention_bias, stored.mlp_bias == Some(true)],
-            },
-            scale_by_size: stored.scale_attn_weights != Some(false),
-            scale_by_layer: stored.scale_attn_by_inverse_layer_idx == Some(true),
+            key_heads: heads,
+            head_size: hidden / heads,
+            eps: json.get("layer_norm_epsilon")?.unwrap_or(1e-5),
+            activation: activation::named(activation.as_deref().unwrap_or("gelu_new"))?,
+            rope: None,
+            window: Window::of_cache(json, layers)?,
+            tied: json.get("tie_word_embeddings")?.unwrap_or(true),
+            biases: [true; 3],
+            scale_by_size: json.get("scale_attn_weights")?.unwrap_or(true),
+            scale_by_layer: json.get("scale_attn_by_inverse_layer_idx")?.unwrap_or(false),
         })
     }
 
@@ -164,43 +181,14 @@ impl Config {
     pub(crate) fn attention_scale(&self, layer: usize) -> f64 {
         let by_size = if self.scale_by_size { (self.head_size as f64).sqrt() } else { 1.0 };
         let by_layer = if self.scale_by_layer { layer as f64 + 1.0 } else { 1.0 };
-        1.0 / (by_size * by_layer)
+        // The factor is meant for the queries and for the keys.
+        let by_rope = self.rope.as_ref().map_or(1.0, |rope| rope.attention_factor.powi(2));
+        by_rope / (by_size * by_layer)
     }
 }
 
-impl Rope {
-    fn frequencies(&self, head_size: usize, base: Option<f64>) -> Result<Vec<f32>> {
-        let need = |value: Option<f64>, name: &str| {
-            value.with_context(|| format!("its rotary scaling has no {name}"))
-        };
-        let plain =
-            RotaryEmbedding::frequencies(head_size, self.rope_theta.or(base).unwrap_or(10_000.0));
-        let scaled = |scale: &dyn Fn(f64) -> f64| {
-            plain.iter().map(|f| scale(f64::from(*f)) as f32).collect()
-        };
-        match self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default") {
-            "default" => Ok(plain),
-            "linear" => {
-                need(self.factor, "factor").map(|factor| scaled(&|frequency| frequency / factor))
-            }
-            // Waves that turned often within the original context keep their speed, slow ones are
-            // slowed by the factor, and those between are blended.
-            "llama3" => {
-                let factor = need(self.factor, "factor")?;
-                let (low, high) = (
-                    need(self.low_freq_factor, "low_freq_factor")?,
-                    need(self.high_freq_factor, "high_freq_factor")?,
-                );
-                let original = need(
-                    self.original_max_position_embeddings,
-                    "original_max_position_embeddings",
-                )?;
-                Ok(scaled(&|frequency| {
-                    let kept = ((original * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
-                    frequency * (kept + (1.0 - kept) / factor)
-                }))
-            }
-            other => bail!("the rotary scaling {other:?} is not supported; linear and llama3 are"),
-        }
-    }
+fn size(json: &Fields, key: &str, default: usize) -> Result<usize> {
+    let size = json.get(key)?.unwrap_or(default);
+    ensure!((1..=MAX_SIZE).contains(&size), "{key} is {size}, and must be from 1 to {MAX_SIZE}");
+    Ok(size)
 }

@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use teletensor::{DType, Pending, Tensor};
+use teletensor::{Pending, Tensor};
 
-use crate::{Config, Model, State};
+use crate::sampler::Sampler;
+use crate::{Config, Model, Settings, State};
 
 /// How many tokens of a prompt go through the model at once, which bounds the activations.
 pub(crate) const PROMPT_CHUNK: usize = 512;
@@ -60,23 +61,41 @@ impl Generation<'_> {
     }
 
     /// Writes the text, and calls `emit` with each token as it arrives.
-    pub fn run(&self, model: &Model, mut emit: impl FnMut(u32) -> Result<()>) -> Result<Generated> {
+    pub fn run(&self, model: &Model, emit: impl FnMut(u32) -> Result<()>) -> Result<Generated> {
+        self.run_with(model, &Settings::default(), emit)
+    }
+
+    /// As [`run`](Self::run), under the penalties, bans and cut-offs of `settings`. The temperature
+    /// and the stop tokens are still this generation's own.
+    pub fn run_with(
+        &self,
+        model: &Model,
+        settings: &Settings,
+        mut emit: impl FnMut(u32) -> Result<()>,
+    ) -> Result<Generated> {
         let capacity = self.capacity(model.config())?;
         let mut state = model.start(capacity)?;
+        let vocabulary = model.config().vocabulary;
+        let mut sampler = Sampler::new(self, settings, vocabulary, capacity, model.device())?;
         let mut pace = Pace::measure(model)?;
 
         let start = Instant::now();
-        let mut next = self.choose(self.read_prompt(model, &mut state)?)?;
-        let mut reads = VecDeque::from([next.to_vec_async::<i64>()]);
+        let mut next = sampler.choose(self.read_prompt(model, &mut state)?.squeeze(0)?)?;
+        state.is_past_prompt = settings.use_cache;
+        let mut reads = VecDeque::from([next.checked.to_vec_async::<i64>()]);
         let (mut tokens, mut prefill) = (Vec::new(), Duration::ZERO);
         loop {
             let queued = self.prompt.len() + tokens.len() + reads.len();
             for _ in 0..pace.ahead().saturating_sub(reads.len()).min(capacity - queued) {
-                next = self.choose(model.forward(&next, &mut state)?)?;
-                reads.push_back(next.to_vec_async());
+                next = sampler.choose(model.forward(&next.id, &mut state)?.squeeze(0)?)?;
+                reads.push_back(next.checked.to_vec_async());
             }
             let Some(read) = reads.pop_front() else { break };
-            let token = *read.wait()?.first().context("the device chose no token")? as u32;
+            let token = *read.wait()?.first().context("the device chose no token")?;
+            let token = u32::try_from(token).ok().context(
+                "the model's logits are NaN or infinite; its weights are damaged, \
+                 or too large for their dtype, which --dtype f32 would mend",
+            )?;
             pace.arrived();
             if tokens.is_empty() {
                 prefill = start.elapsed();
@@ -98,15 +117,6 @@ impl Generation<'_> {
             );
         }
         logits.context("the prompt is empty")
-    }
-
-    /// Draws a token. Adding Gumbel noise and taking the largest is a draw from the softmax.
-    fn choose(&self, mut logits: Tensor) -> teletensor::Result<Tensor> {
-        if self.temperature > 0.0 {
-            let uniform = Tensor::rand(logits.shape(), DType::F32, &logits.device())?;
-            logits.sub_(&uniform.log()?.neg()?.log()?.mul(self.temperature)?)?;
-        }
-        logits.argmax(-1, false)
     }
 }
 

@@ -6,8 +6,8 @@ use teletensor::{DType, Device};
 
 use crate::config::Family;
 use crate::model::{Layer, Linear, Norm, Stage};
-use crate::parts::{Expected, Part, Parts};
-use crate::weight::Weight;
+use crate::parts::{Expected, Layout, Part, Parts};
+use crate::weight::{Lora, Weight};
 use crate::{Checkpoint, Model, Share, Tuning};
 
 pub struct Loader<'a> {
@@ -22,8 +22,9 @@ impl<'a> Loader<'a> {
 
     /// There is at least one share.
     pub fn model(mut self, shares: &[Share]) -> Result<Model> {
-        let Checkpoint { config, parts: Parts { tokens, positions, norm, head, layers }, .. } =
-            self.checkpoint;
+        let Checkpoint {
+            config, parts: Parts { tokens, positions, norm, head, layers, .. }, ..
+        } = self.checkpoint;
         let first = &shares[0].device;
         let tokens = self.table(tokens, first)?;
         let positions =
@@ -43,8 +44,10 @@ impl<'a> Loader<'a> {
             stages,
             norm: self.norm(norm, first)?,
             head: Linear {
-                weight: if head.weights.is_empty() {
-                    tokens.clone()
+                weight: if config.tied {
+                    // An adapter changes the two apart, though they share their matrix.
+                    let adapter = self.adapter(head, first)?;
+                    Weight { parts: head.weights.clone(), adapter, ..tokens.clone() }
                 } else {
                     self.table(head, first)?
                 },
@@ -69,6 +72,7 @@ impl<'a> Loader<'a> {
             up: self.linear(up, device)?,
             down: self.linear(down, device)?,
             scale: self.checkpoint.config.attention_scale(index),
+            slides: self.checkpoint.config.window.as_ref().is_some_and(|it| it.holds_in(index)),
         })
     }
 
@@ -82,14 +86,20 @@ impl<'a> Loader<'a> {
             inputs_first: false,
             format: None,
             change: None,
+            adapter: None,
         })
     }
 
+    fn adapter(&self, part: &Part, device: &Device) -> Result<Option<Lora>> {
+        self.checkpoint.adapter.as_ref().map_or(Ok(None), |adapter| adapter.load(part, device))
+    }
+
     fn matrix(&self, part: &Part, device: &Device) -> Result<Weight> {
-        let inputs_first = self.checkpoint.is_turned(part);
+        let inputs_first = part.layout == Layout::InputsFirst;
+        let adapter = self.adapter(part, device)?;
         let weight = || self.joined(&part.weights, self.checkpoint.matrix_dtype(part)?, device);
         let Some(format) = self.checkpoint.matrix_format(part)? else {
-            return Ok(Weight { inputs_first, ..weight()? });
+            return Ok(Weight { inputs_first, adapter, ..weight()? });
         };
         // Blocks run along the inputs, so a matrix that is stored the other way is turned on the device.
         let blocks = match inputs_first {
@@ -105,6 +115,7 @@ impl<'a> Loader<'a> {
             inputs_first,
             format: Some(format),
             change: None,
+            adapter,
         })
     }
 

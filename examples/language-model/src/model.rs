@@ -21,7 +21,7 @@ pub struct Model {
     pub(crate) stages: Vec<Stage>,
     pub(crate) norm: Norm,
     pub(crate) head: Linear,
-    /// Each weight that the fields above hold, once.
+    /// Each weight that the fields above hold, once: a tied head is not among them.
     pub(crate) weights: Vec<Weight>,
     /// The time to its farthest device and back, once that has been measured.
     pub(crate) round_trip: std::sync::OnceLock<std::time::Duration>,
@@ -57,6 +57,8 @@ pub(crate) struct Layer {
     pub up: Linear,
     pub down: Linear,
     pub scale: f64,
+    /// Whether the model's sliding window holds in it.
+    pub slides: bool,
 }
 
 #[derive(Debug)]
@@ -67,7 +69,12 @@ pub(crate) enum Norm {
 
 /// What a model has seen of one text.
 #[derive(Debug)]
-pub struct State(Vec<StageState>);
+pub struct State {
+    stages: Vec<StageState>,
+    capacity: usize,
+    /// Whether the prompt has been read. Some sliding windows hold only from then on.
+    pub(crate) is_past_prompt: bool,
+}
 
 #[derive(Debug)]
 struct StageState {
@@ -97,7 +104,8 @@ impl Model {
                 .collect::<Result<_>>()?;
             Ok(StageState { position: Tensor::zeros([1], DType::I32, device)?, caches })
         };
-        self.stages.iter().map(start).collect::<Result<_>>().map(State)
+        let stages = self.stages.iter().map(start).collect::<Result<_>>()?;
+        Ok(State { stages, capacity, is_past_prompt: false })
     }
 
     /// Takes the text's next token ids, `[count]`, and gives the logits of the token after them,
@@ -118,12 +126,20 @@ impl Model {
         cross_entropy(&self.logits(&ids.narrow(1, 0, count)?)?, &ids.narrow(1, 1, count)?, None)
     }
 
-    /// Writes every stored tensor as it is now, under its name in the checkpoint. Only one at a
-    /// time takes memory of its own.
+    /// Whether its head is its token table, so that [`save`](Self::save) writes only that. It is what
+    /// `tie_word_embeddings` should say beside the saved file.
+    pub fn is_tied(&self) -> bool {
+        self.config.tied && self.tokens.adapter.is_none() && self.head.weight.adapter.is_none()
+    }
+
+    /// Writes every stored tensor as it is now, under its name in the checkpoint, with the adapter
+    /// merged in. Only one at a time takes memory of its own.
     pub fn save(&self, path: &Path) -> Result<()> {
+        let untied_head = (self.config.tied && !self.is_tied()).then_some(&self.head.weight);
         let parts: Vec<_> = self
             .weights
             .iter()
+            .chain(untied_head)
             .flat_map(|weight| (0..weight.parts.len()).map(move |part| (weight, part)))
             .collect();
         save_safetensors_with(
@@ -144,21 +160,30 @@ impl Model {
         let mut x = self.tokens.look_up(ids)?;
         if let Some(table) = &self.positions {
             x = x.add(
-                &table.look_up(&positions(self.device(), state.as_ref().map(|it| &it.0[0]))?)?,
+                &table
+                    .look_up(&positions(self.device(), state.as_ref().map(|it| &it.stages[0]))?)?,
             )?;
         }
+        let keys = state.as_ref().map_or(count, |it| it.capacity);
+        let is_past_prompt = state.as_ref().is_some_and(|it| it.is_past_prompt);
+        let window = self.config.window.as_ref();
+        let window = window.filter(|it| it.size < keys && (it.covers_prompt || is_past_prompt));
         let mut layers_left = self.config.layers;
         for (index, stage) in self.stages.iter().enumerate() {
-            let mut state = state.as_mut().map(|it| &mut it.0[index]);
+            let mut state = state.as_mut().map(|it| &mut it.stages[index]);
             x = x.to_device(&stage.device)?;
             let angles = stage
                 .rotary
                 .as_ref()
                 .map(|rotary| rotary.angles(&positions(&stage.device, state.as_deref())?))
                 .transpose()?;
+            let mask = window
+                .map(|window| window.mask(&positions(&stage.device, state.as_deref())?, keys))
+                .transpose()?;
             for (index, layer) in stage.layers.iter().enumerate() {
                 let cache = state.as_mut().map(|it| (&mut it.caches[index], &it.position));
-                let mut mixed = layer.attend(&self.config, &x, angles.as_ref(), cache)?;
+                let mut mixed =
+                    layer.attend(&self.config, &x, angles.as_ref(), mask.as_ref(), cache)?;
                 layers_left -= 1;
                 // After the last attention, only the last token matters.
                 if layers_left == 0 && count > 1 && state.is_some() {
@@ -181,8 +206,7 @@ impl Linear {
 
 impl Stage {
     pub fn new(config: &Config, device: &Device, layers: Vec<Layer>) -> Result<Self> {
-        let rotary = (config.family == Family::Llama)
-            .then(|| RotaryEmbedding::new(&config.frequencies, device));
+        let rotary = config.rope.as_ref().map(|it| RotaryEmbedding::new(&it.frequencies, device));
         Ok(Self { device: device.clone(), rotary: rotary.transpose()?, layers })
     }
 }
@@ -193,6 +217,7 @@ impl Layer {
         config: &Config,
         x: &Tensor,
         angles: Option<&(Tensor, Tensor)>,
+        window: Option<&Tensor>,
         cache: Option<(&mut KvCache, &Tensor)>,
     ) -> Result<Tensor> {
         let &Config { heads, key_heads, head_size, .. } = config;
@@ -206,17 +231,15 @@ impl Layer {
         };
         let (queries, keys) = (turned.narrow(1, 0, heads)?, turned.narrow(1, heads, key_heads)?);
         let values = all.narrow(1, heads + key_heads, key_heads)?;
+        let mut options = AttentionOptions::default().scale(self.scale);
+        if let Some(mask) = window.filter(|_| self.slides) {
+            options = options.mask(mask);
+        }
         let mixed = match cache {
-            Some((cache, position)) => cache.attend(
-                [&queries, &keys, &values],
-                position,
-                AttentionOptions::default().scale(self.scale),
-            )?,
-            None => queries.attention(
-                &keys,
-                &values,
-                AttentionOptions::default().causal().scale(self.scale),
-            )?,
+            Some((cache, position)) => {
+                cache.attend([&queries, &keys, &values], position, options)?
+            }
+            None => queries.attention(&keys, &values, options.causal())?,
         };
         mixed.transpose(1, 2)?.reshape([batch, count, heads * head_size])
     }

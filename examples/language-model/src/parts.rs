@@ -7,28 +7,56 @@ use crate::config::{Config, Family};
 /// A stored tensor's name and the shape that the configuration gives it.
 pub type Expected = (String, Vec<usize>);
 
+/// What the dimensions of a weight are.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Layout {
+    /// A norm's scale.
+    #[default]
+    Vector,
+    /// `[ids, width]`
+    Table,
+    /// `[out, in]`
+    OutputsFirst,
+    /// `[in, out]`, as in GPT-2's layers.
+    InputsFirst,
+}
+
+impl Layout {
+    /// The sizes of what a matrix of `shape` takes and gives. A table takes an id.
+    pub fn inputs_and_outputs(self, shape: &[usize]) -> [usize; 2] {
+        if self == Self::OutputsFirst { [shape[1], shape[0]] } else { [shape[0], shape[1]] }
+    }
+}
+
 /// The tensors of one layer or table. Several are joined into one along their first dimension.
 #[derive(Debug, Default)]
 pub struct Part {
     pub weights: Vec<Expected>,
     pub biases: Vec<Expected>,
+    pub layout: Layout,
 }
 
 impl Part {
-    /// `modules` have a name and an output size each; `shape` gives a weight's shape from the latter.
+    /// `modules` have a name and an output size each, and all take `inputs` values or ids.
     fn new(
         prefix: &str,
         modules: &[(&str, usize)],
-        shape: impl Fn(usize) -> Vec<usize>,
+        inputs: usize,
+        layout: Layout,
         bias: bool,
     ) -> Self {
+        let shape = |outputs| match layout {
+            Layout::Vector => vec![outputs],
+            Layout::OutputsFirst => vec![outputs, inputs],
+            Layout::Table | Layout::InputsFirst => vec![inputs, outputs],
+        };
         let weights =
             modules.iter().map(|(name, out)| (format!("{prefix}{name}.weight"), shape(*out)));
         let biases = modules
             .iter()
             .filter(|_| bias)
             .map(|(name, out)| (format!("{prefix}{name}.bias"), vec![*out]));
-        Self { weights: weights.collect(), biases: biases.collect() }
+        Self { weights: weights.collect(), biases: biases.collect(), layout }
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &Expected> {
@@ -42,10 +70,11 @@ pub struct Parts {
     /// Empty where positions are rotary.
     pub positions: Part,
     pub norm: Part,
-    /// Empty where the token table is used again.
     pub head: Part,
     /// Each layer's attention norm, query-key-value, attention output, feed-forward norm, up and down.
     pub layers: Vec<[Part; 6]>,
+    /// What transformers' names for all but the head start with.
+    root: &'static str,
 }
 
 impl Parts {
@@ -61,23 +90,21 @@ impl Parts {
         } = config;
         let (queries, keys) =
             (config.heads * config.head_size, config.key_heads * config.head_size);
-        // A checkpoint of the bare transformer lacks the prefix.
-        let root = if family == Family::Gpt2 { "transformer." } else { "model." };
-        let root = if files.iter().any(|(name, _)| name.starts_with(root)) { root } else { "" };
-
-        let table = |prefix, name, rows| {
-            Part::new(prefix, &[(name, rows)], |rows| vec![rows, hidden], false)
+        let (full_root, layout) = match family {
+            Family::Llama => ("model.", Layout::OutputsFirst),
+            Family::Gpt2 => ("transformer.", Layout::InputsFirst),
         };
+        // A checkpoint of the bare transformer lacks the prefix.
+        let root =
+            if files.iter().any(|(name, _)| name.starts_with(full_root)) { full_root } else { "" };
+
+        let table =
+            |prefix, name, rows| Part::new(prefix, &[(name, hidden)], rows, Layout::Table, false);
         let norm = |prefix: &str, name| {
-            Part::new(prefix, &[(name, hidden)], |size| vec![size], family == Family::Gpt2)
+            Part::new(prefix, &[(name, hidden)], hidden, Layout::Vector, family == Family::Gpt2)
         };
         let linear = |prefix: &str, modules: &[(&str, usize)], inputs, bias| {
-            Part::new(
-                prefix,
-                modules,
-                |out| if family == Family::Gpt2 { vec![inputs, out] } else { vec![out, inputs] },
-                bias,
-            )
+            Part::new(prefix, modules, inputs, layout, bias)
         };
         let layer = |index| match family {
             Family::Llama => {
@@ -121,10 +148,22 @@ impl Parts {
                 (table(root, "wte", vocabulary), table(root, "wpe", context), norm(root, "ln_f"))
             }
         };
-        let head = if config.tied { Part::default() } else { table("", "lm_head", vocabulary) };
+        let head = Part::new("", &[("lm_head", vocabulary)], hidden, Layout::OutputsFirst, false);
         // Past as many layers as there are tensors, one is missing for sure.
         let layers = (0..config.layers.min(files.iter().count() + 1)).map(layer).collect();
-        Self { tokens, positions, norm, head, layers }
+        Self { tokens, positions, norm, head, layers, root: full_root }
+    }
+
+    /// transformers' name for the module that is `plain` without the root.
+    pub fn module_name(&self, plain: &str) -> String {
+        if plain == "lm_head" { plain.into() } else { format!("{}{plain}", self.root) }
+    }
+
+    /// The number of the layer that a stored tensor is of.
+    pub fn layer_of(&self, name: &str) -> Option<usize> {
+        let name = name.strip_prefix(self.root).unwrap_or(name);
+        let rest = name.strip_prefix("layers.").or(name.strip_prefix("h."))?;
+        rest.split('.').next()?.parse().ok()
     }
 
     /// The parts before the first layer and after the last.
@@ -132,7 +171,11 @@ impl Parts {
         [&self.tokens, &self.positions, &self.norm, &self.head]
     }
 
+    pub fn all(&self) -> impl Iterator<Item = &Part> {
+        self.ends().into_iter().chain(self.layers.iter().flatten())
+    }
+
     pub fn tensors(&self) -> impl Iterator<Item = &Expected> {
-        self.ends().into_iter().chain(self.layers.iter().flatten()).flat_map(Part::tensors)
+        self.all().flat_map(Part::tensors)
     }
 }

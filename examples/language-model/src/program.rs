@@ -1,10 +1,12 @@
 //! What the example programs share: finding their devices, and how they end.
 
+use std::fmt::{self, Display};
+use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use teletensor::{ConnectionState, Device, RemoteOptions, RemoteServer, RunningServer, TokenFile};
 
 /// The devices that `specs` name, or else one on a server that this process starts.
@@ -55,13 +57,13 @@ fn report_trouble(device: &Device) -> Result<()> {
                         state = next;
                         continue;
                     }
-                    None => eprintln!("{name}: {cause}; trying to reconnect"),
+                    None => log(format_args!("{name}: {cause}; trying to reconnect")),
                 },
                 ConnectionState::Draining { deadline, .. }
                     if !std::mem::replace(&mut was_told, true) =>
                 {
                     let left = deadline.saturating_duration_since(std::time::Instant::now());
-                    eprintln!("{name}: the server shuts down in {left:.0?}");
+                    log(format_args!("{name}: the server shuts down in {left:.0?}"));
                 }
                 _ => {}
             }
@@ -80,9 +82,41 @@ pub fn not_negative(text: &str) -> Result<f64, &'static str> {
         .ok_or("give a number from 0 up, such as 0.7")
 }
 
+/// Writes a line to standard error. If nobody reads that, the work goes on without it.
+pub fn log(line: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+/// The reader of standard output has gone, as `head` does when it has enough.
+#[derive(Debug)]
+struct OutputClosed;
+
+impl Display for OutputClosed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("standard output is closed")
+    }
+}
+
+impl std::error::Error for OutputClosed {}
+
+/// Writes to standard output at once. If that is a closed pipe, [`exit_code`] keeps quiet about the error.
+pub fn print(text: impl Display) -> Result<()> {
+    let mut out = std::io::stdout().lock();
+    match write!(out, "{text}").and_then(|()| out.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(OutputClosed.into()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
 /// Prints a failure as one line.
 pub fn exit_code(result: Result<()>) -> ExitCode {
-    let Err(error) = result else { return ExitCode::SUCCESS };
-    eprintln!("error: {}", format!("{error:#}").replace(char::is_control, " "));
-    ExitCode::FAILURE
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // What a shell reports for a program that SIGPIPE ended.
+        Err(error) if error.is::<OutputClosed>() => ExitCode::from(141),
+        Err(error) => {
+            log(format_args!("error: {}", format!("{error:#}").replace(char::is_control, " ")));
+            ExitCode::FAILURE
+        }
+    }
 }

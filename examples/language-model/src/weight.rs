@@ -17,6 +17,17 @@ pub enum Tuning {
     LowRank(usize),
 }
 
+/// An adapter's frozen change to a matrix or a table: `down @ up`.
+#[derive(Clone, Debug)]
+pub struct Lora {
+    /// `[in, rank]`; for a table, a row for each id.
+    pub down: Tensor,
+    /// `[rank, out]`
+    pub up: Tensor,
+    /// Whether what it changes is stored as `[in, out]`.
+    pub inputs_first: bool,
+}
+
 #[derive(Clone, Debug)]
 pub struct Weight {
     /// The stored tensors that are joined in it.
@@ -28,6 +39,7 @@ pub struct Weight {
     pub format: Option<Quantization>,
     /// `[in, rank]` and `[rank, out]`, whose product is added to the matrix.
     pub change: Option<[Parameter; 2]>,
+    pub adapter: Option<Lora>,
 }
 
 impl Weight {
@@ -43,7 +55,14 @@ impl Weight {
     /// The `f32` rows of a table for `ids`.
     pub fn look_up(&self, ids: &Tensor) -> Result<Tensor> {
         let rows = self.parameter.value().index_select(0, ids)?;
-        self.format.map_or_else(|| rows.to_dtype(DType::F32), |format| rows.dequantize(format))
+        let rows = match self.format {
+            Some(format) => rows.dequantize(format)?,
+            None => rows.to_dtype(DType::F32)?,
+        };
+        match &self.adapter {
+            Some(Lora { down, up, .. }) => rows + down.index_select(0, ids)?.matmul(up),
+            None => Ok(rows),
+        }
     }
 
     /// Adds a change that starts as zero.
@@ -61,19 +80,22 @@ impl Weight {
 
     /// Takes `[..., in]` to `[..., out]`.
     pub fn project(&self, x: &Tensor) -> Result<Tensor> {
-        let change = |y: Tensor, [down, up]: &[Parameter; 2]| {
-            y + x.matmul(&down.value())?.matmul(&up.value())
+        let mut y = match self.format {
+            Some(format) => x.matmul_quantized(&self.parameter.value(), format)?,
+            None => x.matmul(&self.matrix()?)?,
         };
-        let product = match self.format {
-            Some(format) => x.matmul_quantized(&self.parameter.value(), format),
-            None => x.matmul(&self.matrix()?),
-        };
-        self.change.iter().try_fold(product?, change)
+        if let Some(Lora { down, up, .. }) = &self.adapter {
+            y = (y + x.matmul(down)?.matmul(up))?;
+        }
+        if let Some([down, up]) = &self.change {
+            y = (y + x.matmul(&down.value())?.matmul(&up.value()))?;
+        }
+        Ok(y)
     }
 
     /// The name and the form of a stored tensor. One with a change is `f32`, so none of that is lost.
     pub fn describe(&self, part: usize) -> (String, TensorSpec) {
-        let dtype = if self.change.is_some() || self.format.is_some() {
+        let dtype = if self.change.is_some() || self.adapter.is_some() || self.format.is_some() {
             DType::F32
         } else {
             self.parameter.value().dtype()
@@ -90,14 +112,21 @@ impl Weight {
             Some(_) => self.matrix()?.t()?,
             None => self.parameter.value(),
         };
-        let Some([down, up]) = &self.change else { return rows(value) };
-        let (down, up) = (down.value().detach(), up.value().detach());
-        let change = if self.inputs_first {
-            rows(down)?.matmul(&up)
-        } else {
-            rows(up.t()?)?.matmul(&down.t()?)
-        };
-        change? + rows(value)?.to_dtype(DType::F32)
+        let trained = self.change.as_ref().map(|[down, up]| Lora {
+            down: down.value().detach(),
+            up: up.value().detach(),
+            inputs_first: self.inputs_first,
+        });
+        let mut value = rows(value)?;
+        for Lora { down, up, inputs_first } in self.adapter.iter().chain(&trained) {
+            let change = if *inputs_first {
+                rows(down.clone())?.matmul(up)
+            } else {
+                rows(up.t()?)?.matmul(&down.t()?)
+            };
+            value = (change? + value.to_dtype(DType::F32))?;
+        }
+        Ok(value)
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod program;
 mod pytorch;
+mod starting_points;
 
 use std::path::{Path, PathBuf};
 

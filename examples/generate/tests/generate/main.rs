@@ -1,16 +1,19 @@
 //! The `generate` program and the model code behind it, with real checkpoints and servers.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod adapters;
 mod bad_input;
 mod faults;
 mod gpu;
 mod hub;
 mod memory;
 mod own_server;
+mod pipes;
 mod quantized;
 mod reference;
 mod split;
 mod tiny;
+mod variants;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -26,12 +29,16 @@ fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }
 
+fn copy_files(from: &Path, to: &Path) {
+    for file in from.read_dir().unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), to.join(file.file_name())).unwrap();
+    }
+}
+
 /// A copy of a tiny model, to change.
 fn copy_of(name: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    for file in fixture(name).read_dir().unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
-    }
+    copy_files(&fixture(name), folder.path());
     folder
 }
 

@@ -82,7 +82,13 @@ fn a_decode_step_sends_under_512_bytes_greedy_or_sampled() {
     let device = server.connect();
     let checkpoint = Checkpoint::open(&language_model::locate(model).unwrap()).unwrap();
     let model = checkpoint.with_quantization(Some(Quantization::Q4_0)).load(&device).unwrap();
-    for temperature in [0.0, 0.8] {
+    let mut filtered = language_model::Settings::default();
+    filtered.top_k = 20;
+    filtered.top_p = 0.8;
+    filtered.repetition_penalty = 1.1;
+    for (temperature, settings) in
+        [(0.0, Default::default()), (0.8, Default::default()), (0.8, filtered)]
+    {
         let sent = |max_tokens| {
             let before = device.stats().unwrap().bytes_sent;
             let generation = language_model::Generation {
@@ -92,7 +98,7 @@ fn a_decode_step_sends_under_512_bytes_greedy_or_sampled() {
                 temperature,
                 stop: &[],
             };
-            generation.run(&model, |_| Ok(())).unwrap();
+            generation.run_with(&model, &settings, |_| Ok(())).unwrap();
             device.stats().unwrap().bytes_sent - before
         };
         let [_, short, long] = [8, 8, 40].map(sent);

@@ -1,0 +1,69 @@
+//! The keys of a JSON file of settings, read so that an error names the key.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::files;
+
+/// A JSON object in which `null` means that a key is not set.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub(crate) struct Fields(Map<String, Value>);
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "it is neither a value of the right type nor a list of them")]
+enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl Fields {
+    pub fn read(path: &Path) -> Result<Self> {
+        files::json(path)
+    }
+
+    /// Whether the key is there, if only as `null`.
+    pub fn has(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
+    pub fn raw(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.0.iter()
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.raw(key).map(T::deserialize).transpose().with_context(|| key.to_owned())
+    }
+
+    pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.get(key)?.with_context(|| format!("it has no {key}"))
+    }
+
+    /// The values of a key that holds none, one, or a list.
+    pub fn list<T: DeserializeOwned>(&self, key: &str) -> Result<Vec<T>> {
+        Ok(match self.get(key)? {
+            None => Vec::new(),
+            Some(OneOrMany::One(value)) => vec![value],
+            Some(OneOrMany::Many(values)) => values,
+        })
+    }
+
+    /// Whether Python takes the value for true: it is not `false`, zero or empty.
+    pub fn is_on(&self, key: &str) -> bool {
+        match self.0.get(key) {
+            None | Some(Value::Null) => false,
+            Some(Value::Bool(value)) => *value,
+            Some(Value::Number(number)) => number.as_f64() != Some(0.0),
+            Some(Value::String(text)) => !text.is_empty(),
+            Some(Value::Array(items)) => !items.is_empty(),
+            Some(Value::Object(fields)) => !fields.is_empty(),
+        }
+    }
+}
