@@ -10,7 +10,9 @@ use teletensor::{Publication, WeightStore};
 use crate::table::{self, bytes};
 
 /// The files that go with a model's weights. Nothing else in its folder is published.
-const COMPANIONS: [&str; 9] = [
+const COMPANIONS: [&str; 11] = [
+    "adapter_config.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
@@ -156,8 +158,24 @@ fn read(model: &str) -> Result<Publication> {
         _ => None,
     };
     let mut publication = Publication::new(name.unwrap_or_else(|| model.to_owned()));
-    for (name, tensor) in WeightFiles::open(&path)?.iter() {
-        publication.tensors.insert(name.into(), tensor.data().with_context(|| name.to_owned())?);
+    let has = |name| path.join(name).exists();
+    let has_adapter = has("adapter_config.json");
+    // Weights that lie with an adapter on the hub are not its base: it names that.
+    let has_base =
+        given.exists() && (has("model.safetensors") || has("model.safetensors.index.json"));
+    if has_base || !has_adapter {
+        for (name, tensor) in WeightFiles::open(&path)?.iter() {
+            publication
+                .tensors
+                .insert(name.into(), tensor.data().with_context(|| name.to_owned())?);
+        }
+    }
+    if has_adapter {
+        for (name, tensor) in WeightFiles::open(path.join("adapter_model.safetensors"))?.iter() {
+            // PEFT's prefix is how a client tells them from the model's own.
+            let name = format!("base_model.model.{}", name.trim_start_matches("base_model.model."));
+            publication.tensors.insert(name.clone(), tensor.data().context(name)?);
+        }
     }
     for (name, file) in COMPANIONS
         .map(|name| (name, path.join(name)))
