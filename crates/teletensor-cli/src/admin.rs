@@ -70,7 +70,9 @@ pub fn token(command: &Token, out: &mut impl Write) -> Result<()> {
             let mut info = TokenInfo::new(name);
             (info.admin, info.devices) = (*admin, devices.clone());
             let token = server.admin()?.add_token(&info)?;
-            eprintln!("This token is {name}'s TELETENSOR_TOKEN. It cannot be shown again.");
+            let note =
+                format!("This token is {name}'s TELETENSOR_TOKEN. It cannot be shown again.");
+            let _ = writeln!(std::io::stderr(), "{note}");
             writeln!(out, "{}", String::from_utf8_lossy(token.expose()))?;
         }
         Token::List { server } => {

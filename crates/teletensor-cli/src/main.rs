@@ -5,6 +5,7 @@ mod client;
 mod config;
 mod devices;
 mod doctor;
+mod output;
 mod serve;
 mod status;
 mod store;
@@ -53,7 +54,7 @@ fn silence_mesa() {
 
 fn main() -> ExitCode {
     silence_mesa();
-    let mut out = std::io::stdout();
+    let mut out = output::Output::default();
     let result = config::parse().and_then(|command| match command {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Devices(arguments) => devices::run(&arguments, &mut out),
@@ -71,6 +72,8 @@ fn main() -> ExitCode {
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,
+        // What a shell reports for a program that SIGPIPE ended.
+        Err(_) if out.is_closed() => ExitCode::from(141),
         Err(error) => {
             let _ = writeln!(
                 std::io::stderr(),
