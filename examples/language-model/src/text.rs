@@ -1,4 +1,4 @@
-//! Between text and token ids: the model's tokenizer, chat template and stop tokens.
+//! Between text and token ids: the model's tokenizer and chat template.
 
 mod chat;
 mod class;
@@ -18,9 +18,8 @@ pub use self::chat::Conversation;
 use self::chat::Template;
 use self::class::Class;
 use self::stream::{Stream, clean_up};
-use crate::files;
 
-/// A model's tokenizer, chat template and stop tokens, as transformers reads them.
+/// A model's tokenizer and chat template, as transformers reads them.
 pub struct Text {
     tokenizer: Tokenizer,
     template: Option<Template>,
@@ -29,7 +28,6 @@ pub struct Text {
     /// Where Code Llama's tokenizer would cut a text in two, for the model to fill in the middle.
     fill_token: Option<String>,
     eos_token: Option<u32>,
-    stop: Vec<u32>,
 }
 
 impl Text {
@@ -37,14 +35,6 @@ impl Text {
     pub fn read(folder: &Path) -> Result<Self> {
         let (tokenizer, settings) = tokenizer::read(folder)?;
         let eos_token = settings.token("eos_token").and_then(|it| tokenizer.token_to_id(it));
-        let mut stop = Vec::from_iter(eos_token);
-        for name in ["generation_config.json", "config.json"] {
-            let json: Value = files::optional_json(&folder.join(name))?;
-            let ids = json["eos_token_id"]
-                .as_array()
-                .map_or(std::slice::from_ref(&json["eos_token_id"]), Vec::as_slice);
-            stop.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
-        }
         let fill_token =
             settings.token("fill_token").filter(|_| settings.class == Class::CodeLlama);
         Ok(Self {
@@ -53,18 +43,12 @@ impl Text {
             fill_token: fill_token.map(Into::into),
             tokenizer,
             eos_token,
-            stop,
         })
     }
 
     /// The tokenizer's EOS token, which ends a document.
     pub fn eos_token(&self) -> Option<u32> {
         self.eos_token
-    }
-
-    /// The ids that end a text.
-    pub fn stop_tokens(&self) -> &[u32] {
-        &self.stop
     }
 
     /// The ids of `prompt`: as a user's turn in the chat template, unless `raw` or there is none.
