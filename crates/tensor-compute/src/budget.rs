@@ -7,6 +7,7 @@ use std::fmt::Debug;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+use bytesize::ByteSize;
 use parking_lot::Mutex;
 use tensor_ir::{Error, ErrorKind, Result};
 
@@ -124,11 +125,12 @@ impl Account {
             Kind::Data | Kind::Overhead => self.limit_without(&[]),
         };
         let beside = if matches!(kind, Kind::Data) { "" } else { " beside the tensors" };
+        let [needed, free, limit] = [bytes, free, limit].map(ByteSize);
         let mut message = format!(
-            "out of memory: {bytes} bytes are needed{beside}, and {free} of the {owner}'s {limit} are free"
+            "out of memory: {needed:.2} are needed{beside}, and {free:.2} of the {owner}'s {limit:.2} are free"
         );
         if let excess @ 1.. = self.excess(&[]) {
-            message += &format!("; bookkeeping and queues take {excess}");
+            message += &format!("; bookkeeping and queues take {:.2}", ByteSize(excess));
         }
         Error::new(ErrorKind::OutOfMemory, message)
     }
@@ -301,7 +303,7 @@ mod tests {
         overhead.try_resize(12 * MIB).unwrap();
         assert_eq!(session.tightest(), (4 * MIB, 10 * MIB));
         let refusal = session.reserve(7 * MIB).unwrap_err().to_string();
-        assert!(refusal.ends_with("are free; bookkeeping and queues take 4194304"), "{refusal}");
+        assert!(refusal.ends_with("are free; bookkeeping and queues take 4.00 MiB"), "{refusal}");
         drop(overhead);
         assert_eq!((device.used(), session.spare_overhead()), (0, 8 * MIB));
     }

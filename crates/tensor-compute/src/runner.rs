@@ -257,6 +257,7 @@ impl<S: ComputeServer> Runner<S> {
                 self.server.counters(&mut counters);
                 Ok(Answer::Counters { counters })
             }
+            Query::Reserve { bytes } => self.backend.budget().reserve(bytes).map(|_| Answer::Done),
             Query::StartProfile => {
                 self.recording = None;
                 self.recording = Some(Recording::start(self.backend.budget())?);

@@ -79,6 +79,8 @@ wire_enum! {
         StartProfile = 3,
         /// Ends the recording. Its [`Span`](crate::Span)s are the answer's bytes.
         EndProfile = 4,
+        /// Takes `bytes` of the session's memory and gives them back, or fails with both sizes.
+        Reserve { bytes: u64 } = 5,
     }
 }
 

@@ -172,6 +172,11 @@ impl RunnerClient {
         self.query(Query::Counters, Counters::default())
     }
 
+    /// Queues a trial of whether `bytes` can be allocated.
+    pub fn try_reserve(&self, bytes: u64) -> Pending<()> {
+        self.query(Query::Reserve { bytes }, ())
+    }
+
     /// Sets the session's random numbers to those of `seed`, after `drawn` of them.
     pub fn seed(&self, seed: u64, drawn: u64) {
         if self.0.process.is_current() {

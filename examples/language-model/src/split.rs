@@ -73,7 +73,8 @@ pub fn split(
     {
         let (device, needed) = (&devices[index], needs.fixed(index) + needs.layer * count as u64);
         ensure!(
-            needed <= free[index],
+            // The device is asked too, so that a server lists the shortage for its operator.
+            needed <= free[index] || device.check_memory(needed).is_ok(),
             "the model does not fit: {device} may allocate {}, and needs {} for {}{count} of {layers} layers at {capacity} tokens; \
              add a device, or use fewer tokens or smaller weights",
             HumanBytes(free[index]),

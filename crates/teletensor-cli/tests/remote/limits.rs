@@ -37,16 +37,16 @@ fn an_op_past_a_quota_or_the_memory_fails_with_both_sizes_and_all_else_goes_on(
     let first = mebibytes(4, &ada).unwrap();
     assert_fails(
         mebibytes(2, &ada),
-        "2097152 bytes are needed, and 1048576 of the session's 5242880 are free",
+        "2.00 MiB are needed, and 1.00 MiB of the session's 5.00 MiB are free",
     );
     assert_fails(
         mebibytes(4, &ada_again),
-        "4194304 bytes are needed, and 3145728 of the token's 7340032 are free",
+        "4.00 MiB are needed, and 3.00 MiB of the token's 7.00 MiB are free",
     );
     let _second = mebibytes(2, &ada_again).unwrap();
     assert_fails(
         mebibytes(5, &bob),
-        "5242880 bytes are needed, and 4194304 of the device's 10485760 are free",
+        "5.00 MiB are needed, and 4.00 MiB of the device's 10.00 MiB are free",
     );
     assert_eq!(
         [&ada, &ada_again, &bob].map(|it| it.memory().unwrap().available() >> 20),
@@ -64,7 +64,7 @@ fn scratch_space_and_a_transfer_on_its_way_count() {
     let device = server.connect();
     // Its result is one number, and sorting takes three times the input.
     let largest = counting(1 << 20, &device).topk(1, 0, true).unwrap().0;
-    assert_fails(largest.item::<i32>(), "of the session's 8388608 are free");
+    assert_fails(largest.item::<i32>(), "of the session's 8.00 MiB are free");
     let move_in = |len| {
         counting(len, &Device::cpu())
             .to_device(&device)
@@ -73,7 +73,7 @@ fn scratch_space_and_a_transfer_on_its_way_count() {
             .unwrap()
             .item::<i32>()
     };
-    assert_fails(move_in(15 << 17), "to_device: out of memory: 1048576 bytes are needed");
+    assert_fails(move_in(15 << 17), "to_device: out of memory: 1.00 MiB are needed");
     assert_eq!(move_in(13 << 17), Ok(5));
 }
 
@@ -83,7 +83,7 @@ fn a_gpu_session_keeps_to_its_quota() {
         return;
     };
     let device = server.connect();
-    assert_fails(mebibytes(5, &device), "of the session's 4194304 are free");
+    assert_fails(mebibytes(5, &device), "of the session's 4.00 MiB are free");
     assert_eq!(mebibytes(4, &device).unwrap().to_vec::<u8>().unwrap().len(), 4 << 20);
 }
 

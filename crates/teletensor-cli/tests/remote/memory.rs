@@ -119,7 +119,7 @@ fn very_many_tiny_tensors_keep_to_their_tokens_limit_and_give_it_back() {
     let (server, peak) = watched(&["--token-memory-limit", "64MiB"]);
     let device = server.connect();
     let tiny = ones(1, 600_000, &device);
-    assert_fails(device.sync(), "of the token's 67108864 are free");
+    assert_fails(device.sync(), "of the token's 64.00 MiB are free");
     assert_eq!(tiny[100_000].to_vec::<u8>(), Ok(vec![1]));
     assert!(device.memory().unwrap().available() < MIB);
     drop(tiny);
@@ -233,9 +233,9 @@ fn shared_weights_count_for_each_session_that_holds_them_and_once_for_their_toke
             let x = Tensor::from_vec(vec![1u8; mib << 20], [mib << 20], &device)?;
             device.sync().map(|()| x)
         };
-        assert_fails(upload(6), "5242880 of the token's 9437184 are free");
+        assert_fails(upload(6), "5.00 MiB of the token's 9.00 MiB are free");
         let own = upload(4).unwrap();
-        assert_fails(load(&device), "3145728 of the session's 7340032 are free");
+        assert_fails(load(&device), "3.00 MiB of the session's 7.00 MiB are free");
         drop(second);
         eventually("only its own are left", || held() == (vec![4], 4));
         drop(own);

@@ -103,7 +103,7 @@ fn a_token_that_takes_all_the_memory_it_can_leaves_others_room_to_connect_and_wo
     for size in [16 << 10, 1 << 10, 16] {
         held.extend(std::iter::from_fn(|| kibibytes(size, &ada).ok()));
     }
-    assert_fails(kibibytes(1024, &ada), "of the token share's 251658240 are free");
+    assert_fails(kibibytes(1024, &ada), "of the token share's 240.00 MiB are free");
     assert!(server.status().memory_used_bytes > 230 << 20);
 
     let bob = connect_as(&server, "bob").unwrap();

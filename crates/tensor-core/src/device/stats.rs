@@ -69,6 +69,12 @@ impl Device {
         async { counters.await.map(Memory::new) }
     }
 
+    /// Fails with both sizes unless `bytes` more can be allocated, and keeps none of them. A server
+    /// lists that failure among its errors, so that its operator sees who lacks memory.
+    pub fn check_memory(&self, bytes: u64) -> Result<()> {
+        wait(self.0.try_reserve(bytes), "use memory_async")
+    }
+
     /// This session's counts, once all work queued so far is done.
     pub fn stats(&self) -> Result<DeviceStats> {
         wait(self.0.counters(), "use stats_async").map(|counters| self.stats_from(counters))

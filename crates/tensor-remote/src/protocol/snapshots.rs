@@ -158,7 +158,10 @@ fn messages_keep_their_bytes_and_their_costs() {
 #[test]
 fn questions_and_answers_keep_their_bytes() {
     use Query::*;
-    pin_all("Query", &[Read { id: ID }, Sync, Counters, StartProfile, EndProfile]);
+    pin_all(
+        "Query",
+        &[Read { id: ID }, Sync, Counters, StartProfile, EndProfile, Reserve { bytes: 300 }],
+    );
     let mut counters = tensor_ir::Counters::default();
     counters.push(tensor_ir::Counters::MEMORY_USED, 1);
     let moved = Answer::Moved { route: Route::Direct };

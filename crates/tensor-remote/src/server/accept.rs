@@ -9,6 +9,7 @@ use tensor_comm::{Link, LinkError, Listener, Opening, Peer};
 use tensor_router::platform;
 use tokio::sync::mpsc;
 
+use super::errors::ErrorLog;
 use super::lobby::{Lobby, Place, Stage};
 use super::registry::Registry;
 use super::seat::{Entry, NewLink, Seat};
@@ -73,17 +74,24 @@ async fn greet(opening: Opening, registry: Arc<Registry>, place: &Place) {
         }
     };
     let peer = link.peer.clone();
-    let admitted = async {
-        let (version, hello) = hello?;
-        Ok::<_, Refusal>((version, admit(&registry, &peer, hello, place).await?))
+    // Answers the client, and lists the `cause` for the operator.
+    let refuse = async |link, refusal, errors: &ErrorLog, cause: String| {
+        tracing::info!(%peer, cause = tensor_ir::printable(&cause), "refused");
+        errors.add(format_args!("{} was refused: {cause}", machine_of(&peer)));
+        answer(link, Verdict::Refused { refusal }).await;
     };
-    let (version, admitted) = match admitted.await {
-        Ok((_, Admitted::Report(json))) => return answer(link, Verdict::Report { json }).await,
+    let (version, hello) = match hello {
+        Ok(decoded) => decoded,
+        Err(refusal) => {
+            return refuse(link, refusal.clone(), &registry.errors, refusal.to_string()).await;
+        }
+    };
+    let admitted = match admit(&registry, &peer, hello.clone(), place).await {
+        Ok(Admitted::Report(json)) => return answer(link, Verdict::Report { json }).await,
         Ok(admitted) => admitted,
         Err(refusal) => {
-            tracing::info!(%peer, cause = tensor_ir::printable(&refusal.to_string()), "refused");
-            registry.errors.add(format_args!("{} was refused: {refusal}", machine_of(&peer)));
-            return answer(link, Verdict::Refused { refusal }).await;
+            let (errors, cause) = explain(&registry, &peer, hello, &refusal);
+            return refuse(link, refusal, &errors, cause).await;
         }
     };
     place.leave();
@@ -176,6 +184,27 @@ async fn admit(
             registry.admit_server(peer.clone(), exporter).map(Admitted::Transfers)
         }
     }
+}
+
+/// The cause of a refusal, and the log that it belongs in: its token's, if that is a good one.
+fn explain(
+    registry: &Registry,
+    peer: &Peer,
+    hello: Hello,
+    refusal: &Refusal,
+) -> (ErrorLog, String) {
+    let request =
+        AccessRequest { peer: peer.clone(), credential: hello.credential, device_index: None };
+    if let Purpose::Session { device, label, .. } = &hello.purpose
+        && let Some(grant) = registry.authorize(&request)
+    {
+        let cause = match refusal {
+            Refusal::Unauthorized => format!("its token may not use device {device}"),
+            other => other.to_string(),
+        };
+        return (registry.errors.of(&grant, None, label), cause);
+    }
+    (registry.errors.clone(), refusal.to_string())
 }
 
 /// A peer without its port, which is another for each link.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tensor_ir::{Error, ErrorKind};
 
 use super::Grant;
-use crate::ErrorStatus;
+use crate::{ErrorStatus, SessionOptions};
 
 /// How many errors are kept, and how many characters of each.
 const KEPT: usize = 50;
@@ -66,7 +66,8 @@ impl Kept {
 impl ErrorLog {
     /// The same log, whose new errors are those of one user, and of a session if it has one.
     pub fn of(&self, grant: &Grant, session: Option<u64>, label: &str) -> Self {
-        let origin = Origin { grant: grant.clone(), session, label: label.into() };
+        let label = String::from_iter(label.chars().take(SessionOptions::LABEL_LEN));
+        let origin = Origin { grant: grant.clone(), session, label: tensor_ir::printable(&label) };
         Self { state: self.state.clone(), origin: Some(Arc::new(origin)) }
     }
 
