@@ -145,7 +145,7 @@ impl<S: ComputeServer> Runner<S> {
             return Err(Error::invalid(format!("{}: malformed instruction", op.spec())));
         }
         if let (Op::Drop, [input]) = (op, &inputs[..]) {
-            return self.table.remove(input.id).map(drop).ok_or_else(|| unknown(input.id));
+            return self.table.discard(input.id);
         }
 
         let mut metas = SmallVec::<[&Meta; 5]>::new();

@@ -92,6 +92,13 @@ impl<T> Table<T> {
         Some(entry.map_err(|poison| poison.0))
     }
 
+    /// Frees the slot. A tensor that the table had no room for has none, through no fault of the client.
+    #[inline]
+    pub fn discard(&mut self, id: TensorId) -> Result<()> {
+        let may_be_refused = self.refusal.is_some() && (id.0 as usize) < self.ids;
+        if self.remove(id).is_some() || may_be_refused { Ok(()) } else { Err(unknown(id)) }
+    }
+
     /// Fills a free slot, or the one just past the end.
     #[inline]
     pub fn insert(&mut self, id: TensorId, entry: Result<Live<T>>) -> Result<()> {

@@ -89,8 +89,10 @@ pub struct SessionStatus {
     pub label: String,
     /// Whether its link is up. If not, it is kept for its client to come back.
     pub connected: bool,
-    /// The bytes that its tensors hold. A shared weight counts for the session that loaded it first.
+    /// The bytes that its tensors hold. A shared weight counts for each session that holds it.
     pub memory_used_bytes: u64,
+    /// The bytes that all sessions of its token hold, with a shared weight counted once.
+    pub token_memory_used_bytes: u64,
     /// How long its ops have taken on the device.
     pub device_seconds: f64,
     /// How long it has had nothing to do.

@@ -45,8 +45,6 @@ pub fn make_small_tensors(places: &Places, random: &mut Rng) -> Result<()> {
             made.extend(more);
         }
         kept.extend(made.into_iter().step_by(2).map(|tensor| (value, tensor)));
-        // Dropping a tensor that the table had no slot for is a failure too.
-        let _ = device.sync();
     }
     for (value, tensor) in kept.iter().step_by(500) {
         ensure!(tensor.to_vec::<u8>()?.iter().all(|it| it == value), "a small tensor is wrong");

@@ -79,7 +79,7 @@ fn the_gaps_between_tensors_count_or_go_back_to_the_system() {
     for (bytes, least_free) in [(1, 0), (1025, 0), (4097, 0), (8193, 48), (32 << 10, 60)] {
         let device = server.connect();
         let kept = Vec::from_iter(fill(bytes, &device).into_iter().step_by(2));
-        let _ = device.sync();
+        device.sync().unwrap();
         let large = fill(1 << 20, &device);
         assert!(large.len() >= least_free, "{} MiB are free among {bytes}", large.len());
         assert!(kept[0].to_vec::<u8>().unwrap() == vec![1; bytes]);
@@ -103,13 +103,13 @@ fn a_server_in_a_program_of_its_own_keeps_to_its_limit() {
     // The client is in this process too, so it makes its handles once before the count starts.
     let mut idle = vec![connect()];
     drop(fill(1, &idle[0]));
-    let _ = idle[0].sync();
+    idle[0].sync().unwrap();
     let peak = Peak::of(std::process::id());
     for bytes in [1, 1, 1, 1, 1 << 20] {
         idle.push(connect());
         let device = &idle[idle.len() - 1];
         drop(fill(bytes, device));
-        let _ = device.sync();
+        device.sync().unwrap();
     }
     peak.assert_within(64 * MIB + 2 * OVERHEAD);
 }
@@ -123,7 +123,7 @@ fn very_many_tiny_tensors_keep_to_their_tokens_limit_and_give_it_back() {
     assert_eq!(tiny[100_000].to_vec::<u8>(), Ok(vec![1]));
     assert!(device.memory().unwrap().available() < MIB);
     drop(tiny);
-    let _ = device.sync();
+    device.sync().unwrap();
     assert_eq!(ones(63 << 20, 1, &device)[0].max().unwrap().item::<u8>(), Ok(1));
     peak.assert_within(64 * MIB + OVERHEAD);
 }
@@ -225,6 +225,7 @@ fn shared_weights_count_for_each_session_that_holds_them_and_once_for_their_toke
         let [first, second] = [(); 2].map(|()| load(&server.connect()).unwrap());
         let twice = load(&second.device()).unwrap();
         assert_eq!(held(), (vec![4, 4], 4));
+        assert_eq!(server.status().session_list[1].token_memory_used_bytes, 4 * MIB);
         drop((first, twice));
         eventually("the first has ended", || held() == (vec![4], 4));
 

@@ -338,7 +338,9 @@ impl Registry {
             if entry.session.is_some()
                 && viewer.is_none_or(|it| it.admin || it.user == entry.grant.user)
             {
-                status.session_list.push(session);
+                let token = state.user_budgets.get(&entry.grant.user);
+                let token_memory_used_bytes = token.map_or(0, MemoryBudget::used);
+                status.session_list.push(SessionStatus { token_memory_used_bytes, ..session });
             }
         }
         status.sessions = state.sessions().count() as u64;
