@@ -1,87 +1,78 @@
 //! One model's folder in the Hugging Face cache, laid out as the hub's own clients do.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::remote::RemoteFile;
-use super::{is_plain, variable};
+use crate::download::{download, is_whole};
+use crate::hash::Hash;
+use crate::hub::{Hub, RemoteFile};
+use crate::name::{ModelName, is_plain};
+use crate::{progress, settings};
 
-/// `HF_HOME`, or its default.
-pub fn home() -> Option<PathBuf> {
-    let cache = variable("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    variable("HF_HOME").map(PathBuf::from).or_else(|| Some(cache?.join("huggingface")))
-}
-
-pub struct Cache {
+pub struct Cache<'a> {
+    pub model: ModelName<'a>,
     folder: PathBuf,
-    /// All files come from the commit of the first one.
-    commit: Option<String>,
+    locks: PathBuf,
 }
 
-impl Cache {
-    pub fn open(model: &str) -> Result<Self> {
-        let root =
-            variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
-        let folder = root.context("there is no home folder for the model cache; set HF_HOME")?;
-        let folder = folder.join(format!("models--{}", model.replace('/', "--")));
-        let commit =
-            fs::read_to_string(folder.join("refs/main")).ok().map(|text| text.trim().to_owned());
-        Ok(Self { folder, commit: commit.filter(|commit| is_plain(commit)) })
+impl<'a> Cache<'a> {
+    pub fn open(model: ModelName<'a>) -> Result<Self> {
+        let root = settings::cache()?;
+        let name = format!("models--{}", model.id.replace('/', "--"));
+        Ok(Self { model, folder: root.join(&name), locks: root.join(".locks").join(name) })
     }
 
-    pub fn commit(&self) -> Option<&str> {
-        self.commit.as_deref()
+    fn reference(&self) -> PathBuf {
+        self.folder.join("refs").join(self.model.revision)
     }
 
-    fn path(&self, kind: &str, name: &str) -> Option<PathBuf> {
-        Some(self.folder.join(kind).join(self.commit()?).join(name))
-    }
-
-    /// What the cache knows: the file's path, or that the model has no such file.
-    pub fn lookup(&self, name: &str) -> Option<Option<PathBuf>> {
-        let existing = |kind| self.path(kind, name).filter(|path| path.exists());
-        existing("snapshots").map(Some).or_else(|| existing(".no_exist").map(|_| None))
-    }
-
-    pub fn note_missing(&self, name: &str) -> Result<()> {
-        self.path(".no_exist", name).map_or(Ok(()), |marker| open(&marker).map(drop))
-    }
-
-    /// Adds a file. `download` completes a draft, which holds what an earlier run got.
-    pub fn store(
-        &mut self,
-        name: &str,
-        file: &RemoteFile,
-        download: impl FnOnce(&mut File) -> Result<()>,
-    ) -> Result<PathBuf> {
-        // Another process may be after the same file.
-        let locks =
-            self.folder.with_file_name(".locks").join(self.folder.file_name().unwrap_or_default());
-        let lock = open(&locks.join(format!("{}.lock", file.etag)))?;
-        lock.lock().context("cannot lock the model cache")?;
-
-        let (blob, path) = (
-            self.folder.join("blobs").join(&file.etag),
-            self.folder.join("snapshots").join(&file.commit).join(name),
-        );
-        if !path.exists() {
-            if !blob.exists() {
-                let draft = blob.with_file_name(format!("{}.incomplete", file.etag));
-                download(&mut open(&draft)?)?;
-                fs::rename(&draft, &blob).with_context(|| cannot_write(&blob))?;
-            }
-            link(&file.etag, &blob, &path).with_context(|| cannot_write(&path))?;
+    /// The commit that the revision had when it was last downloaded.
+    pub fn commit(&self) -> Option<String> {
+        if let Some(commit) = self.model.commit() {
+            return Some(commit.into());
         }
-        if self.commit.replace(file.commit.clone()).as_ref() != Some(&file.commit) {
-            let reference = self.folder.join("refs/main");
-            open(&reference)?;
-            fs::write(&reference, &file.commit).with_context(|| cannot_write(&reference))?;
+        let commit = tensor_router::text::read(&self.reference(), 1).ok()?;
+        Some(commit.trim().to_owned()).filter(|commit| is_plain(commit))
+    }
+
+    /// Points the revision at `commit`. A cache that is read-only stays as it is.
+    pub fn set_commit(&self, commit: &str) {
+        if self.commit().as_deref() != Some(commit) {
+            let _ = open(&self.reference()).map(|_| fs::write(self.reference(), commit));
         }
-        Ok(path)
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    /// Adds a file to its commit's snapshot.
+    pub fn store(&self, hub: &Hub, file: &RemoteFile) -> Result<()> {
+        // An ETag that is no hash may be another file's too.
+        let unique = Hash::of(&format!("{}/{}", file.commit, file.name));
+        let key = file.hash.as_ref().unwrap_or(&unique).hex();
+
+        // Where the file system has no locks, the hash guards against another process.
+        let lock = open(&self.locks.join(format!("{key}.lock")))?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            progress::note(format_args!("waiting for another download of {}", file.name));
+            lock.lock().context("cannot lock the model cache")?;
+        }
+        let path = self.snapshot(&file.commit).join(&file.name);
+        if path.exists() {
+            return Ok(());
+        }
+        let blob = self.folder.join("blobs").join(key);
+        if !File::open(&blob).map_or(Ok(false), |mut blob| is_whole(file, &mut blob))? {
+            let draft = blob.with_extension("incomplete");
+            download(hub, file, &mut open(&draft)?)?;
+            fs::rename(&draft, &blob).with_context(|| cannot_write(&blob))?;
+        }
+        // Python trusts this mark of a missing file, even beside the file.
+        let _ = fs::remove_file(self.folder.join(".no_exist").join(&file.commit).join(&file.name));
+        link(key, &blob, &path).with_context(|| cannot_write(&path))
     }
 }
 
@@ -89,21 +80,23 @@ fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
-/// Opens a file to write, making it and its folders if need be.
+/// Opens a file to read and write, making it and its folders if need be.
 fn open(path: &Path) -> Result<File> {
+    let mut options = File::options();
+    options.create(true).read(true).write(true).truncate(false);
     fs::create_dir_all(path.with_file_name(""))
-        .and_then(|()| File::options().create(true).write(true).truncate(false).open(path))
+        .and_then(|()| options.open(path))
         .with_context(|| cannot_write(path))
 }
 
 /// Makes `path` lead to the blob. Where links cannot be made, the blob moves there.
-fn link(etag: &str, blob: &Path, path: &Path) -> std::io::Result<()> {
+fn link(key: &str, blob: &Path, path: &Path) -> std::io::Result<()> {
     fs::create_dir_all(path.with_file_name(""))?;
     let _ = fs::remove_file(path); // A link whose blob was deleted.
     #[cfg(unix)]
-    if std::os::unix::fs::symlink(Path::new("../../blobs").join(etag), path).is_ok() {
+    if std::os::unix::fs::symlink(Path::new("../../blobs").join(key), path).is_ok() {
         return Ok(());
     }
-    let _ = etag;
+    let _ = key;
     fs::rename(blob, path)
 }
