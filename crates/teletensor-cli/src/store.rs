@@ -73,7 +73,7 @@ impl Which {
 pub enum Command {
     /// Publish a checkpoint, so that clients load it by name and send none of it
     Add {
-        /// A Hugging Face model id, a model folder or a safetensors file
+        /// A Hugging Face ID or ID@REVISION, a model folder or a safetensors file
         #[arg(value_name = "ID_OR_DIR")]
         model: String,
         /// What clients load it by [default: the id, or the folder's name]

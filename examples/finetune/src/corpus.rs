@@ -1,28 +1,17 @@
-//! The text, and the pieces of it that each step takes.
-
-use std::path::Path;
+//! The tokens to learn from, and the pieces of them that each step takes.
 
 use anyhow::{Result, ensure};
 use language_model::Config;
 
 use crate::Arguments;
 
-/// The tokenizer takes some fifty bytes of memory for each of the text.
-const MAX_MIB: u64 = 64;
 const USUAL_LENGTH: usize = 128;
 /// A shorter text is more likely a mistake than something to learn from.
 const LEAST_LENGTH: usize = 16;
 
-/// The text of a file that is not empty.
-pub fn read(path: &Path) -> Result<String> {
-    let text = teletensor::text::read(path, MAX_MIB)?;
-    ensure!(!text.trim().is_empty(), "{} is empty", path.display());
-    Ok(text)
-}
-
 pub struct Corpus {
     ids: Vec<u32>,
-    /// How many tokens of a piece are foreseen. It has one more before them.
+    /// How many tokens of a piece are predicted. It has one more before them.
     length: usize,
     batch: usize,
     seed: u64,

@@ -1,18 +1,23 @@
 //! The folder that a run writes: its checkpoint, its loss curve, and at the end the model.
 
 use std::cell::Cell;
-use std::fs;
+use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use language_model::{Model, Source};
+use anyhow::{Context, Result, bail, ensure};
+use language_model::{Model, files};
 use serde_json::Value;
 use teletensor::nn::{Checkpoint, Optimizer};
 
+use crate::settings::Settings;
+
 const CHECKPOINT: &str = "checkpoint.safetensors";
+const LOCK: &str = ".lock";
 /// What a model needs beside its configuration and its weights, where its source has it.
-const COMPANIONS: [&str; 7] = [
+const COMPANIONS: [&str; 9] = [
+    "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "generation_config.json",
     "merges.txt",
     "special_tokens_map.json",
@@ -20,52 +25,52 @@ const COMPANIONS: [&str; 7] = [
     "tokenizer_config.json",
     "vocab.json",
 ];
-
-/// Flags, each with a value that must not change when a run goes on.
-pub type Settings = Vec<(&'static str, String)>;
-
-/// What tells the weights of `source` from any others.
-pub fn fingerprint(source: &Source) -> Result<String> {
-    let mut hasher = blake3::Hasher::new();
-    for (name, data) in
-        source.weights()?.iter().filter_map(|(name, it)| Some((name, it.data().ok()?)))
-    {
-        hasher.update(name.as_bytes()).update(&data.fingerprint()?);
-    }
-    Ok(format!("of weights {:.12}", hasher.finalize().to_hex()))
-}
+/// What makes a folder a model's. An adapter that lay there would be applied to the trained model.
+const MODEL_FILES: [&str; 4] =
+    ["adapter_config.json", "config.json", "model.safetensors", "model.safetensors.index.json"];
 
 pub struct Folder {
     path: PathBuf,
     /// How many checkpoints this process has written.
     saves: Cell<usize>,
     resume: bool,
+    _lock: File,
+}
+
+/// Refuses a folder in which this run would overwrite other work.
+fn check_vacant(path: &Path, resume: bool) -> Result<()> {
+    let shown = path.display();
+    ensure!(!path.is_file(), "{shown} is a file; give --out a folder");
+    let has_checkpoint = path.join(CHECKPOINT).exists();
+    if resume {
+        ensure!(has_checkpoint, "{shown} has no {CHECKPOINT} to go on from; leave out --resume");
+    } else if has_checkpoint {
+        bail!("{shown} holds an earlier run; go on from it with --resume, or give another --out");
+    } else if let Some(name) =
+        MODEL_FILES.iter().chain(&COMPANIONS).find(|it| path.join(it).exists())
+    {
+        bail!("{shown} already has {name}; give another --out");
+    }
+    Ok(())
 }
 
 impl Folder {
-    /// Refuses a folder in which this run would overwrite other work.
+    /// Takes the folder for as long as this process lives.
     pub fn new(path: &Path, resume: bool) -> Result<Self> {
-        let (shown, has_checkpoint) = (path.display(), path.join(CHECKPOINT).exists());
-        ensure!(!path.is_file(), "{shown} is a file; give --out a folder");
-        ensure!(
-            has_checkpoint || !resume,
-            "{shown} has no {CHECKPOINT} to go on from; leave out --resume"
-        );
-        ensure!(
-            resume || !has_checkpoint,
-            "{shown} holds an earlier run; go on from it with --resume, or give another --out"
-        );
-        let taken = COMPANIONS
-            .into_iter()
-            .chain(["config.json", "model.safetensors"])
-            .find(|name| !resume && path.join(name).exists());
-        ensure!(
-            taken.is_none(),
-            "{shown} already has {}; give another --out",
-            taken.unwrap_or_default()
-        );
-        fs::create_dir_all(path).with_context(|| format!("cannot make {shown}"))?;
-        Ok(Self { path: path.into(), saves: Cell::new(0), resume })
+        let shown = path.display();
+        // A folder that is refused is left as it was.
+        if !path.join(LOCK).exists() {
+            check_vacant(path, resume)?;
+        }
+        let lock = fs::create_dir_all(path)
+            .and_then(|()| File::create(path.join(LOCK)))
+            .with_context(|| format!("cannot write to {shown}"))?;
+        // Any other error means a file system without locks, as some clusters have.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            bail!("{shown} is in use by another run; wait for it to end, or give another --out");
+        }
+        check_vacant(path, resume)?;
+        Ok(Self { path: path.into(), saves: Cell::new(0), resume, _lock: lock })
     }
 
     pub fn saves(&self) -> usize {
@@ -79,19 +84,11 @@ impl Folder {
         }
         let path = self.path.join(CHECKPOINT);
         let Checkpoint { step, notes, .. } = Checkpoint::read(&path)?;
-        let note = |name: &str| {
-            notes
-                .get(name)
-                .with_context(|| format!("{} was not written by finetune", path.display()))
-        };
-        for (flag, value) in settings {
-            ensure!(
-                note(flag)? == value,
-                "the checkpoint is from a run with {flag} {}, and this one has {value}",
-                note(flag)?
-            );
-        }
-        let losses: Vec<f32> = serde_json::from_str(note("losses")?)
+        let losses = notes
+            .get("losses")
+            .with_context(|| format!("{} was not written by finetune", path.display()))?;
+        settings.check_against(&notes)?;
+        let losses: Vec<f32> = serde_json::from_str(losses)
             .with_context(|| format!("the losses in {} are damaged", path.display()))?;
         ensure!(losses.len() <= steps, "the checkpoint is at step {step}, past --steps {steps}");
         Ok(losses)
@@ -111,9 +108,7 @@ impl Folder {
         losses: &[f32],
     ) -> Result<()> {
         let mut checkpoint = Checkpoint::new(losses.len() as u64);
-        checkpoint
-            .notes
-            .extend(settings.iter().map(|(flag, value)| (flag.to_string(), value.clone())));
+        checkpoint.notes = settings.notes();
         checkpoint.notes.insert("losses".into(), serde_json::to_string(losses)?);
         checkpoint.save(self.path.join(CHECKPOINT), model, optimizer)?;
         self.saves.set(self.saves() + 1);
@@ -121,14 +116,13 @@ impl Folder {
     }
 
     /// Writes `model`, which was loaded from the folder `source`, as Hugging Face lays one out.
+    /// Its weights have any adapter merged in.
     pub fn write_model(&self, source: &Path, model: &Model) -> Result<()> {
-        let read = |name| language_model::files::text(&source.join(name));
         for name in COMPANIONS.into_iter().filter(|name| source.join(name).exists()) {
-            self.write(name, read(name)?.as_bytes())?;
+            self.write(name, files::text(&source.join(name))?.as_bytes())?;
         }
         // Otherwise transformers would round the trained weights to the source's dtype.
-        let mut config: serde_json::Map<String, Value> =
-            serde_json::from_str(&read("config.json")?)?;
+        let mut config: serde_json::Map<String, Value> = files::json(&source.join("config.json"))?;
         config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), "float32".into())));
         config.insert("tie_word_embeddings".into(), model.is_tied().into());
         self.write("config.json", &serde_json::to_vec_pretty(&config)?)?;

@@ -1,12 +1,15 @@
-//! Trains a language model on a text file, on one device or several, and saves a model folder.
+//! Trains a language model on texts or conversations, on one device or several, and saves a model folder.
 
 mod corpus;
 mod curve;
+mod data;
 mod folder;
 mod recover;
 mod run;
+mod settings;
+mod shortage;
+mod signals;
 
-use std::io::Write;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -14,24 +17,31 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use language_model::program::{exit_code, not_negative};
+use language_model::program::{exit_code, not_negative, print};
 use language_model::{Checkpoint, Generation, Model, Source, Text, Tuning};
 use teletensor::nn::DataParallel;
 use teletensor::{Device, DeviceStats};
 
 use crate::corpus::Corpus;
+use crate::data::{Data, Format};
 use crate::folder::Folder;
 use crate::run::Run;
+use crate::settings::Settings;
+use crate::shortage::Shortage;
 
-/// Trains a Llama, Qwen2 or GPT-2 model on a text file.
+/// Trains a Llama, Qwen2 or GPT-2 model on texts or conversations.
 #[derive(Parser)]
 struct Arguments {
-    /// A model folder, a checkpoint that the server publishes, or a Hugging Face model id
+    /// A model folder, a checkpoint that the server publishes, or a Hugging Face ID or ID@REVISION
     #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
-    /// The text to learn from, in UTF-8
+    /// What to learn from: plain text, JSON Lines with `text` or chat `messages`, or CSV with a
+    /// `text` column
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
+    /// How to read it [default: by its extension, or else by its first line]
+    #[arg(long)]
+    format: Option<Format>,
     /// Where the trained model, the loss curve and the checkpoint go
     #[arg(long, value_name = "DIR", default_value = "finetuned")]
     out: PathBuf,
@@ -69,7 +79,7 @@ struct Arguments {
     /// Go on from the checkpoint in --out
     #[arg(long)]
     resume: bool,
-    /// After a lost session, how long to wait for its server before giving up
+    /// How long to wait for a server after a lost session, or for memory that others hold
     #[arg(long, value_name = "TIME", default_value = "10min", value_parser = humantime::parse_duration)]
     patience: Duration,
     /// Print one JSON object, with each step's loss under `losses`
@@ -108,23 +118,26 @@ impl Arguments {
     }
 }
 
-fn train(arguments: &Arguments, text: &str, out: &Folder, devices: &[Device]) -> Result<()> {
+fn train(
+    arguments: &Arguments,
+    data: &Data,
+    out: &Folder,
+    devices: &[Device],
+    shortage: &mut Shortage,
+) -> Result<()> {
     let source = Source::find(&arguments.model, devices)?;
     let tuning = arguments.lora.map_or(Tuning::Full, |rank| Tuning::LowRank(rank.into()));
     let open = || Ok(source.checkpoint()?.with_tuning(tuning));
-    let corpus =
-        Corpus::new(Text::read(source.folder())?.encode_plain(text)?, open()?.config(), arguments)?;
-
-    let mut settings = corpus.settings();
-    settings.push(("--lora", arguments.lora.map_or("none".into(), |rank| rank.to_string())));
-    // A low-rank checkpoint holds only a change to these very weights.
-    if arguments.lora.is_some() {
-        settings.push(("--model", folder::fingerprint(&source)?));
-    }
+    let config = open()?.config().clone();
+    let corpus = Corpus::new(data.encode(&Text::read(source.folder())?)?, &config, arguments)?;
+    let settings = Settings::new(arguments, &corpus, &source)?;
     let losses = out.earlier_losses(&settings, arguments.steps.get())?;
+
+    shortage.estimate(arguments, &source.weights()?, corpus.length() * config.vocabulary, devices);
     let replicas = DataParallel::new(arguments.load(open, devices, corpus.length())?)?;
     let mut run = Run::new(replicas, arguments, out, settings, losses)?;
-    run.train(&corpus, devices, arguments.steps.get(), arguments.checkpoint_every.get())?;
+    let _deferred = signals::defer();
+    run.train(&corpus, devices, arguments, shortage.has_struck())?;
     out.write_model(source.folder(), run.model())?;
 
     let (losses, stats) =
@@ -148,16 +161,21 @@ fn train(arguments: &Arguments, text: &str, out: &Folder, devices: &[Device]) ->
             arguments.out
         ),
     };
-    Ok(writeln!(std::io::stdout(), "{report}")?)
+    print(format_args!("{report}\n"))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
     // Whatever can be refused is refused before the download, or at least before the upload.
-    let (text, out) =
-        (corpus::read(&arguments.text)?, Folder::new(&arguments.out, arguments.resume)?);
-    recover::persist(arguments, &out, |devices| train(arguments, &text, &out, devices))
+    let data = Data::read(&arguments.text, arguments.format)?;
+    let out = Folder::new(&arguments.out, arguments.resume)?;
+    signals::install()?;
+    recover::persist(arguments, &out, |devices, shortage| {
+        train(arguments, &data, &out, devices, shortage)
+    })
 }
 
 fn main() -> ExitCode {
-    exit_code(run(&Arguments::parse()))
+    let code = exit_code(run(&Arguments::parse()));
+    signals::raise_caught();
+    code
 }

@@ -1,13 +1,14 @@
-//! Starts again from the last checkpoint when a session is lost.
+//! Starts again from the last checkpoint when a session is lost, or memory runs out.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use language_model::program::connect;
+use language_model::program::{connect, log};
 use teletensor::{ConnectError, Device, ErrorKind};
 
-use crate::Arguments;
 use crate::folder::Folder;
+use crate::shortage::Shortage;
+use crate::{Arguments, signals};
 
 /// How many sessions may be lost with no new checkpoint between them.
 const LOSSES: usize = 10;
@@ -36,25 +37,37 @@ fn is_lost(error: &anyhow::Error) -> bool {
     error.chain().any(|cause| cause.is::<ServerLeaves>() || cause.downcast_ref().is_some_and(lost))
 }
 
-/// Calls `train` with the devices, and again with new sessions on them whenever one is lost.
+/// Calls `train` with the devices, and again once they have memory or a new session.
 pub fn persist(
     arguments: &Arguments,
     out: &Folder,
-    train: impl Fn(&[Device]) -> Result<()>,
+    train: impl Fn(&[Device], &mut Shortage) -> Result<()>,
 ) -> Result<()> {
     let open = || connect(&arguments.devices, arguments.token_file.as_deref());
-    let (mut connected, mut losses, mut saves) = (open()?, 0, 0);
+    let mut connected = open()?;
+    let mut shortage = Shortage::new(arguments.patience);
+    let mut losses = 0;
     loop {
-        let error = match train(&connected.1) {
-            Err(error) if is_lost(&error) => error,
-            result => return result,
-        };
-        losses = if std::mem::replace(&mut saves, out.saves()) == saves { losses + 1 } else { 1 };
-        if losses == LOSSES || arguments.patience.is_zero() {
+        let saves = out.saves();
+        let Err(mut error) = train(&connected.1, &mut shortage) else { return Ok(()) };
+        if signals::is_caught() {
+            return Err(error);
+        } else if out.saves() > saves {
+            losses = 0;
+            shortage.note_progress();
+        }
+        if !is_lost(&error) {
+            match shortage.wait_out(error, &connected.1) {
+                Ok(()) => continue,
+                Err(failure) => error = failure,
+            }
+        }
+        losses += 1;
+        if !is_lost(&error) || losses == LOSSES || arguments.patience.is_zero() {
             return Err(error);
         }
         drop(connected);
-        eprintln!("{}; connecting again", format!("{error:#}").replace(char::is_control, " "));
+        log(format!("{error:#}; connecting again").replace(char::is_control, " "));
         let start = Instant::now();
         connected = loop {
             match open() {

@@ -6,13 +6,16 @@ use std::collections::VecDeque;
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use language_model::Model;
+use language_model::program::log;
 use teletensor::nn::{AdamW, DataParallel, Module, Optimizer, clip_grad_norm};
 use teletensor::{ConnectionState, Device, Pending, Tensor, no_grad};
 
 use crate::Arguments;
 use crate::corpus::Corpus;
-use crate::folder::{Folder, Settings};
+use crate::folder::Folder;
 use crate::recover::ServerLeaves;
+use crate::settings::Settings;
+use crate::signals::{self, Interrupted};
 
 /// How many steps are queued beyond the last loss that was read.
 const AHEAD: usize = 2;
@@ -68,39 +71,55 @@ impl<'a> Run<'a> {
         &self.losses
     }
 
+    /// If `saves_early`, checkpoints also follow this call's steps 1, 2, 4 and so on up to the usual
+    /// interval, so that a run gets on even if it is stopped often.
     pub fn train(
         &mut self,
         corpus: &Corpus,
         devices: &[Device],
-        steps: usize,
-        checkpoint_every: usize,
+        arguments: &Arguments,
+        saves_early: bool,
     ) -> Result<()> {
+        let steps = arguments.steps.get();
+        let interval = arguments.checkpoint_every.get();
+        let start = self.saved;
         let style = ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}, {eta} left")?;
-        let bar = ProgressBar::new(steps as u64).with_style(style).with_position(self.saved as u64);
+        let bar = ProgressBar::new(steps as u64).with_style(style).with_position(start as u64);
         let links = devices
             .iter()
             .filter_map(|it| it.watch_connection().transpose())
             .collect::<Result<Vec<_>, _>>()?;
         let mut queued = VecDeque::new();
-        let trained: Result<()> = (self.saved + 1..=steps).try_for_each(|step| {
+        let trained: Result<()> = (start + 1..=steps).try_for_each(|step| {
             queued.push_back(self.queue_step(corpus, step)?);
             let must_leave =
                 links.iter().any(|link| matches!(link.state(), ConnectionState::Draining { .. }));
-            let is_due = step % checkpoint_every == 0 || step == steps || must_leave;
-            for loss in queued.drain(..queued.len().saturating_sub(if is_due { 0 } else { AHEAD }))
+            let is_early =
+                saves_early && step - start < interval && (step - start).is_power_of_two();
+            let is_due = step % interval == 0 || step == steps || must_leave || is_early;
+            let mut is_interrupted = signals::is_caught();
+            while (is_due || is_interrupted || queued.len() > AHEAD)
+                && let Some(loss) = queued.pop_front()
             {
                 let loss = check(loss.wait()?[0])?;
                 self.losses.push(loss);
                 bar.set_message(format!("loss {loss:.3}"));
                 bar.inc(1);
+                is_interrupted = signals::is_caught();
             }
-            if is_due {
+            if is_due || is_interrupted {
                 self.save(corpus)?;
                 if bar.is_hidden() {
-                    eprintln!("step {step}/{steps}: {}", bar.message());
+                    log(format_args!("step {step}/{steps}: {}", bar.message()));
                 }
             }
-            if must_leave && step < steps { Err(ServerLeaves.into()) } else { Ok(()) }
+            if step < steps && self.saved == step && signals::is_caught() {
+                Err(Interrupted.into())
+            } else if step < steps && must_leave {
+                Err(ServerLeaves.into())
+            } else {
+                Ok(())
+            }
         });
         bar.finish_and_clear();
         trained.with_context(|| match (self.losses.len(), self.saved) {

@@ -18,7 +18,7 @@ const DEFAULT_PROMPT: &str = "Explain in two sentences why the sky is blue.";
 /// Runs a Llama, Qwen2 or GPT-2 model on a Teletensor device.
 #[derive(Parser)]
 struct Arguments {
-    /// A model's or a LoRA adapter's folder, a checkpoint that the server publishes, or a Hugging Face model id
+    /// A model's or a LoRA adapter's folder, a checkpoint that the server publishes, or a Hugging Face ID or ID@REVISION
     #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// cpu, wgpu:N, or a server's device string; repeat it to split the model's layers over several

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::HumanBytes;
-use teletensor::Device;
+use teletensor::{Device, Error, ErrorKind};
 
 use crate::{Checkpoint, Generation};
 
@@ -72,15 +72,17 @@ pub fn split(
         counts.into_iter().enumerate().filter(|(index, count)| *index == 0 || *count > 0)
     {
         let (device, needed) = (&devices[index], needs.fixed(index) + needs.layer * count as u64);
-        ensure!(
-            // The device is asked too, so that a server lists the shortage for its operator.
-            needed <= free[index] || device.check_memory(needed).is_ok(),
-            "the model does not fit: {device} may allocate {}, and needs {} for {}{count} of {layers} layers at {capacity} tokens; \
-             add a device, or use fewer tokens or smaller weights",
-            HumanBytes(free[index]),
-            HumanBytes(needed),
-            if index == 0 { "the tables and " } else { "" },
-        );
+        // The device is asked too, so that a server lists the shortage for its operator.
+        if needed > free[index] && device.check_memory(needed).is_err() {
+            let message = format!(
+                "the model does not fit: {device} may allocate {}, and needs {} for {}{count} of {layers} layers at {capacity} tokens; \
+                 add a device, or use fewer tokens or smaller weights",
+                HumanBytes(free[index]),
+                HumanBytes(needed),
+                if index == 0 { "the tables and " } else { "" },
+            );
+            return Err(Error::new(ErrorKind::OutOfMemory, message).into());
+        }
         shares.push(Share { device: device.clone(), layers: start..start + count });
         start += count;
     }

@@ -11,7 +11,6 @@ mod tokenizer;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
-use serde_json::Value;
 use tokenizers::Tokenizer;
 
 pub use self::chat::Conversation;
@@ -68,8 +67,8 @@ impl Text {
     }
 
     /// The ids of a whole conversation to train on, in the chat template.
-    pub fn encode_conversation(&self, messages: &[Value]) -> Result<Vec<u32>> {
-        self.encode_plain(&self.render(&serde_json::from_value(messages.into())?, false)?)
+    pub fn encode_conversation(&self, messages: &Conversation) -> Result<Vec<u32>> {
+        self.encode_plain(&self.render(messages, false)?)
     }
 
     /// The text that the chat template makes of `messages`. With `add_generation_prompt`, it ends

@@ -2,9 +2,13 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod data;
+mod desk;
+mod memory;
 mod program;
 mod pytorch;
 mod starting_points;
+mod work;
 
 use std::path::{Path, PathBuf};
 

@@ -1,73 +1,13 @@
 //! The program, on the tiny models.
 
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use language_model::{Checkpoint, Text};
-use serde_json::Value;
-use teletensor::{CpuOptions, Device, Tensor, nn};
-use tempfile::TempDir;
-use tensor_testkit::{
-    Middlebox, Mischief, Server, Transport, built, clean_command, error_line, eventually,
-};
+use teletensor::{CpuOptions, Device, Tensor};
+use tensor_testkit::{Middlebox, Mischief, Server, Transport, built, clean_command, eventually};
 
+use crate::desk::{Desk, TEXT, losses};
 use crate::{assert_follows, tiny};
-
-const TEXT: &str =
-    "the sky is blue and the sea is green.\nthe grass is green and the sun is gold.\n";
-
-/// A folder with a text, in which runs are made.
-struct Desk(TempDir);
-
-impl Desk {
-    fn with(text: impl AsRef<[u8]>) -> Self {
-        let desk = Self(tempfile::tempdir().unwrap());
-        std::fs::write(desk.path("text"), text).unwrap();
-        desk
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    /// `flags` have spaces between them.
-    fn command(&self, model: &Path, out: &str, flags: &str) -> Command {
-        let mut command = clean_command(env!("CARGO_BIN_EXE_finetune"));
-        command
-            .current_dir(&self.0)
-            .arg("--model")
-            .arg(model)
-            .args(["--text", "text", "--out", out])
-            .args(flags.split_whitespace());
-        command
-    }
-
-    fn report(&self, model: &str, out: &str, flags: &str) -> Value {
-        let output = self.command(&tiny(model), out, flags).arg("--json").output().unwrap();
-        assert!(output.status.success(), "{flags}: {}", String::from_utf8_lossy(&output.stderr));
-        serde_json::from_slice(&output.stdout).unwrap()
-    }
-
-    fn losses(&self, model: &str, out: &str, flags: &str) -> Vec<f32> {
-        losses(&self.report(model, out, flags))
-    }
-
-    fn refusal(&self, model: &Path, out: &str, flags: &str) -> String {
-        error_line(&self.command(model, out, flags).output().unwrap())
-    }
-
-    fn weights(&self, out: &str) -> Vec<u8> {
-        std::fs::read(self.path(out).join("model.safetensors")).unwrap()
-    }
-
-    fn saved_step(&self, out: &str) -> u64 {
-        nn::Checkpoint::read(self.path(out).join("checkpoint.safetensors")).map_or(0, |it| it.step)
-    }
-}
-
-fn losses(report: &Value) -> Vec<f32> {
-    serde_json::from_value(report["losses"].clone()).unwrap()
-}
 
 #[test]
 fn the_saved_model_is_the_trained_one_after_full_and_low_rank_training() {
@@ -250,7 +190,7 @@ fn each_bad_input_is_one_line_and_overwrites_nothing() {
         ("llama3", "out", "--resume --steps 1", "at step 2, past --steps 1"),
         ("llama3", "out", "--resume --batch 2", "with --batch 4, and this one has 2"),
         ("llama3", "out", "--resume --lora", "with --lora none"),
-        ("qwen2", "out", "--resume", "layers.0.self_attn.q_proj.weight is f32[128, 24] there"),
+        ("qwen2", "out", "--resume", "from a run with --model of weights"),
     ] {
         let line = desk.refusal(&tiny(model), out, flags);
         assert!(line.contains(cause), "{line}");
