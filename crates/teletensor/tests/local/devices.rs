@@ -65,7 +65,7 @@ fn an_allocation_past_the_limit_fails_with_both_sizes_and_the_device_goes_on() {
     let error = Tensor::ones([200], DType::F32, &device).unwrap().to_vec::<f32>().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
     assert!(
-        error.to_string().contains("800 B are needed, and 600 B of the device's 1000"),
+        error.to_string().contains("800 B are needed, and 600 B of the device's 1000 B"),
         "{error}"
     );
     assert_eq!(kept.sum().unwrap().item::<f32>().unwrap(), 100.0);

@@ -115,6 +115,9 @@ fn what_cannot_fit_is_refused_before_anything_is_uploaded() {
             .map(Server::status)
             .all(|status| status.ops == 0 && status.bytes_received < 1000)
     );
+    let listed = servers[1].status().recent_errors.remove(0);
+    assert_eq!((&*listed.token_name, &*listed.label), ("owner", "generate"));
+    assert!(listed.message.contains("KiB are needed, and 1.00 KiB of"), "{}", listed.message);
     // By itself, it leaves out the server that has no room.
     let flags = [&device_flags(&servers)[..], &["--max-tokens", "12"]].concat();
     assert_eq!(
