@@ -1,5 +1,6 @@
 //! Downloads, from stand-ins for the hub on loopback that serve the tiny models.
 
+mod adapters;
 mod cache;
 mod stand_in;
 mod transfers;
