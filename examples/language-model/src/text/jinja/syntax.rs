@@ -4,7 +4,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::machinery::ast::Stmt;
 use minijinja::machinery::{self, Token, WhitespaceConfig};
 
-use crate::text::python::check_size;
+use crate::text::python::{check_size, is_space};
 
 /// The parser recurses on chains such as `not not x`. Long templates have a tenth of this.
 const MAX_TOKENS: usize = 50_000;
@@ -24,26 +24,34 @@ pub fn parse(source: &str) -> Result<Stmt<'_>> {
 pub fn translate(source: &str) -> Result<String> {
     check_size(source.len())?;
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    // Within a tag, Jinja2 takes any of Unicode's spaces. This copy has ASCII's, at the same offsets.
+    let mut plain = String::new();
+    for letter in source.chars() {
+        if is_space(letter) && !letter.is_ascii_whitespace() {
+            plain += &" ".repeat(letter.len_utf8());
+        } else {
+            plain.push(letter);
+        }
+    }
     // The parser reports a bad token, with its line.
-    let tokens = machinery::tokenize(&source, false, Default::default(), WHITESPACE);
+    let tokens = machinery::tokenize(&plain, false, Default::default(), WHITESPACE);
     let mut out = String::new();
     let mut copied = 0;
     let mut starts_tag = false;
+    let mut is_in_tag = false;
     for (count, (token, span)) in tokens.map_while(Result::ok).enumerate() {
         ensure!(count < MAX_TOKENS, "it has more than {MAX_TOKENS} words and signs");
         let (start, end) = (span.start_offset as usize, span.end_offset as usize);
-        let replacement = match token {
+        out += if is_in_tag { &plain[copied..start] } else { &source[copied..start] };
+        match token {
             // That block only marks the assistant's text, and has a scope of its own.
-            Token::Ident("generation") if starts_tag => Some("with".into()),
-            Token::Ident("endgeneration") if starts_tag => Some("endwith".into()),
-            Token::String(_) => Some(translate_escapes(&source[start..end])?),
-            _ => None,
-        };
-        if let Some(replacement) = replacement {
-            out += &source[copied..start];
-            out += &replacement;
-            copied = end;
+            Token::Ident("generation") if starts_tag => out += "with",
+            Token::Ident("endgeneration") if starts_tag => out += "endwith",
+            Token::String(_) => out += &translate_escapes(&source[start..end])?,
+            _ => out += &source[start..end],
         }
+        copied = end;
+        is_in_tag = !matches!(token, Token::TemplateData(_) | Token::BlockEnd | Token::VariableEnd);
         starts_tag = matches!(token, Token::BlockStart);
     }
     Ok(out + &source[copied..])
