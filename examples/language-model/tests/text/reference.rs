@@ -108,7 +108,7 @@ fn differences(question: &Question, answer: &Answer) -> anyhow::Result<Vec<Strin
     for (&(messages, prompts), want) in question.chats.iter().zip(&answer.chats) {
         let messages = serde_json::from_str(messages)?;
         let got = text.render(&messages, prompts).and_then(|rendered| {
-            let ids = (!prompts).then(|| text.encode_plain(&rendered)).transpose()?;
+            let ids = (!prompts).then(|| text.encode_conversation(&messages)).transpose()?;
             Ok(Chat { text: rendered, ids })
         });
         if got.as_ref().ok() != want.as_ref() {
