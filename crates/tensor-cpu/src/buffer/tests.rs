@@ -81,8 +81,9 @@ fn free_slots_count_and_can_be_taken_again_when_the_memory_is_full() {
         is_odd = !is_odd;
         is_odd
     });
-    // The free slots take 16 MiB, of which 8 are within the allowance.
+    // The free slots take 16 MiB, of which 8 are within the allowance. A huge page that is begun
+    // takes up to 2 more.
     let large = fill(64 << 10);
-    assert!((100..=128).contains(&large.len()), "{}", large.len());
+    assert!((96..=128).contains(&large.len()), "{}", large.len());
     assert!(fill(1024).len() >= 16 << 10);
 }
