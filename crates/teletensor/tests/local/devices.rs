@@ -98,6 +98,7 @@ impl ComputeServer for Gated {
 }
 
 /// The device, and the gate that holds it up until it is dropped.
+/// Its budget has room for a whole window.
 fn gated() -> (Device, impl Sized) {
     let (gate, permits) = channel();
     let permits = Arc::new(Mutex::new(permits));
@@ -105,7 +106,7 @@ fn gated() -> (Device, impl Sized) {
     (
         Device::from_backend(
             "gated",
-            Backend::new(info, MemoryBudget::new(0), move |_| Gated(permits.clone())),
+            Backend::new(info, MemoryBudget::new(1 << 30), move |_| Gated(permits.clone())),
         ),
         gate,
     )
