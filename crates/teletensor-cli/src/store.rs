@@ -9,20 +9,8 @@ use teletensor::{Publication, WeightStore};
 
 use crate::table::{self, bytes};
 
-/// The files that go with a model's weights. Nothing else in its folder is published.
-const COMPANIONS: [&str; 11] = [
-    "adapter_config.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "config.json",
-    "generation_config.json",
-    "merges.txt",
-    "preprocessor_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.json",
-];
+/// With the tokenizer's files, these go with a model's weights. Nothing else in its folder is published.
+const CONFIGS: [&str; 3] = ["adapter_config.json", "config.json", "preprocessor_config.json"];
 
 #[derive(clap::Args)]
 pub struct Location {
@@ -177,11 +165,9 @@ fn read(model: &str) -> Result<Publication> {
             publication.tensors.insert(name.clone(), tensor.data().context(name)?);
         }
     }
-    for (name, file) in COMPANIONS
-        .map(|name| (name, path.join(name)))
-        .into_iter()
-        .filter(|(_, file)| file.is_file())
-    {
+    let configs = CONFIGS.map(|name| (name, path.join(name)));
+    let configs = configs.into_iter().filter(|(_, file)| file.is_file());
+    for (name, file) in configs.chain(tensor_hub::companions(&path)) {
         let bytes =
             std::fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
         publication.files.insert(name.into(), bytes);

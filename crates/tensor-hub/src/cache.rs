@@ -72,7 +72,8 @@ impl<'a> Cache<'a> {
         }
         // Python trusts this mark of a missing file, even beside the file.
         let _ = fs::remove_file(self.folder.join(".no_exist").join(&file.commit).join(&file.name));
-        link(key, &blob, &path).with_context(|| cannot_write(&path))
+        let to_blobs = "../".repeat(file.name.split('/').count() + 1) + "blobs";
+        link(&Path::new(&to_blobs).join(key), &blob, &path).with_context(|| cannot_write(&path))
     }
 }
 
@@ -89,14 +90,14 @@ fn open(path: &Path) -> Result<File> {
         .with_context(|| cannot_write(path))
 }
 
-/// Makes `path` lead to the blob. Where links cannot be made, the blob moves there.
-fn link(key: &str, blob: &Path, path: &Path) -> std::io::Result<()> {
+/// Makes `path` lead to the blob, which lies at `relative` from it. Where links cannot be made, the blob moves there.
+fn link(relative: &Path, blob: &Path, path: &Path) -> std::io::Result<()> {
     fs::create_dir_all(path.with_file_name(""))?;
     let _ = fs::remove_file(path); // A link whose blob was deleted.
     #[cfg(unix)]
-    if std::os::unix::fs::symlink(Path::new("../../blobs").join(key), path).is_ok() {
+    if std::os::unix::fs::symlink(relative, path).is_ok() {
         return Ok(());
     }
-    let _ = key;
+    let _ = relative;
     fs::rename(blob, path)
 }

@@ -137,7 +137,7 @@ impl<'a> Hub<'a> {
         let mut url = self.endpoint.clone();
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().extend(self.model.id.split('/'));
-            path.extend(["resolve", revision, name]);
+            path.extend(["resolve", revision]).extend(name.split('/'));
         }
         for _ in 0..=REDIRECTS {
             let mut request = self.client.request(method.clone(), url.clone());

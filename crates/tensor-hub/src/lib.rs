@@ -4,6 +4,7 @@
 //! unchecked, an error page too, under a path that the server chooses.
 
 mod cache;
+mod companions;
 mod download;
 mod hash;
 mod hub;
@@ -14,5 +15,6 @@ mod retry;
 mod settings;
 mod snapshot;
 
+pub use companions::{COMPANIONS, companions};
 pub use hub::Refused;
 pub use locate::locate;

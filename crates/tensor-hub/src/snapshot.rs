@@ -6,6 +6,7 @@ use anyhow::{Error, Result, anyhow, ensure};
 use tensor_nn::WeightFiles;
 
 use crate::cache::Cache;
+use crate::companions::DEFAULT_TEMPLATE;
 use crate::hub::{Hub, Refused};
 use crate::name::is_plain;
 
@@ -14,12 +15,13 @@ const ADAPTER_CONFIG: &str = "adapter_config.json";
 const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
-const OPTIONAL: [&str; 7] = [
+const OPTIONAL: [&str; 8] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    DEFAULT_TEMPLATE,
     "generation_config.json",
     ADAPTER_CONFIG,
 ];
@@ -111,7 +113,10 @@ impl<'a> Snapshot<'a> {
     /// Whether the model has the file. A 404 is never remembered, since a proxy may have made it up.
     fn fetch(&self, name: &str) -> Result<bool> {
         let model = self.cache.model;
-        ensure!(is_plain(name), "{model} names a file {name:?}, which is no plain name");
+        ensure!(
+            name.split('/').all(is_plain),
+            "{model} names a file {name:?}, which is no plain name"
+        );
         if !self.has(name)
             && let Some(hub) = &self.hub
             && let Some(file) = hub.describe(&self.commit, name)?

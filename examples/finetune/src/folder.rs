@@ -5,7 +5,7 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use language_model::{Model, files};
+use language_model::{COMPANIONS, Model, companions, files};
 use serde_json::Value;
 use teletensor::nn::{Checkpoint, Optimizer};
 
@@ -13,18 +13,6 @@ use crate::settings::Settings;
 
 const CHECKPOINT: &str = "checkpoint.safetensors";
 const LOCK: &str = ".lock";
-/// What a model needs beside its configuration and its weights, where its source has it.
-const COMPANIONS: [&str; 9] = [
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.json",
-];
 /// What makes a folder a model's. An adapter that lay there would be applied to the trained model.
 const MODEL_FILES: [&str; 4] =
     ["adapter_config.json", "config.json", "model.safetensors", "model.safetensors.index.json"];
@@ -118,8 +106,8 @@ impl Folder {
     /// Writes `model`, which was loaded from the folder `source`, as Hugging Face lays one out.
     /// Its weights have any adapter merged in.
     pub fn write_model(&self, source: &Path, model: &Model) -> Result<()> {
-        for name in COMPANIONS.into_iter().filter(|name| source.join(name).exists()) {
-            self.write(name, files::text(&source.join(name))?.as_bytes())?;
+        for (name, file) in companions(source) {
+            self.write(name, files::text(&file)?.as_bytes())?;
         }
         // Otherwise transformers would round the trained weights to the source's dtype.
         let mut config: serde_json::Map<String, Value> = files::json(&source.join("config.json"))?;

@@ -121,16 +121,16 @@ impl Arguments {
 fn train(
     arguments: &Arguments,
     data: &Data,
+    source: &Source,
     out: &Folder,
     devices: &[Device],
     shortage: &mut Shortage,
 ) -> Result<()> {
-    let source = Source::find(&arguments.model, devices)?;
     let tuning = arguments.lora.map_or(Tuning::Full, |rank| Tuning::LowRank(rank.into()));
     let open = || Ok(source.checkpoint()?.with_tuning(tuning));
     let config = open()?.config().clone();
     let corpus = Corpus::new(data.encode(&Text::read(source.folder())?)?, &config, arguments)?;
-    let settings = Settings::new(arguments, &corpus, &source)?;
+    let settings = Settings::new(arguments, &corpus, source)?;
     let losses = out.earlier_losses(&settings, arguments.steps.get())?;
 
     shortage.estimate(arguments, &source.weights()?, corpus.length() * config.vocabulary, devices);
@@ -169,8 +169,13 @@ fn run(arguments: &Arguments) -> Result<()> {
     let data = Data::read(&arguments.text, arguments.format)?;
     let out = Folder::new(&arguments.out, arguments.resume)?;
     signals::install()?;
+    // Every try takes the same commit, though the hub's `main` may move meanwhile.
+    let mut kept = None;
     recover::persist(arguments, &out, |devices, shortage| {
-        train(arguments, &data, &out, devices, shortage)
+        let source = kept.take().map_or_else(|| Source::find(&arguments.model, devices), Ok)?;
+        let result = train(arguments, &data, &source, &out, devices, shortage);
+        kept = (!source.is_published()).then_some(source);
+        result
     })
 }
 

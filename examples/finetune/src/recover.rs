@@ -41,7 +41,7 @@ fn is_lost(error: &anyhow::Error) -> bool {
 pub fn persist(
     arguments: &Arguments,
     out: &Folder,
-    train: impl Fn(&[Device], &mut Shortage) -> Result<()>,
+    mut train: impl FnMut(&[Device], &mut Shortage) -> Result<()>,
 ) -> Result<()> {
     let open = || connect(&arguments.devices, arguments.token_file.as_deref());
     let mut connected = open()?;

@@ -28,6 +28,6 @@ pub use model::{Model, State};
 pub use settings::Settings;
 pub use source::{Source, locate};
 pub use split::{Share, split};
-pub use tensor_hub::Refused;
+pub use tensor_hub::{COMPANIONS, Refused, companions};
 pub use text::{Conversation, Text};
 pub use weight::Tuning;

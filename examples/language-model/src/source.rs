@@ -10,7 +10,7 @@ use teletensor::nn::WeightFiles;
 use teletensor::{Device, Published};
 use tempfile::TempDir;
 
-use crate::{Checkpoint, Config, adapter, formats};
+use crate::{Checkpoint, Config, Text, adapter, formats};
 
 /// The files of a base model that count even if its adapter has its own.
 const CONFIGS: [&str; 2] = ["config.json", "generation_config.json"];
@@ -20,7 +20,14 @@ pub fn locate(model: &str) -> Result<PathBuf> {
     formats::check(Path::new(model))?;
     // A model that cannot be run is refused before its weights are fetched.
     tensor_hub::locate(model, |fetch| {
-        Config::read(&fetch("config.json")?.with_file_name("")).map(drop)
+        let folder = fetch("config.json")?.with_file_name("");
+        Config::read(&folder)?;
+        if !folder.join("tokenizer.json").exists() && !folder.join(adapter::CONFIG).exists() {
+            // If the model has this in its place, the refusal says how to convert it.
+            let _ = fetch("tokenizer.model");
+            Text::read(&folder)?;
+        }
+        Ok(())
     })
 }
 
@@ -96,6 +103,11 @@ impl Source {
     /// Where `config.json` and the tokenizer are.
     pub fn folder(&self) -> &Path {
         self.base.as_ref().map_or(self.given.folder(), |(_, folder)| folder.path())
+    }
+
+    /// Whether it is read through the sessions that it was found on, and so ends with them.
+    pub fn is_published(&self) -> bool {
+        [&self.given, self.model()].iter().any(|it| matches!(it, Place::Published(..)))
     }
 
     fn model(&self) -> &Place {

@@ -1,5 +1,6 @@
 //! Tells a program, once, that it spends its time on round trips.
 
+use std::io::Write;
 use std::sync::Once;
 use std::time::Duration;
 
@@ -49,7 +50,9 @@ impl RunnerClient {
             }
         }
         TOLD.call_once(|| {
-            eprintln!(
+            // A closed pipe must not end the program in the middle of its work.
+            let _ = writeln!(
+                std::io::stderr(),
                 "teletensor: {count} blocking calls to {self} in {all:.1?} have each waited for a \
                  round trip of {trip:.0?}. Queue reads with to_vec_async and syncs with \
                  sync_async, and wait for them later."

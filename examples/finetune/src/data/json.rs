@@ -20,10 +20,12 @@ fn next_record(text: &str) -> &str {
 }
 
 pub fn starts_with_record(text: &str) -> bool {
-    match Deserializer::from_str(next_record(text)).into_iter::<Value>().next() {
-        Some(Ok(first)) => first.get("text").or(first.get("messages")).is_some(),
-        _ => false,
-    }
+    let mut values = Deserializer::from_str(next_record(text)).into_iter::<Value>();
+    let Some(Ok(Value::Object(first))) = values.next() else { return false };
+    // Records with other keys are then refused, and not learnt with their braces.
+    first.contains_key("text")
+        || first.contains_key("messages")
+        || matches!(values.next(), Some(Ok(Value::Object(_))))
 }
 
 pub fn read(text: &str) -> Result<Vec<(Line, Record)>> {

@@ -79,6 +79,7 @@ fn a_bad_row_is_named_by_its_line() {
         ("3,\"open\n4,\"closed\"\n", "line 6: a quote is not closed"),
     ];
     let whole = [
+        ("a.txt", "{\"prompt\": \"a\"}\n{\"prompt\": \"b\"}\n", "line 1: it has the keys"),
         ("a.csv", "id,body\n1,a\n", "no column `text`, and starts with \"id,body\""),
         ("a.csv", "id,kind,body\n1,text,a\n2,image,b\n", "no column `text`"),
         ("a.csv", "id, text\n1, \"a\"\n", "line 2: a space comes before a quote"),

@@ -3,8 +3,9 @@
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
-use tensor_testkit::eventually;
+use tensor_testkit::{DelayProxy, Server, Transport, eventually};
 
 use crate::desk::{Desk, TEXT};
 use crate::{assert_follows, fixture, tiny};
@@ -98,6 +99,31 @@ fn closed_pipes_do_not_cost_the_model() {
     assert!(matches!(status.code(), Some(0 | 141)), "{status}");
     desk.losses("qwen2", "open", &flags);
     assert!(desk.weights("closed") == desk.weights("open"));
+}
+
+/// Over a long link, the many reads of a save make the library print its hint on round trips.
+#[test]
+fn a_closed_pipe_does_not_cost_the_model_over_a_long_link() {
+    let (desk, server) = (Desk::with(TEXT), Server::with_token(Transport::Ws, "secret", &[]));
+    let far = DelayProxy::start(server.address(), Duration::from_millis(25)).unwrap();
+    let flags = format!("--device ws://{} --length 8 --batch 1 --steps 1 --lora", far.address);
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut command = desk.command(&tiny("qwen2"), "out", &flags);
+    command.env("TELETENSOR_TOKEN", "secret").stdout(Stdio::null()).stderr(writer);
+    assert!(command.status().unwrap().success());
+    assert!(!desk.weights("out").is_empty());
+}
+
+#[test]
+fn the_model_is_written_with_the_template_that_it_was_trained_in() {
+    let desk = Desk::with(TEXT);
+    let model = copy_of(&desk, "qwen2", "model");
+    std::fs::create_dir(model.join("additional_chat_templates")).unwrap();
+    std::fs::write(model.join("additional_chat_templates/default.jinja"), "first").unwrap();
+    let done = desk.command(&model, "out", &format!("{SMALL} --steps 1")).output().unwrap();
+    assert!(done.status.success(), "{done:?}");
+    assert_eq!(std::fs::read_to_string(desk.path("out/chat_template.jinja")).unwrap(), "first");
 }
 
 #[test]

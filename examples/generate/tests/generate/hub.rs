@@ -153,9 +153,20 @@ fn weights_in_another_format_are_refused_by_its_name() {
 }
 
 #[test]
+fn a_tokenizer_that_cannot_be_read_is_refused_before_the_weights_are_downloaded() {
+    let mut commit = Commit::of("qwen2", "a");
+    commit.files.remove("tokenizer.json");
+    commit.files.insert("tokenizer.model".into(), b"pieces".into());
+    let hub = StandIn::serving(&commit);
+    assert!(Home::new().refusal(MODEL, &hub.url).contains("save_pretrained"));
+    assert!(!hub.requests().iter().any(|it| it.gets(WEIGHTS)));
+}
+
+#[test]
 fn the_files_of_the_tokenizer_and_of_an_adapter_are_fetched() {
     let optional = "tokenizer_config.json special_tokens_map.json added_tokens.json \
-        chat_template.jinja chat_template.json generation_config.json";
+        chat_template.jinja chat_template.json generation_config.json \
+        additional_chat_templates/default.jinja";
     let model = format!("config.json {WEIGHTS}");
     let adapter = "adapter_config.json adapter_model.safetensors";
     for (wanted, unwanted) in [

@@ -17,12 +17,16 @@ pub struct Request {
 }
 
 impl Request {
+    fn revision_and_file(&self) -> Option<(&str, &str)> {
+        self.path.split_once("/resolve/")?.1.split_once('/')
+    }
+
     pub fn file(&self) -> &str {
-        self.path.rsplit('/').next().unwrap()
+        self.revision_and_file().map_or_else(|| self.path.rsplit('/').next().unwrap(), |it| it.1)
     }
 
     pub fn revision(&self) -> &str {
-        self.path.rsplit('/').nth(1).unwrap()
+        self.revision_and_file().map_or_else(|| self.path.rsplit('/').nth(1).unwrap(), |it| it.0)
     }
 
     pub fn gets(&self, file: &str) -> bool {
