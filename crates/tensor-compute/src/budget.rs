@@ -39,6 +39,7 @@ struct Account {
     cache: Option<Arc<dyn Cache>>,
     share: Option<room::Share>,
     holders: Mutex<Vec<Weak<dyn Reclaim>>>,
+    weights: Mutex<Vec<shared::Holding>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +63,7 @@ impl Account {
             cache: None,
             share: None,
             holders: Mutex::default(),
+            weights: Mutex::default(),
         }
     }
 

@@ -161,7 +161,8 @@ fn idle_sessions_count_and_a_token_without_memory_opens_no_more() {
     let mut idle = Vec::new();
     let refusal = std::iter::repeat_with(open).find_map(|it| it.map(|it| idle.push(it)).err());
     assert!(matches!(refusal, Some(ConnectError::ServerFull { .. })), "{refusal:?}");
-    assert!((100..250).contains(&idle.len()), "{} were let in", idle.len());
+    // Past the first 64, each counts the 1.25 MiB that it may queue.
+    assert!((64..100).contains(&idle.len()), "{} were let in", idle.len());
     peak.assert_within(40 * MIB);
 }
 

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::Duration;
 
-use teletensor::{DType, Device, RemoteOptions, Tensor};
+use teletensor::{DType, Device, RemoteOptions, Tensor, WeightData};
 use tensor_testkit::{Middlebox, Mischief, Server, Transport, clean_command, eventually};
 
 use crate::assert_fails;
@@ -142,6 +142,32 @@ fn an_op_takes_the_memory_of_the_oldest_sleepers_and_of_no_more_than_it_needs() 
     assert_eq!(sleepers(&server), ["tiny", "middle", "new"]);
     let _second = kibibytes(140 << 10, &bob).unwrap();
     assert_eq!(sleepers(&server), ["tiny"]);
+}
+
+#[test]
+fn a_sleeper_is_not_ended_for_weights_that_another_session_holds_too() {
+    let server = shared_server(&["--memory-limit", "256MiB"]);
+    let weight = [WeightData::new([100 << 20], DType::U8, |_, _| Ok(())).unwrap()];
+    let load = |device: &Device| {
+        let loaded = Tensor::from_weights(&weight, DType::U8, device).unwrap();
+        device.sync().map(|()| loaded).unwrap()
+    };
+    let proxy = Middlebox::start(server.address(), Mischief::None);
+    let options: RemoteOptions = proxy.before(&server.spec).parse().unwrap();
+    let options = options.credential("ada").label("asleep").grace(Duration::ZERO);
+    let _asleep = load(&options.init().unwrap());
+    let awake = load(&connect_as(&server, "ada").unwrap());
+    proxy.set_down(true);
+    wait_for_sleepers(&server, 1);
+
+    let bob = connect_as(&server, "bob").unwrap();
+    assert!(bob.memory().unwrap().available() < 156 << 20);
+    assert_fails(kibibytes(200 << 10, &bob), "out of memory");
+    assert_eq!(sleepers(&server), ["asleep"]);
+    drop(awake);
+    eventually("only the sleeper holds them", || bob.memory().unwrap().available() > 230 << 20);
+    kibibytes(200 << 10, &bob).unwrap();
+    assert!(sleepers(&server).is_empty());
 }
 
 #[test]

@@ -30,7 +30,11 @@ impl Account {
     #[inline]
     pub(super) fn taken_without(&self, kind: Kind, gone: &[&MemoryBudget]) -> u64 {
         let freed = gone.iter().filter(|budget| budget.counts_in(self));
-        self.taken(kind).saturating_sub(freed.map(|budget| budget.0[0].taken(kind)).sum())
+        let freed = freed.map(|budget| match (&budget.0[0], kind) {
+            (own, Kind::Data) => own.taken(kind).saturating_sub(own.weights_that_stay(gone)),
+            (own, Kind::Overhead | Kind::Host) => own.taken(kind),
+        });
+        self.taken(kind).saturating_sub(freed.sum())
     }
 
     /// The limit just now, were the budgets `gone` empty.
@@ -42,6 +46,13 @@ impl Account {
     /// The same, for the copies on the host.
     pub(super) fn host_limit_without(&self, gone: &[&MemoryBudget]) -> u64 {
         self.limit_by(|account| account.taken_without(Kind::Host, gone))
+    }
+
+    /// The bytes in use and the limit, were the budgets `gone` empty. For a share, the limit is the
+    /// most that it can be, and what others keep of that from it counts as used.
+    fn standing(&self, gone: &[&MemoryBudget]) -> (u64, u64) {
+        let most = self.share.as_ref().map_or(self.limit, |it| (it.of_room)(it.whole.limit));
+        (self.used(gone) + most.saturating_sub(self.limit_without(gone)), most)
     }
 
     #[inline]
@@ -74,7 +85,7 @@ impl MemoryBudget {
     pub fn tightest(&self) -> (u64, u64) {
         let reclaimable = self.reclaimable();
         let gone = self.others(&reclaimable);
-        let standings = self.0.iter().rev().map(|it| (it.used(&gone), it.limit_without(&gone)));
+        let standings = self.0.iter().rev().map(|it| it.standing(&gone));
         standings.min_by_key(|(used, limit)| limit.saturating_sub(*used)).unwrap_or_default()
     }
 

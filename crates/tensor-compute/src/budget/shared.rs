@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tensor_ir::Result;
 
-use super::{MemoryBudget, Reservation};
+use super::{Account, MemoryBudget, Reservation};
 
 /// About what it takes to list a weight for other sessions.
 const LISTING: u64 = 1024;
@@ -14,8 +14,45 @@ const LISTING: u64 = 1024;
 #[derive(Debug)]
 pub struct SharedReservation {
     common: Reservation,
-    holders: Mutex<Vec<Weak<Reservation>>>,
+    holders: Arc<Holders>,
     _listing: Reservation,
+}
+
+type Holders = Mutex<Vec<Weak<Reservation>>>;
+
+/// A session's count of one shared weight, and those of all who hold it.
+#[derive(Clone, Debug)]
+pub(super) struct Holding(Weak<Reservation>, Arc<Holders>);
+
+impl Holding {
+    fn list(own: &Arc<Reservation>, holders: &Arc<Holders>) {
+        let Some(session) = own.budget.0.first() else { return };
+        let mut weights = session.weights.lock();
+        if weights.len() == weights.capacity() {
+            weights.retain(|it| it.0.strong_count() > 0);
+        }
+        weights.push(Self(Arc::downgrade(own), holders.clone()));
+    }
+}
+
+impl Account {
+    /// The bytes of this session's shared weights that it would not free, were the budgets `gone`
+    /// empty. The first holder of a weight frees it, if all are gone.
+    #[cold]
+    pub(super) fn weights_that_stay(&self, gone: &[&MemoryBudget]) -> u64 {
+        let is_gone = |holder: &Arc<Reservation>| {
+            let session = holder.budget.0.first();
+            session.is_some_and(|it| gone.iter().any(|budget| Arc::ptr_eq(&budget.0[0], it)))
+        };
+        let staying = |Holding(own, holders): Holding| {
+            let own = own.upgrade()?;
+            let live = Vec::from_iter(holders.lock().iter().filter_map(Weak::upgrade));
+            let is_first = live.first().is_some_and(|it| Arc::ptr_eq(it, &own));
+            (!is_first || !live.iter().all(is_gone)).then_some(own.bytes)
+        };
+        let weights = self.weights.lock().clone();
+        weights.into_iter().filter_map(staying).sum()
+    }
 }
 
 impl Reservation {
@@ -28,7 +65,8 @@ impl Reservation {
         let common = Self { budget: MemoryBudget(common.into()), kind, bytes };
         let mut listing = common.budget.overhead();
         listing.resize(LISTING);
-        let holders = Mutex::new(vec![Arc::downgrade(&own)]);
+        let holders = Arc::new(Mutex::new(vec![Arc::downgrade(&own)]));
+        Holding::list(&own, &holders);
         (SharedReservation { common, holders, _listing: listing }, own)
     }
 }
@@ -47,6 +85,7 @@ impl SharedReservation {
         }
         let held = Arc::new(own.reserve_as(self.common.kind, self.common.bytes)?);
         holders.push(Arc::downgrade(&held));
+        Holding::list(&held, &self.holders);
         Ok(held)
     }
 }

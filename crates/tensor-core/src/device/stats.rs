@@ -9,7 +9,7 @@ use crate::{Device, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Memory {
-    /// What the tensors of all its sessions hold.
+    /// What the tensors of all its sessions hold. Of a token's share, also what others keep from it.
     pub used: u64,
     /// What they may hold.
     pub limit: u64,

@@ -24,10 +24,27 @@ const LEAST_HELD: u64 = 512 << 10;
 /// The count moves in steps of this, so that few messages change it.
 const STEP: u64 = 64 << 10;
 
-/// Whether a token that has `open` sessions may open another on `budget`. Its first few get in however
-/// full the memory is, so that it can still free some.
-pub fn has_room_for_session(budget: &MemoryBudget, open: usize) -> bool {
-    open < 8 || budget.has_room_for_overhead(2 * SESSION)
+/// A token's first few sessions get in however full the memory is, so that it can still free some.
+const FIRST_OF_TOKEN: usize = 8;
+/// The least windows of a server's first sessions are part of its fixed overhead.
+const FIRST_OF_SERVER: usize = 64;
+
+/// Counts the least window of a new session on `budget`, beside so many of its token and of the
+/// server. Gives none if the memory has no room for the session.
+pub fn reserve_session(
+    budget: &MemoryBudget,
+    of_token: usize,
+    of_server: usize,
+) -> Option<Reservation> {
+    let mut counted = budget.overhead();
+    if of_token >= FIRST_OF_TOKEN {
+        let window = if of_server >= FIRST_OF_SERVER { LEAST_WINDOW } else { 0 };
+        if !budget.has_room_for_overhead(2 * SESSION + window) {
+            return None;
+        }
+        counted.resize(window);
+    }
+    Some(counted)
 }
 
 pub struct Queues {
@@ -70,7 +87,7 @@ impl State {
     }
 
     /// What passes the least window counts, whether it is filled or only granted. The least itself
-    /// does not: it could not be refused, and would fail the very uploads that wait in it.
+    /// could not be refused here, and so is left to [`reserve_session`].
     fn needed(&self) -> u64 {
         let queue = self.window.max(self.requests) - LEAST_WINDOW;
         (self.beside_requests() + queue).next_multiple_of(STEP)

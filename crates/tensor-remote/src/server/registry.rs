@@ -155,22 +155,22 @@ impl Registry {
             .entry(grant.user.clone())
             .or_insert_with(|| MemoryBudget::of("token", token_memory_limit, &[]));
         let around = Vec::from_iter([&*user].into_iter().chain(&share).chain([backend.budget()]));
+        let budget = MemoryBudget::of("session", session_memory_limit, &around);
+        let of_token = state.sessions().filter(|it| it.grant.user == grant.user).count();
+        let window = super::queues::reserve_session(&budget, of_token, state.sessions().count());
         let session = SessionEntry {
             device,
             label: tensor_ir::printable(&String::from_iter(
                 label.chars().take(SessionOptions::LABEL_LEN),
             )),
             key,
-            budget: MemoryBudget::of("session", session_memory_limit, &around),
+            budget,
+            _least_window: window.ok_or(Refusal::Full)?,
             new_links,
             connected: true.into(),
             ops: 0.into(),
             channel: OnceLock::new(),
         };
-        let open = state.sessions().filter(|it| it.grant.user == grant.user).count();
-        if !super::queues::has_room_for_session(&session.budget, open) {
-            return Err(Refusal::Full);
-        }
         Ok((self.admit(&mut state, Some(session), grant, peer)?, links))
     }
 

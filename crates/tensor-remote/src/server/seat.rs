@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use tensor_comm::{Link, Peer};
-use tensor_compute::{MemoryBudget, MpscComputeChannel};
+use tensor_compute::{MemoryBudget, MpscComputeChannel, Reservation};
 use tensor_ir::{Capability, Error};
 use tokio::sync::mpsc;
 
@@ -38,6 +38,7 @@ pub struct SessionEntry {
     /// The secret that resumes it.
     pub key: Capability,
     pub budget: MemoryBudget,
+    pub _least_window: Reservation,
     pub new_links: mpsc::Sender<NewLink>,
     pub connected: AtomicBool,
     pub ops: AtomicU64,

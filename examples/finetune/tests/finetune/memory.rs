@@ -76,3 +76,24 @@ fn a_run_that_can_never_fit_says_so_and_one_that_could_waits_no_longer_than_its_
     let log = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(1) && log.contains("--patience 1s is over"), "{log}");
 }
+
+#[test]
+fn a_run_waits_while_another_token_fills_the_memory() {
+    let desk = Desk::with(TEXT.repeat(9));
+    let tokens = desk.path("tokens");
+    std::fs::write(&tokens, "ada one\nbob two\n").unwrap();
+    let flags = ["--memory-limit", "16MiB", "--token-file", tokens.to_str().unwrap()];
+    let server = Server::with_token(Transport::Ws, "one", &flags);
+    let other = server.connect();
+    let held = take(&other, other.memory().unwrap().available()).unwrap();
+
+    let flags = format!("--steps 2 --batch 4 --patience 2min --device {}", server.spec);
+    let mut command = desk.command(&tiny("qwen2"), "out", &flags);
+    command.env("TELETENSOR_TOKEN", "two").stdout(Stdio::null()).stderr(Stdio::piped());
+    let mut run = command.spawn().unwrap();
+    let mut log = BufReader::new(run.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(log.any(|line| line.contains("waiting for memory")));
+    drop(held);
+    other.sync().unwrap();
+    assert!(run.wait().unwrap().success(), "{:?}", Vec::from_iter(log));
+}
