@@ -44,8 +44,8 @@ fn three_servers_of_mixed_transports_give_the_reference_tokens() {
             count("moves_between_servers") >= 3 * steps && count("moves_through_client") == 0,
             "{report}"
         );
-        // Less than one token's activations came back for each step.
-        assert!(count("bytes_received") < 200 * steps + 2000, "{report}");
+        // Less than one token's activations came back for each step, beside the upload's credit.
+        assert!(count("bytes_received") < 200 * steps + count("bytes_sent") / 32_000, "{report}");
         let weights = language_model::locate(model)
             .unwrap()
             .join("model.safetensors")
@@ -87,6 +87,16 @@ fn any_split_gives_the_same_tokens() {
 }
 
 #[test]
+fn a_model_that_does_not_fit_is_among_the_servers_errors_with_its_token_and_both_sizes() {
+    let server = Server::with_token(Transport::Ws, "secret", &["--memory-limit", "1KiB"]);
+    let mut command = generate(fixture("llama3"), &["--device", &server.spec, "--prompt", "x"]);
+    error_line(&command.env("TELETENSOR_TOKEN", "secret").output().unwrap());
+    let listed = &server.status().recent_errors[0];
+    assert_eq!((&*listed.token_name, &*listed.label), ("default", "generate"));
+    assert!(listed.message.contains("KiB are needed, and 1.00 KiB of"), "{}", listed.message);
+}
+
+#[test]
 fn what_cannot_fit_is_refused_before_anything_is_uploaded() {
     let servers =
         ["64MiB", "1KiB"].map(|limit| Server::start(Transport::Ws, &["--memory-limit", limit]));
@@ -115,9 +125,6 @@ fn what_cannot_fit_is_refused_before_anything_is_uploaded() {
             .map(Server::status)
             .all(|status| status.ops == 0 && status.bytes_received < 1000)
     );
-    let listed = servers[1].status().recent_errors.remove(0);
-    assert_eq!((&*listed.token_name, &*listed.label), ("owner", "generate"));
-    assert!(listed.message.contains("KiB are needed, and 1.00 KiB of"), "{}", listed.message);
     // By itself, it leaves out the server that has no room.
     let flags = [&device_flags(&servers)[..], &["--max-tokens", "12"]].concat();
     assert_eq!(
