@@ -90,6 +90,18 @@ fn only_an_admin_sees_other_users() {
 }
 
 #[test]
+fn weights_that_a_tokens_sessions_share_are_in_its_metric_once() {
+    let (server, address) = Server::with_page(Transport::Ws, "secret", &[]);
+    let weight = [WeightData::new([4 << 20], DType::U8, |_, _| Ok(())).unwrap()];
+    let _held = [server.connect(), server.connect()].map(|device| {
+        let loaded = Tensor::from_weights(&weight, DType::U8, &device).unwrap();
+        device.sync().map(|()| loaded).unwrap()
+    });
+    let metrics = get_as(&address, "/metrics", "secret").1;
+    assert!(metrics.contains("token_memory_used_bytes{token=\"default\"} 4194304\n"), "{metrics}");
+}
+
+#[test]
 fn a_good_token_on_a_device_that_it_may_not_use_is_listed_as_that() {
     let tokens = file_with("root r00t admin\nann ann-1 devices=1\n");
     let server =

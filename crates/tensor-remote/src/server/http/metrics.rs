@@ -15,14 +15,17 @@ pub fn text(status: &ServerStatus) -> String {
         };
         status.devices.iter().enumerate().map(sample).collect()
     };
-    // Sessions come and go without end, so they are summed by token and have no series of their own.
-    let tokens = |value: fn(&SessionStatus) -> u64| -> Vec<Sample> {
-        let mut sums = BTreeMap::new();
+    // Sessions come and go without end, so they are grouped by token and have no series of their own.
+    let tokens = |fold: fn(u64, &SessionStatus) -> u64| -> Vec<Sample> {
+        let mut totals = BTreeMap::new();
         for it in &status.session_list {
-            *sums.entry(labels(&[("token", &it.token_name)])).or_default() += value(it) as f64;
+            let total = totals.entry(labels(&[("token", &it.token_name)])).or_default();
+            *total = fold(*total, it);
         }
-        sums.into_iter().collect()
+        totals.into_iter().map(|(labels, total)| (labels, total as f64)).collect()
     };
+    // A sum over the sessions would count shared weights once for each.
+    let token_memory = tokens(|_, it| it.token_memory_used_bytes);
     let release = vec![(labels(&[("version", &status.version)]), 1.0)];
     let uptime = vec![(String::new(), status.uptime_seconds)];
     [
@@ -39,8 +42,8 @@ pub fn text(status: &ServerStatus) -> String {
         ("store_limit_bytes", "Bytes that the store may take.", one(status.store_limit_bytes)),
         ("memory_used_bytes", "Bytes that tensors hold.", devices(|it| it.memory_used_bytes)),
         ("memory_limit_bytes", "Bytes that they may hold.", devices(|it| it.memory_limit_bytes)),
-        ("token_sessions", "A token's open sessions.", tokens(|_| 1)),
-        ("token_memory_used_bytes", "Bytes that they hold.", tokens(|it| it.memory_used_bytes)),
+        ("token_sessions", "A token's open sessions.", tokens(|count, _| count + 1)),
+        ("token_memory_used_bytes", "Bytes that they hold.", token_memory),
     ]
     .map(|(name, help, samples)| {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
