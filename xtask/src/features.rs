@@ -22,7 +22,7 @@ pub fn check() -> Result {
     let tree =
         String::from_utf8(tree.args(["--edges", "normal", "--prefix", "none"]).output()?.stdout)?;
     let has = |name: &str| tree.lines().any(|line| line.split(' ').next() == Some(name));
-    if !has("tensor-remote") || ["iroh", "wgpu", "tensor-compute", "hyper"].into_iter().any(has) {
+    if !has("tensor-remote") || ["iroh", "wgpu", "tensor-compute", "rcgen"].into_iter().any(has) {
         return Err(
             format!("a client with only WebSocket has Iroh, wgpu or the server:\n{tree}").into()
         );
