@@ -50,7 +50,7 @@ fn a_chain_of_element_wise_ops_is_one_launch_in_its_own_buffer() {
         ErrorKind::OutOfMemory,
         "3.91 KiB are needed, and 1000 B of the device's 4.88 KiB",
     );
-    assert_fails(device.sync(), ErrorKind::OutOfMemory, "4000 bytes");
+    assert_fails(device.sync(), ErrorKind::OutOfMemory, "3.91 KiB");
     drop(x);
     assert_eq!((device.sync(), device.memory().unwrap().used), (Ok(()), 0));
 }
