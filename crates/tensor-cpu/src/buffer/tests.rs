@@ -83,7 +83,12 @@ fn free_slots_count_and_can_be_taken_again_when_the_memory_is_full() {
     });
     // The free slots take 16 MiB, of which 8 are within the allowance. A huge page that is begun
     // takes up to 2 more.
-    let large = fill(64 << 10);
+    let mut large = fill(64 << 10);
     assert!((96..=128).contains(&large.len()), "{}", large.len());
+    // That page may have passed the limit, and then nothing is given out.
+    while budget.used() + PADDING_STEP > budget.limit() {
+        large.pop();
+    }
+    assert!(budget.used() > 31 * MIB);
     assert!(fill(1024).len() >= 16 << 10);
 }
