@@ -15,7 +15,7 @@ use tensor_testkit::clean_command;
 use crate::greedy;
 
 /// The server's tokens, each of which is its own name.
-pub const ADMIN: &str = "admin";
+pub const ADMIN: &str = "operator";
 pub const USER: &str = "user";
 pub const GREEDY: &str = "greedy";
 
