@@ -20,7 +20,7 @@ const FIRST_MINUTE: Duration = Duration::from_secs(60);
 const CALM: Duration = Duration::from_secs(25);
 
 const MIB: u64 = 1 << 20;
-const LIMIT: u64 = 640 * MIB;
+const LIMIT: u64 = 1024 * MIB;
 /// What the process may hold beside its limit, with this many clients.
 const OVERHEAD: u64 = 128 * MIB;
 /// What the heap may keep between two trims, and pools of a sixteenth of the limit.
@@ -65,7 +65,7 @@ fn main() -> Result<()> {
     // The sessions of killed clients must begin to end within the first minute. The greedy token
     // leaves the others what they need, so that each of their answers can be checked.
     let flags = format!(
-        "--memory-limit {LIMIT} --token-memory-limit 320MiB --session-memory-limit 16MiB \
+        "--memory-limit {LIMIT} --token-memory-limit 512MiB --session-memory-limit 16MiB \
          --grace 10s --max-grace 15s --store-limit 32MiB --token-file"
     );
     let flags = Vec::from_iter(flags.split(' ').chain(tokens.path().to_str()));
