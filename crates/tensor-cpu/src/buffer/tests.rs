@@ -90,5 +90,7 @@ fn free_slots_count_and_can_be_taken_again_when_the_memory_is_full() {
         large.pop();
     }
     assert!(budget.used() > 31 * MIB);
-    assert!(fill(1024).len() >= 16 << 10);
+    // Free slots are taken until the buffers alone reach the limit.
+    let held = ((small.len() + fill(1024).len() + 64 * large.len()) << 10) as u64;
+    assert!((31 * MIB..=32 * MIB).contains(&held), "{held}");
 }
