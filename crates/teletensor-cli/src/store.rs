@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use teletensor::models::unstable::hub;
 use teletensor::nn::WeightFiles;
 use teletensor::{Publication, WeightStore};
 
@@ -102,7 +103,7 @@ pub fn run(command: &Command, out: &mut impl Write) -> Result<()> {
                 to.as_ref().map(|names| names.iter().map(|it| it.trim().into()).collect());
             let total = publication.tensors.values().map(|tensor| tensor.bytes()).sum();
             // A refusal comes before any progress.
-            let bar = std::cell::LazyCell::new(|| tensor_hub::progress::bar("publishing", total));
+            let bar = std::cell::LazyCell::new(|| hub::progress::bar("publishing", total));
             store.publish(&publication, move |bytes| bar.inc(bytes))?;
             writeln!(
                 out,
@@ -137,7 +138,7 @@ pub fn run(command: &Command, out: &mut impl Write) -> Result<()> {
 /// The checkpoint `model`, under its own name.
 fn read(model: &str) -> Result<Publication> {
     let given = Path::new(model);
-    let path = if given.exists() { given.into() } else { tensor_hub::locate(model, |_| Ok(()))? };
+    let path = if given.exists() { given.into() } else { hub::locate(model)? };
     let name = match std::path::absolute(given) {
         Ok(full) if given.is_dir() => {
             full.canonicalize()?.file_name().map(|it| it.to_string_lossy().into())
@@ -167,7 +168,7 @@ fn read(model: &str) -> Result<Publication> {
     }
     let configs = CONFIGS.map(|name| (name, path.join(name)));
     let configs = configs.into_iter().filter(|(_, file)| file.is_file());
-    for (name, file) in configs.chain(tensor_hub::companions(&path)) {
+    for (name, file) in configs.chain(hub::companions(&path)) {
         let bytes =
             std::fs::read(&file).with_context(|| format!("cannot read {}", file.display()))?;
         publication.files.insert(name.into(), bytes);

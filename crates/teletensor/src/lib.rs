@@ -20,11 +20,45 @@
 //! | `remote-websocket` | `RemoteHost::websocket` and `ws://` and `wss://` device strings |
 //! | `remote-iroh` | `RemoteHost::iroh` and `iroh://` device strings |
 //! | `remote-server` | `RemoteServer` |
+//! | `models` | the module `models`: the Hugging Face hub, tokenizers and language models |
 //!
 //! What these pages show keeps working in later releases. Hidden items and the `tensor-*` crates
 //! behind this one carry no such promise.
 
 pub use tensor_core::*;
+
+/// Pretrained models, from the Hugging Face hub or from a folder.
+///
+/// A [`LanguageModel`](models::LanguageModel) is ready to run:
+///
+/// ```no_run
+/// use teletensor::Device;
+/// use teletensor::models::{GenerateOptions, LanguageModel};
+///
+/// let device = Device::from_env()?;
+/// let model = LanguageModel::from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", &device)?;
+/// let answer = model.generate("Name three rivers.", &GenerateOptions::default().max_tokens(64))?;
+/// # Ok::<(), teletensor::Error>(())
+/// ```
+///
+/// For a model that you write yourself, a [`Repository`](models::Repository) has the weights, the
+/// tokenizer and any other file:
+///
+/// ```no_run
+/// use teletensor::Device;
+/// use teletensor::models::Repository;
+///
+/// let device = Device::from_env()?;
+/// let repository = Repository::open("sentence-transformers/all-MiniLM-L6-v2")?;
+/// let table = repository.weights()?.load("embeddings.word_embeddings.weight", &device)?;
+/// let (ids, mask) = repository.tokenizer()?.encode_batch(&["A cat.", "A small dog."], &device)?;
+/// let config = std::fs::read_to_string(repository.file("config.json")?)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[cfg(feature = "models")]
+pub mod models {
+    pub use tensor_models::*;
+}
 
 /// Layers, losses, optimizers, training on several devices, and safetensors files.
 pub mod nn {

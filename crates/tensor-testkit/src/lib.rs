@@ -6,6 +6,8 @@ mod company_ca;
 mod company_proxy;
 pub mod conformance;
 mod middlebox;
+#[cfg(feature = "models")]
+mod model;
 mod process;
 mod proxy;
 #[cfg(feature = "relay")]
@@ -18,6 +20,8 @@ pub use company_ca::CompanyCa;
 #[cfg(feature = "relay")]
 pub use company_proxy::{CompanyProxy, ProxyRule};
 pub use middlebox::{Middlebox, Mischief};
+#[cfg(feature = "models")]
+pub use model::hub_model;
 pub use process::{built, clean_command, error_line, eventually, status_field};
 pub use proxy::DelayProxy;
 #[cfg(feature = "relay")]

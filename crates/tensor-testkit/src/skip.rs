@@ -8,10 +8,14 @@ use teletensor::GpuAdapter;
 /// Says that the calling test is skipped, and gives true; or fails it if `variable` is set.
 pub fn skips(variable: &str, why: impl Display) -> bool {
     assert!(std::env::var_os(variable).is_none(), "{variable} is set, and {why}");
+    say_skipped(why);
+    true
+}
+
+pub(crate) fn say_skipped(why: impl Display) {
     // Written past the test runner, which hides what a passing test prints.
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
     let _ = writeln!(std::io::stderr(), "SKIPPED: {test}, because {why}");
-    true
 }
 
 /// Whether this machine has an adapter. If not, the test [`skips`], unless `REQUIRE_GPU` is set.

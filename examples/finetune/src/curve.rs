@@ -13,21 +13,20 @@ fn tick(span: f64) -> f64 {
 
 pub fn draw(losses: &[f32]) -> String {
     let [left, top, width, height] = PLOT;
-    let (steps, highest) =
-        (losses.len() as f64, f64::from(losses.iter().copied().fold(1e-3, f32::max)));
-    let (across, up) = (tick(steps).max(1.0), tick(highest));
-    let rows = (highest / up).ceil();
-    let (x, y) = (
-        |step: f64| left + step / steps * width,
-        |loss: f64| top + height * (1.0 - loss / (rows * up)),
-    );
+    let steps = losses.len() as f64;
+    let highest = f64::from(losses.iter().copied().fold(1e-3, f32::max));
+    let x_tick = tick(steps).max(1.0);
+    let y_tick = tick(highest);
+    let rows = (highest / y_tick).ceil();
+    let x = |step: f64| left + step / steps * width;
+    let y = |loss: f64| top + height * (1.0 - loss / (rows * y_tick));
 
     let mut svg = String::from(
         r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 400" width="720" height="400" font-family="sans-serif" font-size="13">"#,
     );
     svg += r#"<rect width="720" height="400" fill="white"/>"#;
-    let digits = (-up.log10().floor()).max(0.0) as usize;
-    for loss in (0..=rows as u32).map(|row| f64::from(row) * up) {
+    let digits = (-y_tick.log10().floor()).max(0.0) as usize;
+    for loss in (0..=rows as u32).map(|row| f64::from(row) * y_tick) {
         svg += &format!(r#"<path d="M{left} {:.1}h{width}" stroke="gainsboro"/>"#, y(loss));
         svg += &format!(
             r#"<text x="{}" y="{:.1}" text-anchor="end">{loss:.digits$}</text>"#,
@@ -35,7 +34,7 @@ pub fn draw(losses: &[f32]) -> String {
             y(loss) + 4.0
         );
     }
-    for step in (0..=losses.len()).step_by(across as usize) {
+    for step in (0..=losses.len()).step_by(x_tick as usize) {
         svg += &format!(
             r#"<text x="{:.1}" y="{}" text-anchor="middle">{step}</text>"#,
             x(step as f64),

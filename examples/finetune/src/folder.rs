@@ -5,9 +5,9 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use language_model::{COMPANIONS, Model, companions, files};
-use serde_json::Value;
-use teletensor::nn::{Checkpoint, Optimizer};
+use teletensor::models::unstable::Trainer;
+use teletensor::models::unstable::hub::COMPANIONS;
+use teletensor::nn::Checkpoint;
 
 use crate::settings::Settings;
 
@@ -82,43 +82,20 @@ impl Folder {
         Ok(losses)
     }
 
-    pub fn restore(&self, model: &Model, optimizer: &mut dyn Optimizer) -> Result<()> {
-        Checkpoint::load(self.path.join(CHECKPOINT), model, optimizer)
-            .map(drop)
+    pub fn restore(&self, trainer: &mut Trainer) -> Result<()> {
+        trainer
+            .restore(&self.path.join(CHECKPOINT))
             .context("the checkpoint does not fit the model")
     }
 
-    pub fn save(
-        &self,
-        model: &Model,
-        optimizer: &dyn Optimizer,
-        settings: &Settings,
-        losses: &[f32],
-    ) -> Result<()> {
+    pub fn save(&self, trainer: &Trainer, settings: &Settings, losses: &[f32]) -> Result<()> {
         let mut checkpoint = Checkpoint::new(losses.len() as u64);
         checkpoint.notes = settings.notes();
         checkpoint.notes.insert("losses".into(), serde_json::to_string(losses)?);
-        checkpoint.save(self.path.join(CHECKPOINT), model, optimizer)?;
+        trainer.save(&checkpoint, &self.path.join(CHECKPOINT))?;
         self.saves.set(self.saves() + 1);
-        self.write("loss.svg", crate::curve::draw(losses).as_bytes())
-    }
-
-    /// Writes `model`, which was loaded from the folder `source`, as Hugging Face lays one out.
-    /// Its weights have any adapter merged in.
-    pub fn write_model(&self, source: &Path, model: &Model) -> Result<()> {
-        for (name, file) in companions(source) {
-            self.write(name, files::text(&file)?.as_bytes())?;
-        }
-        // Otherwise transformers would round the trained weights to the source's dtype.
-        let mut config: serde_json::Map<String, Value> = files::json(&source.join("config.json"))?;
-        config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), "float32".into())));
-        config.insert("tie_word_embeddings".into(), model.is_tied().into());
-        self.write("config.json", &serde_json::to_vec_pretty(&config)?)?;
-        Ok(model.save(&self.path.join("model.safetensors"))?)
-    }
-
-    fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        fs::write(self.path.join(name), bytes)
-            .with_context(|| format!("cannot write {}", self.path.join(name).display()))
+        let curve = self.path.join("loss.svg");
+        fs::write(&curve, crate::curve::draw(losses))
+            .with_context(|| format!("cannot write {}", curve.display()))
     }
 }

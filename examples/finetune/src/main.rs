@@ -1,8 +1,6 @@
 //! Trains a language model on texts or conversations, on one device or several, and saves a model folder.
 
-mod corpus;
 mod curve;
-mod data;
 mod folder;
 mod recover;
 mod run;
@@ -15,19 +13,24 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use language_model::program::{exit_code, not_negative, print};
-use language_model::{Checkpoint, Generation, Model, Source, Text, Tuning};
-use teletensor::nn::DataParallel;
-use teletensor::{Device, DeviceStats};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use teletensor::Device;
+use teletensor::models::Tokenizer;
+use teletensor::models::unstable::{
+    Checkpoint, Config, Corpus, DataFormat, Dataset, Generation, Model, Source, Tuning, split,
+};
+use tensor_program::{Traffic, exit_code, not_negative, print};
 
-use crate::corpus::Corpus;
-use crate::data::{Data, Format};
 use crate::folder::Folder;
 use crate::run::Run;
 use crate::settings::Settings;
 use crate::shortage::Shortage;
+
+const DEFAULT_LENGTH: usize = 128;
+/// A shorter text is more likely a mistake than something to train on.
+const MIN_LENGTH: usize = 16;
 
 /// Trains a Llama, Qwen2 or GPT-2 model on texts or conversations.
 #[derive(Parser)]
@@ -35,21 +38,21 @@ struct Arguments {
     /// A model folder, a checkpoint that the server publishes, or a Hugging Face ID or ID@REVISION
     #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
-    /// What to learn from: plain text, JSON Lines with `text` or chat `messages`, or CSV with a
+    /// The training data: plain text, JSON Lines with `text` or chat `messages`, or CSV with a
     /// `text` column
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
     /// How to read it [default: by its extension, or else by its first line]
-    #[arg(long)]
-    format: Option<Format>,
+    #[arg(long, value_parser = PossibleValuesParser::new(["text", "jsonl", "csv"]).try_map(|name| name.parse::<DataFormat>()))]
+    format: Option<DataFormat>,
     /// Where the trained model, the loss curve and the checkpoint go
     #[arg(long, value_name = "DIR", default_value = "finetuned")]
     out: PathBuf,
-    /// cpu, wgpu:N, or a server's device string; repeat it to share each batch between several
+    /// cpu, wgpu:N, or a server's device string; repeat it for data parallelism
     /// [default: a server inside this process]
     #[arg(long = "device", value_name = "SPEC", env = "TELETENSOR_DEVICE")]
     devices: Vec<String>,
-    /// Share out the layers and not the batch, in these parts, such as 1,2
+    /// Split the layers over the devices and not the batch, in these proportions, such as 1,2
     #[arg(long, value_name = "N,N…", value_delimiter = ',', value_parser = not_negative)]
     split: Vec<f64>,
     /// A file with the token, or with lines of `SERVER TOKEN` [default: TELETENSOR_TOKEN]
@@ -58,25 +61,25 @@ struct Arguments {
     /// The steps of the whole run, with those before a --resume
     #[arg(long, value_name = "N", default_value = "100")]
     steps: NonZero<usize>,
-    /// Train only a change of this rank to each matrix (LoRA), and not every weight
+    /// Train only a LoRA of this rank for each linear layer, and not every weight
     #[arg(long, value_name = "RANK", num_args = 0..=1, default_missing_value = "8", value_parser = clap::value_parser!(u16).range(1..))]
     lora: Option<u16>,
-    /// The pieces of text in a step
+    /// The batch size
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..))]
     batch: u16,
-    /// The tokens of a piece [default: 128, or what the text and the model allow]
+    /// The sequence length in tokens [default: 128, or what the text and the model allow]
     #[arg(long, value_name = "N")]
     length: Option<NonZero<usize>>,
     /// AdamW's learning rate [default: the checkpoint's; or 0.00005, and 0.001 with --lora]
     #[arg(long, value_name = "RATE", value_parser = not_negative)]
     learning_rate: Option<f64>,
-    /// Chooses the pieces, and how a low-rank change starts
+    /// Seeds the batches and the LoRA's initial weights
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// The steps between checkpoints
     #[arg(long, value_name = "N", default_value = "50")]
     checkpoint_every: NonZero<usize>,
-    /// Go on from the checkpoint in --out
+    /// Resume from the checkpoint in --out
     #[arg(long)]
     resume: bool,
     /// How long to wait for a server after a lost session, or for memory that others hold
@@ -88,6 +91,21 @@ struct Arguments {
 }
 
 impl Arguments {
+    fn corpus(&self, ids: Vec<u32>, config: &Config) -> Result<Corpus> {
+        let count = ids.len();
+        let context = config.context;
+        let fitting = count.saturating_sub(1).clamp(MIN_LENGTH, DEFAULT_LENGTH).min(context);
+        let length = self.length.map_or(fitting, usize::from);
+        ensure!(length <= context, "--length {length} is past the model's context, {context}");
+        Corpus::new(ids, length, self.batch.into(), self.seed).with_context(|| {
+            format!(
+                "{} is too short: it has {count} tokens, and a sequence takes {}; add text, or give a smaller --length",
+                self.text.display(),
+                length + 1
+            )
+        })
+    }
+
     /// One replica on each device, or one that is split over all.
     fn load(
         &self,
@@ -105,7 +123,7 @@ impl Arguments {
             );
             return devices.iter().map(|device| open()?.load(device)).collect();
         }
-        let piece = Generation {
+        let sequence = Generation {
             prompt: &[0],
             max_tokens: length,
             context: usize::MAX,
@@ -113,67 +131,58 @@ impl Arguments {
             stop: &[],
         };
         let checkpoint = open()?;
-        let shares = language_model::split(&checkpoint, &piece, devices, &self.split)?;
-        Ok(vec![checkpoint.load_split(&shares)?])
+        let placements = split(&checkpoint, &sequence, devices, &self.split)?;
+        Ok(vec![checkpoint.load_split(&placements)?])
     }
 }
 
 fn train(
     arguments: &Arguments,
-    data: &Data,
+    dataset: &Dataset,
     source: &Source,
     out: &Folder,
     devices: &[Device],
     shortage: &mut Shortage,
 ) -> Result<()> {
-    let tuning = arguments.lora.map_or(Tuning::Full, |rank| Tuning::LowRank(rank.into()));
+    let tuning = arguments.lora.map_or(Tuning::Full, |rank| Tuning::Lora(rank.into()));
     let open = || Ok(source.checkpoint()?.with_tuning(tuning));
     let config = open()?.config().clone();
-    let corpus = Corpus::new(data.encode(&Text::read(source.folder())?)?, &config, arguments)?;
+    let corpus = arguments.corpus(dataset.encode(&Tokenizer::read(source.folder())?)?, &config)?;
     let settings = Settings::new(arguments, &corpus, source)?;
     let losses = out.earlier_losses(&settings, arguments.steps.get())?;
 
     shortage.estimate(arguments, &source.weights()?, corpus.length() * config.vocabulary, devices);
-    let replicas = DataParallel::new(arguments.load(open, devices, corpus.length())?)?;
+    let replicas = arguments.load(open, devices, corpus.length())?;
     let mut run = Run::new(replicas, arguments, out, settings, losses)?;
     let _deferred = signals::defer();
-    run.train(&corpus, devices, arguments, shortage.has_struck())?;
-    out.write_model(source.folder(), run.model())?;
+    run.train(&corpus, devices, arguments, shortage.has_occurred())?;
+    run.model().save_pretrained(source, &arguments.out)?;
 
-    let (losses, stats) =
-        (run.losses(), devices.iter().map(Device::stats).collect::<Result<Vec<_>, _>>()?);
-    let total = |count: fn(&DeviceStats) -> u64| stats.iter().map(count).sum::<u64>();
-    let report = match arguments.json {
-        true => serde_json::json!({
-            "losses": losses,
-            "out": arguments.out.display().to_string(),
-            "bytes_sent": total(|it| it.bytes_sent),
-            "bytes_received": total(|it| it.bytes_received),
-            "reconnects": total(|it| it.reconnects),
-            "moves_between_servers": total(|it| it.moves_direct + it.moves_in_server),
-            "moves_through_client": total(|it| it.moves_through_client),
-        })
-        .to_string(),
-        false => format!(
-            "The loss went from {:.3} to {:.3}. Try it with: generate --model {:?}",
-            losses[0],
-            losses[losses.len() - 1],
-            arguments.out
-        ),
-    };
-    print(format_args!("{report}\n"))
+    let losses = run.losses();
+    if arguments.json {
+        let mut report =
+            serde_json::json!({ "losses": losses, "out": arguments.out.display().to_string() });
+        Traffic::of(devices)?.add_to(&mut report);
+        return print(format_args!("{report}\n"));
+    }
+    print(format_args!(
+        "The loss went from {:.3} to {:.3}. Try it with: generate --model {:?}\n",
+        losses[0],
+        losses[losses.len() - 1],
+        arguments.out
+    ))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
     // Whatever can be refused is refused before the download, or at least before the upload.
-    let data = Data::read(&arguments.text, arguments.format)?;
+    let dataset = Dataset::read(&arguments.text, arguments.format)?;
     let out = Folder::new(&arguments.out, arguments.resume)?;
     signals::install()?;
     // Every try takes the same commit, though the hub's `main` may move meanwhile.
     let mut kept = None;
-    recover::persist(arguments, &out, |devices, shortage| {
+    recover::with_retries(arguments, &out, |devices, shortage| {
         let source = kept.take().map_or_else(|| Source::find(&arguments.model, devices), Ok)?;
-        let result = train(arguments, &data, &source, &out, devices, shortage);
+        let result = train(arguments, &dataset, &source, &out, devices, shortage);
         kept = (!source.is_published()).then_some(source);
         result
     })

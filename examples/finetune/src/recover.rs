@@ -3,28 +3,21 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use language_model::program::{connect, log};
 use teletensor::{ConnectError, Device, ErrorKind};
+use tensor_program::{connect, log};
 
 use crate::folder::Folder;
 use crate::shortage::Shortage;
 use crate::{Arguments, signals};
 
 /// How many sessions may be lost with no new checkpoint between them.
-const LOSSES: usize = 10;
+const MAX_LOST_SESSIONS: usize = 10;
 const PAUSE: Duration = Duration::from_millis(500);
 
 /// A run has saved a checkpoint and stopped, because a server is shutting down.
-#[derive(Debug)]
-pub struct ServerLeaves;
-
-impl std::fmt::Display for ServerLeaves {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("a server is shutting down")
-    }
-}
-
-impl std::error::Error for ServerLeaves {}
+#[derive(Debug, thiserror::Error)]
+#[error("a server is shutting down")]
+pub struct ServerDraining;
 
 /// Whether a new session may get further. One that an admin has ended is not opened again.
 fn is_lost(error: &anyhow::Error) -> bool {
@@ -34,11 +27,13 @@ fn is_lost(error: &anyhow::Error) -> bool {
             || (error.kind() == ErrorKind::EndedByOperator
                 && error.to_string().contains("session lost"))
     };
-    error.chain().any(|cause| cause.is::<ServerLeaves>() || cause.downcast_ref().is_some_and(lost))
+    error
+        .chain()
+        .any(|cause| cause.is::<ServerDraining>() || cause.downcast_ref().is_some_and(lost))
 }
 
 /// Calls `train` with the devices, and again once they have memory or a new session.
-pub fn persist(
+pub fn with_retries(
     arguments: &Arguments,
     out: &Folder,
     mut train: impl FnMut(&[Device], &mut Shortage) -> Result<()>,
@@ -46,24 +41,24 @@ pub fn persist(
     let open = || connect(&arguments.devices, arguments.token_file.as_deref());
     let mut connected = open()?;
     let mut shortage = Shortage::new(arguments.patience);
-    let mut losses = 0;
+    let mut lost_sessions = 0;
     loop {
         let saves = out.saves();
         let Err(mut error) = train(&connected.1, &mut shortage) else { return Ok(()) };
         if signals::is_caught() {
             return Err(error);
         } else if out.saves() > saves {
-            losses = 0;
+            lost_sessions = 0;
             shortage.note_progress();
         }
         if !is_lost(&error) {
-            match shortage.wait_out(error, &connected.1) {
+            match shortage.wait_for_memory(error, &connected.1) {
                 Ok(()) => continue,
                 Err(failure) => error = failure,
             }
         }
-        losses += 1;
-        if !is_lost(&error) || losses == LOSSES || arguments.patience.is_zero() {
+        lost_sessions += 1;
+        if !is_lost(&error) || lost_sessions == MAX_LOST_SESSIONS || arguments.patience.is_zero() {
             return Err(error);
         }
         drop(connected);
@@ -71,7 +66,7 @@ pub fn persist(
         let start = Instant::now();
         connected = loop {
             match open() {
-                Err(failure) if may_pass(&failure) && start.elapsed() < arguments.patience => {
+                Err(failure) if is_transient(&failure) && start.elapsed() < arguments.patience => {
                     std::thread::sleep(PAUSE)
                 }
                 opened => break opened.with_context(|| format!("{error:#}"))?,
@@ -80,7 +75,7 @@ pub fn persist(
     }
 }
 
-fn may_pass(error: &anyhow::Error) -> bool {
+fn is_transient(error: &anyhow::Error) -> bool {
     use ConnectError::{NoAddress, ServerFull, TimedOut, Unreachable};
     matches!(
         error.downcast_ref(),

@@ -5,21 +5,18 @@ use std::collections::VecDeque;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use language_model::Model;
-use language_model::program::log;
-use teletensor::nn::{AdamW, DataParallel, Module, Optimizer, clip_grad_norm};
-use teletensor::{ConnectionState, Device, Pending, Tensor, no_grad};
+use teletensor::models::unstable::{Corpus, Model, Trainer};
+use teletensor::{ConnectionState, Device};
+use tensor_program::log;
 
 use crate::Arguments;
-use crate::corpus::Corpus;
 use crate::folder::Folder;
-use crate::recover::ServerLeaves;
+use crate::recover::ServerDraining;
 use crate::settings::Settings;
 use crate::signals::{self, Interrupted};
 
 /// How many steps are queued beyond the last loss that was read.
 const AHEAD: usize = 2;
-const GRADIENT_LIMIT: f64 = 1.0;
 
 fn check(loss: f32) -> Result<f32> {
     ensure!(loss.is_finite(), "the loss is {loss}; try a smaller --learning-rate");
@@ -27,8 +24,7 @@ fn check(loss: f32) -> Result<f32> {
 }
 
 pub struct Run<'a> {
-    replicas: DataParallel<Model>,
-    optimizers: Vec<AdamW>,
+    trainer: Trainer,
     out: &'a Folder,
     settings: Settings,
     losses: Vec<f32>,
@@ -39,32 +35,25 @@ pub struct Run<'a> {
 impl<'a> Run<'a> {
     /// A run that goes on from the checkpoint in `out` if there are earlier `losses`.
     pub fn new(
-        replicas: DataParallel<Model>,
+        replicas: Vec<Model>,
         arguments: &Arguments,
         out: &'a Folder,
         settings: Settings,
         losses: Vec<f32>,
     ) -> Result<Self> {
-        let optimizer = |replica: &Model| {
-            let mut optimizer = AdamW::new(
-                replica.named_parameters(),
-                if arguments.lora.is_some() { 1e-3 } else { 5e-5 },
-            )?;
-            if !losses.is_empty() {
-                out.restore(replica, &mut optimizer)?;
-            }
-            arguments
-                .learning_rate
-                .into_iter()
-                .try_for_each(|rate| optimizer.set_learning_rate(rate))?;
-            Ok(optimizer)
-        };
-        let optimizers = replicas.replicas().iter().map(optimizer).collect::<Result<_>>()?;
-        Ok(Self { replicas, optimizers, out, settings, saved: losses.len(), losses })
+        let default_rate = if arguments.lora.is_some() { 1e-3 } else { 5e-5 };
+        let mut trainer = Trainer::new(replicas, default_rate)?;
+        if !losses.is_empty() {
+            out.restore(&mut trainer)?;
+        }
+        if let Some(rate) = arguments.learning_rate {
+            trainer.set_learning_rate(rate)?;
+        }
+        Ok(Self { trainer, out, settings, saved: losses.len(), losses })
     }
 
     pub fn model(&self) -> &Model {
-        &self.replicas.replicas()[0]
+        self.trainer.model()
     }
 
     pub fn losses(&self) -> &[f32] {
@@ -91,12 +80,12 @@ impl<'a> Run<'a> {
             .collect::<Result<Vec<_>, _>>()?;
         let mut queued = VecDeque::new();
         let trained: Result<()> = (start + 1..=steps).try_for_each(|step| {
-            queued.push_back(self.queue_step(corpus, step)?);
-            let must_leave =
+            queued.push_back(self.trainer.step(&corpus.batch(step))?);
+            let is_draining =
                 links.iter().any(|link| matches!(link.state(), ConnectionState::Draining { .. }));
             let is_early =
                 saves_early && step - start < interval && (step - start).is_power_of_two();
-            let is_due = step % interval == 0 || step == steps || must_leave || is_early;
+            let is_due = step % interval == 0 || step == steps || is_draining || is_early;
             let mut is_interrupted = signals::is_caught();
             while (is_due || is_interrupted || queued.len() > AHEAD)
                 && let Some(loss) = queued.pop_front()
@@ -115,8 +104,8 @@ impl<'a> Run<'a> {
             }
             if step < steps && self.saved == step && signals::is_caught() {
                 Err(Interrupted.into())
-            } else if step < steps && must_leave {
-                Err(ServerLeaves.into())
+            } else if step < steps && is_draining {
+                Err(ServerDraining.into())
             } else {
                 Ok(())
             }
@@ -130,36 +119,10 @@ impl<'a> Run<'a> {
         })
     }
 
-    fn queue_step(&mut self, corpus: &Corpus, step: usize) -> Result<Pending<Vec<f32>>> {
-        let pieces = corpus.pieces(step);
-        let loss = self.replicas.backward(pieces.len(), |model, rows| {
-            model.loss(&Tensor::from_vec(
-                pieces[rows.clone()].concat(),
-                [rows.len(), corpus.length() + 1],
-                model.device(),
-            )?)
-        })?;
-        for (replica, optimizer) in self.replicas.replicas().iter().zip(&mut self.optimizers) {
-            clip_grad_norm(&replica.named_parameters(), GRADIENT_LIMIT)?;
-            optimizer.step()?;
-        }
-        Ok(loss.to_vec_async())
-    }
-
     fn save(&mut self, corpus: &Corpus) -> Result<()> {
         // A step's loss is from before its update, so these weights have yet to show one.
-        let piece = corpus.pieces(self.losses.len() + 1)[0];
-        check(
-            no_grad(|| {
-                self.model().loss(&Tensor::from_slice(
-                    piece,
-                    [1, piece.len()],
-                    self.model().device(),
-                )?)
-            })?
-            .item()?,
-        )?;
-        self.out.save(self.model(), &self.optimizers[0], &self.settings, &self.losses)?;
+        check(self.trainer.evaluate(&corpus.batch(self.losses.len() + 1)[..1])?)?;
+        self.out.save(&self.trainer, &self.settings, &self.losses)?;
         self.saved = self.losses.len();
         Ok(())
     }

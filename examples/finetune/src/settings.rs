@@ -4,29 +4,16 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use language_model::{Source, files};
-use serde_json::Value;
+use teletensor::models::unstable::{Corpus, Source};
 
 use crate::Arguments;
-use crate::corpus::Corpus;
 
 /// The note that says what to give `--model`. It is not compared, since a folder may move.
 const MODEL_NAME: &str = "model_name";
-/// The keys of a configuration that say only how it was saved.
-const PROVENANCE: [&str; 8] = [
-    "_name_or_path",
-    "base_model_name_or_path",
-    "dtype",
-    "peft_version",
-    "revision",
-    "torch_dtype",
-    "transformers_version",
-    "use_cache",
-];
 
 pub struct Settings {
     /// Each with its value.
-    flags: Vec<(&'static str, String)>,
+    flags: [(&'static str, String); 5],
     /// The fingerprints of the model, each under the name of its note.
     model: [(&'static str, String); 2],
     model_name: String,
@@ -34,9 +21,17 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(arguments: &Arguments, corpus: &Corpus, source: &Source) -> Result<Self> {
-        let mut flags = corpus.settings();
-        flags.push(("--lora", arguments.lora.map_or("none".into(), |rank| rank.to_string())));
-        let model = [("--model", weights(source)?), ("model_config", config(source.folder())?)];
+        let flags = [
+            ("--text", corpus.fingerprint()),
+            ("--length", corpus.length().to_string()),
+            ("--batch", arguments.batch.to_string()),
+            ("--seed", arguments.seed.to_string()),
+            ("--lora", arguments.lora.map_or("none".into(), |rank| rank.to_string())),
+        ];
+        let model = [
+            ("--model", source.weights_fingerprint()?),
+            ("model_config", source.config_fingerprint()?),
+        ];
         Ok(Self { flags, model, model_name: pinned(&arguments.model, source.folder()) })
     }
 
@@ -67,29 +62,6 @@ impl Settings {
         }
         Ok(())
     }
-}
-
-/// What tells the weights of `source` from any others.
-fn weights(source: &Source) -> Result<String> {
-    let mut hasher = blake3::Hasher::new();
-    for (name, stored) in source.weights()?.iter() {
-        if let Ok(data) = stored.data() {
-            hasher.update(name.as_bytes()).update(&data.fingerprint()?);
-        }
-    }
-    Ok(format!("of weights {:.12}", hasher.finalize().to_hex()))
-}
-
-/// The same weights compute something else under another configuration.
-fn config(folder: &Path) -> Result<String> {
-    let mut hasher = blake3::Hasher::new();
-    for name in ["config.json", "adapter_config.json"] {
-        let mut json: BTreeMap<String, Value> = files::optional_json(&folder.join(name))?;
-        json.retain(|key, _| !PROVENANCE.contains(&key.as_str()));
-        json.values_mut().for_each(Value::sort_all_objects);
-        hasher.update(&serde_json::to_vec(&json)?);
-    }
-    Ok(format!("of configuration {:.12}", hasher.finalize().to_hex()))
 }
 
 /// `model`, with its commit if `folder` is in the hub's cache, since a branch moves on.

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Error, Result, anyhow};
 use humantime::format_duration;
 use indicatif::HumanBytes;
-use language_model::program::log;
 use teletensor::nn::WeightFiles;
 use teletensor::{Device, ErrorKind, Memory};
+use tensor_program::log;
 
 use crate::Arguments;
 
@@ -24,7 +24,7 @@ pub struct Shortage {
     patience: Duration,
     /// The bytes that the run needs at the least, on all its devices together.
     least: u64,
-    has_struck: bool,
+    has_occurred: bool,
     /// These two count since the last checkpoint.
     waited: Duration,
     failures_alone: usize,
@@ -41,10 +41,10 @@ fn measure(devices: &[Device]) -> Result<Vec<Memory>> {
 
 impl Shortage {
     pub fn new(patience: Duration) -> Self {
-        Self { patience, least: 0, has_struck: false, waited: Duration::ZERO, failures_alone: 0 }
+        Self { patience, least: 0, has_occurred: false, waited: Duration::ZERO, failures_alone: 0 }
     }
 
-    /// Works out a lower bound from the matrices, and the number of `logits` of one piece.
+    /// Works out a lower bound from the matrices, and the number of `logits` of one sequence.
     pub fn estimate(
         &mut self,
         arguments: &Arguments,
@@ -52,7 +52,7 @@ impl Shortage {
         logits: usize,
         devices: &[Device],
     ) {
-        // A stored head may be a copy of the token table.
+        // A stored head may be a copy of the token embedding.
         let elements: usize = weights
             .iter()
             .filter(|(name, stored)| stored.shape().len() == 2 && !name.contains("lm_head"))
@@ -65,8 +65,8 @@ impl Shortage {
         self.least = model.max(4 * logits as u64 * u64::from(arguments.batch));
     }
 
-    pub fn has_struck(&self) -> bool {
-        self.has_struck
+    pub fn has_occurred(&self) -> bool {
+        self.has_occurred
     }
 
     pub fn note_progress(&mut self) {
@@ -75,11 +75,11 @@ impl Shortage {
     }
 
     /// Returns once it is worth trying again after `error`. The run has dropped its tensors.
-    pub fn wait_out(&mut self, error: Error, devices: &[Device]) -> Result<()> {
+    pub fn wait_for_memory(&mut self, error: Error, devices: &[Device]) -> Result<()> {
         if !is_out_of_memory(&error) {
             return Err(error);
         }
-        self.has_struck = true;
+        self.has_occurred = true;
         for device in devices {
             // Otherwise the next try would be told of this one's failure.
             let _ = device.sync();

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use language_model::program::log;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{flag, low_level};
+use tensor_program::log;
 
 /// The number of the signal that was put off; 0 for none.
 static CAUGHT: AtomicUsize = AtomicUsize::new(0);
@@ -21,17 +21,13 @@ static WAS_TOLD: AtomicBool = AtomicBool::new(false);
 const ECHO: Duration = Duration::from_millis(500);
 
 /// A run has saved a checkpoint and stopped, because of a signal.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("interrupted by {}", caught_name())]
 pub struct Interrupted;
 
-impl std::fmt::Display for Interrupted {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let name = low_level::signal_name(CAUGHT.load(SeqCst) as c_int);
-        write!(f, "interrupted by {}", name.unwrap_or("a signal"))
-    }
+fn caught_name() -> &'static str {
+    low_level::signal_name(CAUGHT.load(SeqCst) as c_int).unwrap_or("a signal")
 }
-
-impl std::error::Error for Interrupted {}
 
 pub fn install() -> Result<()> {
     let register = || {

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use language_model::{Checkpoint, Model};
 use serde_json::json;
+use teletensor::models::unstable::{Checkpoint, Model};
 use teletensor::nn::save_safetensors;
 use teletensor::{DType, Device, RemoteServer, Tensor};
 use tensor_testkit::{Server, Transport, clean_command, conformance};

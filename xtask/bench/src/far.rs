@@ -4,8 +4,8 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use language_model::{Checkpoint, Generation, Model};
 use teletensor::Device;
+use teletensor::models::unstable::{self, Checkpoint, Generation, Model};
 use teletensor::nn::Optimizer;
 use tensor_testkit::{Server, Transport};
 
@@ -38,10 +38,10 @@ pub fn measure(workload: &str, transport: Transport) -> Result<Sides> {
 }
 
 fn decode(devices: &[Device]) -> Result<Figures> {
-    let checkpoint = Checkpoint::open(&language_model::locate(ours::MODEL)?)?;
+    let checkpoint = Checkpoint::open(&unstable::locate(ours::MODEL)?)?;
     let greedy = ours::greedy(&[100], 256);
-    let shares = language_model::split(&checkpoint, &greedy, devices, &[1.0; 2][..devices.len()])?;
-    let model = ours::checked(checkpoint.load_split(&shares)?)?;
+    let placements = unstable::split(&checkpoint, &greedy, devices, &[1.0; 2][..devices.len()])?;
+    let model = ours::checked(checkpoint.load_split(&placements)?)?;
     if devices.len() > 1 {
         return Ok(vec![("split".into(), rate(&model, greedy)?)]);
     }

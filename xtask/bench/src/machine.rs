@@ -6,6 +6,7 @@ pub mod link;
 use std::time::Instant;
 
 use anyhow::Result;
+use teletensor::models::unstable::locate;
 use teletensor::{CpuOptions, Device, Quantization};
 use tensor_testkit::Transport;
 
@@ -44,7 +45,7 @@ pub fn each_way(rate: f64) -> Figures {
 }
 
 fn weight_bytes(format: Option<Quantization>) -> Result<usize> {
-    let stored = language_model::locate(ours::MODEL)?.join("model.safetensors").metadata()?.len();
+    let stored = locate(ours::MODEL)?.join("model.safetensors").metadata()?.len();
     // 32 values take 64 bytes as they are stored.
     Ok(stored as usize / 64 * format.map_or(64, Quantization::block_bytes))
 }

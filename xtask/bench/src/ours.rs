@@ -1,8 +1,8 @@
 //! Our side of each workload. Each checks its result.
 
 use anyhow::{Result, bail, ensure};
-use language_model::{Checkpoint, Generation, Model, Tuning};
 use serde_json::Value;
+use teletensor::models::unstable::{Checkpoint, Generation, Model, Tuning, locate};
 use teletensor::nn::{AdamW, Module, Optimizer, Parameter, Sgd, mse_loss};
 use teletensor::{DType, Device, Quantization, Tensor};
 
@@ -87,7 +87,7 @@ pub fn greedy(prompt: &[u32], max_tokens: usize) -> Generation<'_> {
 }
 
 fn load(device: &Device) -> Result<Model> {
-    checked(Checkpoint::open(&language_model::locate(MODEL)?)?.load(device)?)
+    checked(Checkpoint::open(&locate(MODEL)?)?.load(device)?)
 }
 
 /// The model, once it has given a reference text.
@@ -101,9 +101,7 @@ pub fn checked(model: Model) -> Result<Model> {
 
 /// The quantized model, once it finds a reference text likely.
 fn load_quantized(device: &Device, format: Quantization) -> Result<Model> {
-    let model = Checkpoint::open(&language_model::locate(MODEL)?)?
-        .with_quantization(Some(format))
-        .load(device)?;
+    let model = Checkpoint::open(&locate(MODEL)?)?.with_quantization(Some(format)).load(device)?;
     let case = serde_json::from_str::<Value>(REFERENCE)?;
     let ids = |field: &str| serde_json::from_value::<Vec<u32>>(case[field].clone());
     let text = [ids("prompt_ids")?, ids("token_ids")?].concat();
@@ -179,9 +177,8 @@ pub fn small_network(device: &Device) -> Result<(Sgd, impl Fn() -> teletensor::R
 
 /// The model takes 128 tokens of each row, as the peer's does, and the last is a target only.
 fn finetune(device: &Device) -> Result<f64> {
-    let model = Checkpoint::open(&language_model::locate(TRAINED_MODEL)?)?
-        .with_tuning(Tuning::Full)
-        .load(device)?;
+    let model =
+        Checkpoint::open(&locate(TRAINED_MODEL)?)?.with_tuning(Tuning::Full).load(device)?;
     let ids = Tensor::rand([4, 129], DType::F32, device)?.mul(50_000)?.to_dtype(DType::I32)?;
     steps(3, AdamW::new(model.named_parameters(), 1e-4)?, || model.loss(&ids))
 }

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use teletensor::GpuAdapter;
+use teletensor::models::unstable::locate;
 use tensor_testkit::Transport;
 
 use crate::{Figures, Sides, ours};
@@ -92,8 +93,8 @@ impl Peers {
         }
         let model = match workload {
             "matmul" => None,
-            "finetune" => Some(language_model::locate(ours::TRAINED_MODEL)?),
-            _ => Some(language_model::locate(ours::MODEL)?),
+            "finetune" => Some(locate(ours::TRAINED_MODEL)?),
+            _ => Some(locate(ours::MODEL)?),
         };
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../peers").join(script);
         // These pin old kernels on some machines, which would slow a peer down.

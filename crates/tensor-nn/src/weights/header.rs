@@ -102,9 +102,11 @@ pub fn read(path: &Path) -> Result<(Vec<(String, StoredTensor)>, Notes)> {
     // The file stays open, so a server can ask for a block again though the file was replaced.
     let file = Arc::new((Mutex::new(file), path.to_owned()));
     let stored = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
-        let ((from, to), file) = (info.data_offsets, file.clone());
+        let (from, to) = info.data_offsets;
+        let file = file.clone();
         let read_at = move |offset, bytes: &mut [u8]| {
-            let (mut open, path) = (file.0.lock(), file.1.display());
+            let mut open = file.0.lock();
+            let path = file.1.display();
             let read = open
                 .seek(SeekFrom::Start(start + from as u64 + offset))
                 .and_then(|_| open.read_exact(bytes));

@@ -37,7 +37,8 @@ impl WeightFiles {
                 .collect(),
             _ => return Err(file_error(path, format_args!("it has no {SINGLE} and no {INDEX}"))),
         };
-        let (mut tensors, mut notes) = (BTreeMap::new(), header::Notes::new());
+        let mut tensors = BTreeMap::new();
+        let mut notes = header::Notes::new();
         for file in files {
             let (stored, noted) = header::read(&file)?;
             tensors.extend(stored);
@@ -151,7 +152,7 @@ impl WeightFiles {
     ) -> Result<Tensor> {
         let parts = names.iter().map(|name| self.get(name.as_ref())).collect::<Result<Vec<_>>>()?;
         let wanted = |stored: &StoredTensor| {
-            format.iter().try_fold(stored.data()?, |data, format| data.quantized(*format))
+            if let Some(format) = format { stored.data()?.quantized(format) } else { stored.data() }
         };
         let load = || {
             let parts = parts.iter().copied().map(wanted).collect::<Result<Vec<_>>>()?;

@@ -88,7 +88,9 @@ fn save(
 }
 
 fn header(tensors: &[Listed], metadata: &[(&str, &str)]) -> Result<Vec<u8>> {
-    let (mut names, mut infos, mut offset) = (HashSet::from(["__metadata__"]), Vec::new(), 0);
+    let mut names = HashSet::from(["__metadata__"]);
+    let mut infos = Vec::new();
+    let mut offset = 0;
     for (_, (name, tensor)) in tensors {
         if !names.insert(name) {
             return Err(Error::invalid(format!("the name {name:?} is taken")));

@@ -2,7 +2,8 @@
 
 use std::process::Stdio;
 
-use language_model::{Checkpoint, Text};
+use teletensor::models::Tokenizer;
+use teletensor::models::unstable::Checkpoint;
 use teletensor::{CpuOptions, Device, Tensor};
 use tensor_testkit::{Middlebox, Mischief, Server, Transport, built, clean_command, eventually};
 
@@ -24,7 +25,7 @@ fn the_saved_model_is_the_trained_one_after_full_and_low_rank_training() {
         assert!(losses[12] < losses[0] - 0.5, "{model} {how}: {losses:?}");
 
         let (out, device) = (desk.path("out"), Device::cpu_with(&CpuOptions::default()));
-        let ids = Text::read(&out).unwrap().encode_plain(TEXT).unwrap();
+        let ids = Tokenizer::read(&out).unwrap().encode_plain(TEXT).unwrap();
         let ids = Tensor::from_slice(&ids, [1, ids.len()], &device).unwrap();
         let loss = Checkpoint::open(&out)
             .unwrap()

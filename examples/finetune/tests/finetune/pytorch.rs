@@ -1,14 +1,14 @@
 //! From the same weights and batches, the losses follow those in `references.json`.
 
 use anyhow::Result;
-use language_model::{Checkpoint, Tuning};
 use serde_json::{Value, from_value};
+use teletensor::models::unstable::{Checkpoint, Tuning};
 use teletensor::nn::{
     Adam, AdamW, BatchNorm, Conv1d, Conv2d, LayerNorm, Linear, Members, Module, MultiheadAttention,
     Optimizer, RmsNorm, Sgd, WeightFiles, clip_grad_norm, cross_entropy,
 };
 use teletensor::{AttentionOptions, ConvOptions, Device, PoolOptions, Tensor};
-use tensor_testkit::{Server, Transport, has_gpu};
+use tensor_testkit::{Server, Transport, has_gpu, hub_model};
 
 use crate::{assert_follows, fixture, tiny};
 
@@ -17,10 +17,9 @@ fn references() -> Value {
 }
 
 fn check_model(name: &str, device: &Device) -> Result<()> {
-    let (case, folder) = (
-        &references()["models"][name],
-        if name.contains('/') { language_model::locate(name)? } else { tiny(name) },
-    );
+    let case = &references()["models"][name];
+    let folder = if name.contains('/') { hub_model(name) } else { Some(tiny(name)) };
+    let Some(folder) = folder else { return Ok(()) };
     let model = Checkpoint::open(&folder)?.with_tuning(Tuning::Full).load(device)?;
     let (mut optimizer, mut losses) =
         (AdamW::new(model.named_parameters(), from_value(case["rate"].clone())?)?, Vec::new());

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use language_model::Checkpoint;
 use serde_json::Value;
+use teletensor::models::unstable::Checkpoint;
 use teletensor::nn::WeightFiles;
 use teletensor::{Device, Tensor};
 use tensor_testkit::clean_command;

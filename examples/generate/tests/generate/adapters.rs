@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use language_model::Checkpoint;
 use serde_json::{Value, json};
+use teletensor::models::unstable::Checkpoint;
 use teletensor::nn::{WeightFiles, save_safetensors};
 use teletensor::{DType, Device, Quantization, Tensor};
 use tempfile::TempDir;

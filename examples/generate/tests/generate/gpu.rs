@@ -1,9 +1,9 @@
 //! Models on a GPU.
 
-use language_model::Checkpoint;
 use serde_json::Value;
+use teletensor::models::unstable::Checkpoint;
 use teletensor::{Device, GpuAdapter, GpuOptions, Tensor};
-use tensor_testkit::{Server, Transport, has_gpu};
+use tensor_testkit::{Server, Transport, has_gpu, hub_model};
 
 use crate::reference::{SMOL, cases};
 use crate::tiny::{expected, run};
@@ -58,10 +58,7 @@ fn a_decode_step_takes_at_most_14_launches_a_layer_and_compiles_nothing_after_th
         .filter(|name| has_gpu() && !cases(name).is_empty())
     {
         let device = Device::wgpu_with(0, &GpuOptions::default()).unwrap();
-        let model = Checkpoint::open(&language_model::locate(name).unwrap())
-            .unwrap()
-            .load(&device)
-            .unwrap();
+        let model = Checkpoint::open(&hub_model(name).unwrap()).unwrap().load(&device).unwrap();
         let (mut state, mut next) =
             (model.start(16).unwrap(), Tensor::from_vec(vec![5u32, 6], [2], &device).unwrap());
         let mut tokens = |count| {

@@ -4,7 +4,7 @@ use tensor_testkit::{built, clean_command, error_line};
 
 #[test]
 fn it_lets_in_its_own_program_and_no_other_user() {
-    let (server, devices) = language_model::program::connect(&[], None).unwrap();
+    let (server, devices) = tensor_program::connect(&[], None).unwrap();
     devices[0].sync().unwrap();
     let other_home = tempfile::tempdir().unwrap();
     let mut other = clean_command(built("teletensor"));

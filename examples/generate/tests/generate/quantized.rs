@@ -1,18 +1,18 @@
 //! Quantized models: how good they are, and what they cost on the wire.
 
-use language_model::{Checkpoint, Text};
+use teletensor::models::Tokenizer;
+use teletensor::models::unstable::{Checkpoint, Generation, GenerationConfig};
 use teletensor::{CpuOptions, Device, Quantization, Tensor, nn};
-use tensor_testkit::{Server, Transport, built, clean_command};
+use tensor_testkit::{Server, Transport, built, clean_command, hub_model};
 
 use crate::reference::{SMOL, cases};
 use crate::{fixture, generate, read_json, report};
 
 /// The perplexity of the text at once, and a token at a time, which takes the integer kernels.
 fn perplexities(model: &str, format: Quantization) -> [f64; 2] {
-    let (folder, device) =
-        (language_model::locate(model).unwrap(), Device::cpu_with(&CpuOptions::default()));
+    let (folder, device) = (hub_model(model).unwrap(), Device::cpu_with(&CpuOptions::default()));
     let text = std::fs::read_to_string(fixture("gettysburg.txt")).unwrap().replace('\r', "");
-    let ids = Text::read(&folder).unwrap().encode_plain(&text).unwrap();
+    let ids = Tokenizer::read(&folder).unwrap().encode_plain(&text).unwrap();
     let model =
         Checkpoint::open(&folder).unwrap().with_quantization(Some(format)).load(&device).unwrap();
     let (ids, mut state) = (
@@ -52,8 +52,7 @@ fn perplexity_is_near_that_of_f32_for_q8_0_and_that_of_pytorch_for_q4_0() {
 
 #[test]
 fn only_the_blocks_cross_the_wire_and_a_published_model_is_quantized_by_its_server() {
-    let (server, folder) =
-        (Server::start(Transport::Ws, &[]), || language_model::locate(SMOL).unwrap());
+    let (server, folder) = (Server::start(Transport::Ws, &[]), || hub_model(SMOL).unwrap());
     if cases(SMOL).is_empty() {
         return;
     }
@@ -77,12 +76,14 @@ fn only_the_blocks_cross_the_wire_and_a_published_model_is_quantized_by_its_serv
 
 #[test]
 fn a_decode_step_sends_under_512_bytes_greedy_or_sampled() {
-    let model = if cases(SMOL).is_empty() { "distilbert/distilgpt2" } else { SMOL };
+    let Some(folder) = hub_model(SMOL).or_else(|| hub_model("distilbert/distilgpt2")) else {
+        return;
+    };
     let server = Server::start(Transport::Ws, &[]);
     let device = server.connect();
-    let checkpoint = Checkpoint::open(&language_model::locate(model).unwrap()).unwrap();
+    let checkpoint = Checkpoint::open(&folder).unwrap();
     let model = checkpoint.with_quantization(Some(Quantization::Q4_0)).load(&device).unwrap();
-    let mut filtered = language_model::Settings::default();
+    let mut filtered = GenerationConfig::default();
     filtered.top_k = 20;
     filtered.top_p = 0.8;
     filtered.repetition_penalty = 1.1;
@@ -91,13 +92,8 @@ fn a_decode_step_sends_under_512_bytes_greedy_or_sampled() {
     {
         let sent = |max_tokens| {
             let before = device.stats().unwrap().bytes_sent;
-            let generation = language_model::Generation {
-                prompt: &[100],
-                max_tokens,
-                context: 100,
-                temperature,
-                stop: &[],
-            };
+            let generation =
+                Generation { prompt: &[100], max_tokens, context: 100, temperature, stop: &[] };
             generation.run_with(&model, &settings, |_| Ok(())).unwrap();
             device.stats().unwrap().bytes_sent - before
         };

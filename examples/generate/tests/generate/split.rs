@@ -1,7 +1,7 @@
 //! A model's layers, split over several servers.
 
-use language_model::{Checkpoint, Generation};
-use tensor_testkit::{Server, Transport, error_line};
+use teletensor::models::unstable::{self, Checkpoint, Generation};
+use tensor_testkit::{Server, Transport, error_line, hub_model};
 
 use crate::reference::{SMOL, cases, check};
 use crate::tiny::{expected, run};
@@ -46,12 +46,7 @@ fn three_servers_of_mixed_transports_give_the_reference_tokens() {
         );
         // Less than one token's activations came back for each step, beside the upload's credit.
         assert!(count("bytes_received") < 200 * steps + count("bytes_sent") / 32_000, "{report}");
-        let weights = language_model::locate(model)
-            .unwrap()
-            .join("model.safetensors")
-            .metadata()
-            .unwrap()
-            .len();
+        let weights = hub_model(model).unwrap().join("model.safetensors").metadata().unwrap().len();
         assert!(count("bytes_sent") < weights + 2 * MIB, "no weight went to two servers");
     }
 }
@@ -64,8 +59,8 @@ fn each_server_holds_only_its_share() {
     let generation =
         Generation { prompt: &[5], max_tokens: 1, context: 128, temperature: 0.0, stop: &[] };
     let held = |split: &[f64]| {
-        let shares = language_model::split(&open(), &generation, &devices, split).unwrap();
-        let _model = open().load_split(&shares).unwrap();
+        let placements = unstable::split(&open(), &generation, &devices, split).unwrap();
+        let _model = open().load_split(&placements).unwrap();
         devices.each_ref().map(|device| device.memory().unwrap().used)
     };
     let ([whole, ..], [first, second, third], [ends, _, two_layers]) =

@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use language_model::{Checkpoint, Generation, Model};
 use serde_json::{Value, json};
+use teletensor::models::unstable::{self, Checkpoint, Generation, Model};
 use teletensor::nn::WeightFiles;
 use teletensor::{CpuOptions, Device, Tensor};
 use tensor_testkit::{DelayProxy, Server, Transport};
@@ -192,8 +192,8 @@ fn the_loop_runs_ahead_by_the_farthest_of_its_servers() {
     let generation =
         Generation { prompt: &[5], max_tokens: 120, context: 128, temperature: 0.0, stop: &[] };
     let checkpoint = Checkpoint::open(&fixture("llama3")).unwrap();
-    let shares = language_model::split(&checkpoint, &generation, &devices, &[1.0, 1.0]).unwrap();
-    let (model, mut received) = (checkpoint.load_split(&shares).unwrap(), Vec::new());
+    let placements = unstable::split(&checkpoint, &generation, &devices, &[1.0, 1.0]).unwrap();
+    let (model, mut received) = (checkpoint.load_split(&placements).unwrap(), Vec::new());
     let count = |_| {
         received.push(near.status().ops as f64);
         Ok(())

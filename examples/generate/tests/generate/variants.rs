@@ -3,8 +3,8 @@
 
 use std::path::Path;
 
-use language_model::{Checkpoint, Generation, Model, Settings};
 use serde_json::{Value, json};
+use teletensor::models::unstable::{Checkpoint, Generation, GenerationConfig, Model};
 use teletensor::nn::{WeightFiles, save_safetensors};
 use teletensor::{Device, Tensor};
 use tempfile::TempDir;
@@ -165,7 +165,7 @@ fn draws_have_the_chances_that_transformers_gives_them() {
         let folder = build(&variant);
         let device = Device::cpu_with(&Default::default());
         let model = Checkpoint::open(folder.path()).unwrap().load(&device).unwrap();
-        let settings = Settings::read(folder.path(), model.config(), true).unwrap();
+        let settings = GenerationConfig::read(folder.path(), model.config(), true).unwrap();
         let draw = Generation {
             prompt: &prompt(&variant)[..4],
             max_tokens: 1,
