@@ -1,7 +1,7 @@
 //! Any text as a server's device string. Nothing is connected to.
 #![no_main]
 
-use tensor_remote::Address;
+use tensor_comm::Address;
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
     for start in ["", "ws://", "wss://h:1?pin=", "iroh://", "iroh://endpoint"] {

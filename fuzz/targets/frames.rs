@@ -4,7 +4,7 @@
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use tensor_remote::protocol::{Assembler, Flow, Head, Message};
+use tensor_protocol::{Assembler, Flow, Head, Message};
 
 struct Side(Assembler, Flow);
 

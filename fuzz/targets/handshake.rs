@@ -1,7 +1,7 @@
 //! Any bytes as the first frame, in either direction.
 #![no_main]
 
-use tensor_remote::protocol::{Hello, Verdict, Versions};
+use tensor_protocol::{Hello, Verdict, Versions};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let frame = [b"TLTN", input].concat();

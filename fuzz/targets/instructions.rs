@@ -5,11 +5,10 @@ use std::sync::LazyLock;
 use std::sync::mpsc::{Sender, channel};
 
 use bytes::Bytes;
-use tensor_compute::{Backend, ComputeChannel};
+use tensor_compute::{Answer, Backend, ComputeChannel, Reply};
 use tensor_cpu::CpuOptions;
 use tensor_ir::{
-    Answer, DType, ErrorKind, Instruction, Meta, Op, Reply, Result, TensorId, TensorIr,
-    TensorStatus, infer,
+    DType, ErrorKind, Instruction, Meta, Op, Result, TensorId, TensorIr, TensorStatus, infer,
 };
 
 /// An op on more elements than this is valid, and only slow.

@@ -19,13 +19,19 @@ pub fn check() -> Result {
         .into_iter()
         .try_for_each(|it| run(&mut alone("build", "teletensor", it)))?;
     let mut tree = alone("tree", "teletensor", "remote-websocket");
-    let tree =
-        String::from_utf8(tree.args(["--edges", "normal", "--prefix", "none"]).output()?.stdout)?;
+    tree.args(["--edges", "normal", "--prefix", "none", "--format", "{p} [{f}]"]);
+    let tree = String::from_utf8(tree.output()?.stdout)?;
     let has = |name: &str| tree.lines().any(|line| line.split(' ').next() == Some(name));
-    if !has("tensor-remote") || ["iroh", "wgpu", "tensor-compute", "rcgen"].into_iter().any(has) {
-        return Err(
-            format!("a client with only WebSocket has Iroh, wgpu or the server:\n{tree}").into()
-        );
+    // A client has the requests and the weights of these two, and none of their features.
+    let is_bare = |name: &str| tree.lines().any(|it| it.starts_with(name) && it.contains(" []"));
+    if !has("tensor-client")
+        || ["iroh", "wgpu", "tensor-cpu", "tensor-server", "rcgen"].into_iter().any(has)
+        || !["tensor-compute ", "tensor-store "].into_iter().all(is_bare)
+    {
+        return Err(format!(
+            "a client with only WebSocket has Iroh, a backend or the server:\n{tree}"
+        )
+        .into());
     }
     run_hello()
 }

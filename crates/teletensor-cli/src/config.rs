@@ -42,7 +42,7 @@ pub fn parse() -> Result<Command> {
             .find(|own| own.get_id() == flag.get_id() && own.get_long() == flag.get_long())
             .is_some_and(|own| !is_overridden(own))
     };
-    let text = tensor_remote::files::read_text(path)?;
+    let text = tensor_platform::files::read_text(path)?;
     let settings = flags(&text, serve, path.parent().unwrap_or(Path::new("")), is_open);
     words.extend(settings.with_context(|| path.display().to_string())?);
     Command::try_parse_from(words).map_err(|error| {

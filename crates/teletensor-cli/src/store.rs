@@ -36,7 +36,7 @@ impl Location {
     }
 
     fn folder(&self) -> Result<PathBuf> {
-        Ok(self.store.clone().map_or_else(tensor_remote::home::store, Ok)?)
+        Ok(self.store.clone().map_or_else(tensor_platform::home::store, Ok)?)
     }
 }
 

@@ -25,7 +25,12 @@
 //! What these pages show keeps working in later releases. Hidden items and the `tensor-*` crates
 //! behind this one carry no such promise.
 
+#[cfg(any(feature = "remote-websocket", feature = "remote-iroh"))]
+mod workers;
+
 pub use tensor_core::*;
+#[cfg(any(feature = "remote-websocket", feature = "remote-iroh"))]
+pub use workers::{Announcement, RpcOptions, TensorChannel, Workers};
 
 /// Pretrained models, from the Hugging Face hub or from a folder.
 ///

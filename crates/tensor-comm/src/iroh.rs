@@ -8,6 +8,8 @@ mod forwarder;
 mod framing;
 mod host;
 #[cfg(not(target_family = "wasm"))]
+mod identity;
+#[cfg(not(target_family = "wasm"))]
 mod listener;
 mod own;
 #[cfg(not(target_family = "wasm"))]
@@ -17,6 +19,8 @@ mod relays;
 pub use ::iroh::{Endpoint, EndpointAddr, EndpointId, RelayUrl, SecretKey};
 pub use endpoint::{Sockets, bind};
 pub use host::{InvalidTicket, IrohHost};
+#[cfg(not(target_family = "wasm"))]
+pub use identity::IrohIdentity;
 #[cfg(not(target_family = "wasm"))]
 pub use listener::IrohProtocol;
 #[cfg(not(target_family = "wasm"))]

@@ -2,13 +2,13 @@
 
 use std::{fmt, sync::Arc};
 
-use tensor_ir::{DeviceInfo, Result, TensorId, Work};
+use tensor_ir::{DeviceInfo, Result, TensorId};
 
 use crate::channel::{Job, Worker};
 use crate::custom::CustomHandlers;
 use crate::loader::SharedWeights;
 use crate::runner::Runner;
-use crate::{ComputeServer, CustomHandler, MemoryBudget, MpscComputeChannel};
+use crate::{ComputeServer, CustomHandler, MemoryBudget, MpscComputeChannel, Work};
 
 /// A device that sessions can be opened on, with its [`ComputeServer`]'s type erased.
 #[derive(Clone)]

@@ -8,11 +8,9 @@ use bytes::Bytes;
 use crossbeam_channel::{Receiver, Sender};
 use event_listener::{Event, Listener};
 use parking_lot::Mutex;
-use tensor_ir::{
-    Dims, Error, ErrorKind, Instruction, Meta, Query, Reply, Request, Result, TensorId,
-};
+use tensor_ir::{Dims, Error, ErrorKind, Instruction, Meta, Result, TensorId};
 
-use crate::{Loader, StopFlag};
+use crate::{Loader, Query, Reply, Request, StopFlag};
 
 /// The [`Request::cost`] at which a queue is full.
 const CAPACITY: u64 = 8 << 20;

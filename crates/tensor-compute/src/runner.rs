@@ -10,14 +10,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
-use tensor_ir::{
-    Answer, Counters, Error, ErrorKind, Instruction, Meta, Op, Query, Reply, Request, Result,
-    Route, TensorId, TensorStatus, Work, infer,
-};
+use tensor_ir::{Error, ErrorKind, Instruction, Meta, Op, Result, TensorId, TensorStatus, infer};
 
 use self::record::Recording;
 use crate::table::{Live, Table, unknown};
-use crate::{Backend, ComputeServer};
+use crate::{Answer, Backend, ComputeServer, Counters, Query, Reply, Request, Route, Work};
 
 pub struct Runner<S: ComputeServer> {
     // Declared before the server, so that the tensors are dropped first.
@@ -267,7 +264,6 @@ impl<S: ComputeServer> Runner<S> {
                 self.recording.take().into_iter().for_each(|it| reply.data(it.finish()));
                 Ok(Answer::Done)
             }
-            _ => Err(Error::new(ErrorKind::Unsupported, "unknown query")),
         }
     }
 }

@@ -4,9 +4,9 @@ use std::any::Any;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tensor_ir::{CheckedOp, Counters, Meta, Result};
+use tensor_ir::{CheckedOp, Meta, Result};
 
-use crate::StopFlag;
+use crate::{Counters, StopFlag};
 
 /// A tensor's data in a form that sessions of one device can pass to each other.
 pub type SharedData = dyn Any + Send + Sync;

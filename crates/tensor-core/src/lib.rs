@@ -7,13 +7,13 @@ mod dim;
 mod display;
 mod element;
 mod tensor;
-#[cfg(feature = "remote")]
-mod workers;
 
 pub use autodiff::{no_grad, no_grad_async};
 #[cfg(feature = "remote-server")]
 pub use custom::CustomOp;
 pub use custom::{CustomOpClient, TensorSpec};
+#[doc(hidden)]
+pub use device::name::DeviceName;
 pub use device::{Device, DeviceStats, DeviceType, Devices, Memory, Profile, RngState};
 #[cfg(feature = "remote")]
 pub use device::{
@@ -24,49 +24,50 @@ pub use dim::{Dim, DimList};
 pub use element::Element;
 pub use half::{bf16, f16};
 pub use tensor::{AttentionOptions, ConvOptions, Operand, PoolOptions, Tensor};
+#[cfg(feature = "remote")]
+pub use tensor_client::{Admin, ConnectionState, ConnectionWatch, Published};
 #[cfg(feature = "remote-iroh")]
 pub use tensor_comm::iroh::{
     Endpoint, EndpointAddr, EndpointId, IROH_ALPN, InvalidRelays, InvalidTicket, IrohHost,
     IrohRelays, RelayUrl, SecretKey,
 };
+#[cfg(all(feature = "remote-iroh", not(target_family = "wasm")))]
+pub use tensor_comm::iroh::{IrohIdentity, IrohProtocol};
 #[cfg(feature = "remote")]
-pub use tensor_comm::{LinkPath, Peer};
+pub use tensor_comm::{Credential, LinkPath, Peer, TokenFile, Transport};
 #[cfg(feature = "cpu")]
 pub use tensor_cpu::CpuOptions;
 #[cfg(feature = "wgpu")]
 pub use tensor_gpu::{GpuAdapter, GpuOptions};
 pub use tensor_ir::{DType, DeviceKind, Error, ErrorKind, Quantization, Result, Scalar};
-#[cfg(all(feature = "remote-iroh", feature = "remote-server"))]
-pub use tensor_remote::IrohTransport;
-#[cfg(feature = "remote-server")]
-pub use tensor_remote::{
-    AccessRequest, Authorizer, Grant, Limits, PeerPolicy, Publication, RemoteServer, RunningServer,
-    StoreEntry, TlsCertificate, TokenAuthorizer, WeightStore,
-};
-#[cfg(feature = "remote")]
-pub use tensor_remote::{
-    Admin, ConnectError, ConnectionState, ConnectionWatch, Credential, DeviceStatus, ErrorStatus,
-    Published, ServerStatus, SessionStatus, TokenFile, TokenInfo, Transport,
-};
 #[doc(hidden)]
-pub use tensor_router::text;
-pub use tensor_router::{Pending, WeightData};
+pub use tensor_platform::text;
 #[cfg(feature = "remote")]
-pub use workers::{Announcement, RpcOptions, TensorChannel, Workers};
-#[cfg(all(feature = "remote-iroh", not(target_family = "wasm")))]
-pub use {tensor_comm::iroh::IrohProtocol, tensor_remote::IrohIdentity};
+pub use tensor_protocol::{
+    ConnectError, DeviceStatus, ErrorStatus, ServerStatus, SessionStatus, TokenInfo,
+};
+pub use tensor_router::Pending;
+#[cfg(all(feature = "remote-iroh", feature = "remote-server"))]
+pub use tensor_server::IrohTransport;
+#[cfg(feature = "remote-server")]
+pub use tensor_server::{
+    AccessRequest, Authorizer, Grant, Limits, PeerPolicy, RemoteServer, RunningServer,
+    TlsCertificate, TokenAuthorizer,
+};
+pub use tensor_store::WeightData;
+#[cfg(feature = "remote-server")]
+pub use tensor_store::{Publication, StoreEntry, WeightStore};
 
 /// What a backend of your own is written with. `docs/architecture.md` shows how.
 #[cfg(feature = "backend")]
 pub mod backend {
     pub use bytes::Bytes;
     pub use tensor_compute::{
-        Backend, ComputeServer, MemoryBudget, Reservation, SharedData, StopFlag,
+        Backend, ComputeServer, Counters, MemoryBudget, Reservation, SharedData, StopFlag,
     };
     pub use tensor_ir::{
-        ArgReduceOp, BinaryOp, Capabilities, CheckedOp, CompareOp, Counters, DTypeSet, DeviceInfo,
-        Dims, Meta, NormOp, Op, OpSpec, PoolOp, RandomOp, ReduceOp, Shape, SoftmaxOp, UnaryOp,
-        Window,
+        ArgReduceOp, BinaryOp, Capabilities, CheckedOp, CompareOp, DTypeSet, DeviceInfo, Dims,
+        Meta, NormOp, Op, OpSpec, PoolOp, RandomOp, ReduceOp, Shape, SoftmaxOp, UnaryOp, Window,
     };
 }
 

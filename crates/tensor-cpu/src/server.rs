@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
-use tensor_compute::{ComputeServer, SharedData, StopFlag};
-use tensor_ir::{CheckedOp, Counters, DType, Error, ErrorKind, Meta, Op, Result};
+use tensor_compute::{ComputeServer, Counters, SharedData, StopFlag};
+use tensor_ir::{CheckedOp, DType, Error, ErrorKind, Meta, Op, Result};
 
 use crate::buffer::{Buffer, SharedBuffer};
 use crate::context::Context;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use smallvec::{SmallVec, smallvec};
-use tensor_compute::{ComputeServer, SharedData};
-use tensor_ir::{CheckedOp, Counters, Error, ErrorKind, Layout, Meta, Op, Result};
+use tensor_compute::{ComputeServer, Counters, SharedData};
+use tensor_ir::{CheckedOp, Error, ErrorKind, Layout, Meta, Op, Result};
 
 use crate::context::Context;
 use crate::faults::Doubt;

@@ -17,6 +17,12 @@ impl OpSpec {
     /// The most members that a family has room for.
     pub(crate) const MEMBERS: u16 = 64;
 
+    /// The number by which the wire knows the op.
+    #[doc(hidden)]
+    pub fn code(&self) -> u16 {
+        self.code
+    }
+
     /// The dtypes that the op takes as its first input or, having no input, makes.
     pub fn dtypes(&self) -> DTypeSet {
         self.dtypes

@@ -4,10 +4,9 @@ use std::any::Any;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use tensor_ir::{DeviceInfo, Query, Request, Result, Source, TensorId};
-
-use crate::Pinned;
-use crate::platform::BoxFuture;
+use tensor_compute::{Pinned, Query, Request, Source};
+use tensor_ir::{DeviceInfo, Result, TensorId};
+use tensor_platform::BoxFuture;
 
 /// Carries one session's requests, in order, to its runner. It displays as the device's string.
 pub trait RunnerChannel: Any + Display + Send + Sync {
@@ -58,6 +57,6 @@ pub struct Traffic {
     pub bytes_received: u64,
     /// Times that the session has gone on over a new link.
     pub reconnects: u64,
-    /// Tensors that have arrived, by their [`Route`](tensor_ir::Route)'s tag.
+    /// Tensors that have arrived, by their [`Route`](tensor_compute::Route)'s tag.
     pub moves: [u64; 3],
 }

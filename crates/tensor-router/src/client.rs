@@ -12,18 +12,19 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
+use tensor_compute::{Counters, Query, Reply, Request};
 use tensor_ir::{
-    CheckedOp, Counters, Error, ErrorKind, Instruction, Meta, Op, Query, Reply, Request, Result,
-    TensorId, TensorIr, TensorStatus, infer,
+    CheckedOp, Error, ErrorKind, Instruction, Meta, Op, Result, TensorId, TensorIr, TensorStatus,
+    infer,
 };
+use tensor_platform::Process;
 
 use self::inherited::Inherited;
 pub use self::profile::Recorded;
 use crate::batch::Batch;
 use crate::marks::{MarkedRead, SharedMarks};
-use crate::pending::{self, Collect, Pending};
-use crate::platform::{self, Process};
-use crate::{RouterTensor, RunnerChannel};
+use crate::pending::{Collect, Pending};
+use crate::{RouterTensor, RunnerChannel, pending};
 
 /// The most queries that a session has unanswered. They never wait for credit, so this bounds them.
 const MAX_WAITING: usize = 1 << 16;
@@ -68,7 +69,7 @@ impl RunnerClient {
             process: Process::current(),
             channel: Box::new(channel),
             queue: Mutex::default(),
-            random: Mutex::new((platform::random_seed(), 0)),
+            random: Mutex::new((tensor_platform::random_seed(), 0)),
             waiting: pending::Waiting::default(),
             stalls: Mutex::default(),
             timeout,
@@ -320,7 +321,7 @@ impl RunnerClient {
         if self.channel().has_credit()? {
             return Ok(());
         }
-        platform::block_on(
+        tensor_platform::block_on(
             self.0.channel.ready(),
             self.0.timeout,
             "await device.ready() before this op",

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use tensor_compute::{Backend, ComputeChannel, MpscComputeChannel};
-use tensor_ir::{DeviceInfo, Request, Result};
+use tensor_compute::{Backend, ComputeChannel, MpscComputeChannel, Request};
+use tensor_ir::{DeviceInfo, Result};
+use tensor_platform::BoxFuture;
 
 use crate::RunnerChannel;
-use crate::platform::BoxFuture;
 
 /// A session on a backend in this process.
 #[derive(Debug)]

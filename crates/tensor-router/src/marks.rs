@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tensor_ir::{Answer, Reply, Result, Span, TensorId};
-
-use crate::platform::Instant;
+use tensor_compute::{Answer, Reply, Span};
+use tensor_ir::{Result, TensorId};
+use tensor_platform::Instant;
 
 /// When things happened on the client, each list in its order.
 #[derive(Debug, Default)]

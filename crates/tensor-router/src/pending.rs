@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_channel::oneshot;
-use tensor_ir::{Answer, Counters, Error, ErrorKind, Reply, Result};
+use tensor_compute::{Answer, Counters, Reply};
+use tensor_ir::{Error, ErrorKind, Result};
 
-use crate::{RunnerClient, platform};
+use crate::RunnerClient;
 
 /// Builds a query's result as its bytes arrive.
 pub trait Collect: Send + 'static {
@@ -95,7 +96,7 @@ pub struct Pending<T> {
     receiver: oneshot::Receiver<Result<T>>,
     timeout: Option<Duration>,
     /// Set when the future is first polled with a timeout.
-    alarm: Option<platform::Sleep>,
+    alarm: Option<tensor_platform::Sleep>,
     session: Option<RunnerClient>,
 }
 
@@ -145,14 +146,14 @@ impl<T: Send + 'static> Pending<T> {
     /// As [`wait`], without counting as a stall.
     pub(crate) fn wait_quietly(mut self, instead: &str) -> Result<T> {
         let timeout = self.timeout.take();
-        platform::block_on(self, timeout, instead)?
+        tensor_platform::block_on(self, timeout, instead)?
     }
 }
 
 /// Blocks this thread for a result. A browser cannot, and fails with `instead` as the remedy.
 pub fn wait<T: Send + 'static>(pending: Pending<T>, instead: &str) -> Result<T> {
     let alone = pending.session.clone().filter(RunnerClient::asks_one_thing);
-    let (start, output) = (platform::Instant::now(), pending.wait_quietly(instead)?);
+    let (start, output) = (tensor_platform::Instant::now(), pending.wait_quietly(instead)?);
     alone.iter().for_each(|client| client.waited_since(start));
     Ok(output)
 }
@@ -169,8 +170,8 @@ impl<T> Future for Pending<T> {
             return Poll::Ready(received.map_err(lost).flatten());
         }
         let Some(timeout) = self.timeout else { return Poll::Pending };
-        let alarm = self.alarm.get_or_insert_with(|| platform::sleep(timeout));
-        Pin::new(alarm).poll(cx).map(|()| Err(platform::timed_out(timeout)))
+        let alarm = self.alarm.get_or_insert_with(|| tensor_platform::sleep(timeout));
+        Pin::new(alarm).poll(cx).map(|()| Err(tensor_platform::timed_out(timeout)))
     }
 }
 

@@ -2,62 +2,10 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-use futures_channel::oneshot;
-use futures_util::FutureExt;
-use futures_util::future::Shared;
-use tensor_ir::{
-    Answer, Dims, Error, ErrorKind, Fetch, Reply, Request, Result, Routes, Source, Ticket,
-};
+use tensor_compute::{Fetch, Request, Routes, Source, Ticket};
+use tensor_ir::{Dims, Result};
 
-use crate::{Pending, RouterTensor, RunnerClient, platform};
-
-/// The bytes that a read in this process gives, kept for a transfer.
-#[derive(Clone)]
-pub struct Pinned(Shared<oneshot::Receiver<Result<Bytes>>>);
-
-/// A runner in this process gives all of a read's bytes at once.
-struct Pinning(Bytes, oneshot::Sender<Result<Bytes>>);
-
-impl Pinned {
-    /// The bytes to come, and the reply for the read that gives them.
-    pub fn new() -> (Self, Box<dyn Reply>) {
-        let (sender, receiver) = oneshot::channel();
-        (Self(receiver.shared()), Box::new(Pinning(Bytes::new(), sender)))
-    }
-}
-
-impl Reply for Pinning {
-    fn data(&mut self, bytes: Bytes) {
-        self.0 = bytes;
-    }
-
-    fn finish(self: Box<Self>, answer: Result<Answer>) {
-        let Self(bytes, sender) = *self;
-        let _ = sender.send(answer.map(|_| bytes));
-    }
-}
-
-impl Source for Pinned {
-    fn fetch(&self, offset: u64, len: u32) -> Fetch {
-        let pinned = self.0.clone();
-        Box::pin(async move {
-            let lost = |_| {
-                Error::new(ErrorKind::SessionLost, "session lost: the tensor's source has ended")
-            };
-            let bytes = pinned.await.map_err(lost)??;
-            match offset.checked_add(len.into()) {
-                Some(end) if end <= bytes.len() as u64 => {
-                    Ok(bytes.slice(offset as usize..end as usize))
-                }
-                _ => Err(Error::invalid(format!(
-                    "{len} bytes at {offset} are outside a tensor of {}",
-                    bytes.len()
-                ))),
-            }
-        })
-    }
-}
+use crate::{Pending, RouterTensor, RunnerClient};
 
 /// A source that keeps its session alive, and heeds that session's timeout.
 struct Held {
@@ -70,7 +18,9 @@ impl Source for Held {
         let chunk = self.source.fetch(offset, len);
         let Some(limit) = self.client.timeout() else { return chunk };
         Box::pin(async move {
-            platform::within(limit, chunk).await.ok_or_else(|| platform::timed_out(limit))?
+            tensor_platform::within(limit, chunk)
+                .await
+                .ok_or_else(|| tensor_platform::timed_out(limit))?
         })
     }
 

@@ -1,7 +1,8 @@
 //! Sends a tensor's bytes to its runner, a chunk at a time.
 
 use bytes::Bytes;
-use tensor_ir::{Dims, Error, Meta, Request, Result};
+use tensor_compute::Request;
+use tensor_ir::{Dims, Error, Meta, Result};
 
 use crate::{RouterTensor, RunnerClient};
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use teletensor::{ConnectError, DType, Device, ErrorKind, RemoteOptions, Tensor, WeightData};
-use tensor_remote::protocol::{Hello, Purpose, Versions, WINDOW};
+use tensor_protocol::{Hello, Purpose, Versions, WINDOW};
 use tensor_testkit::clean_command;
 
 use crate::greedy;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use teletensor::{Credential, PeerPolicy, RemoteServer, TokenAuthorizer};
-use tensor_remote::home;
+use tensor_platform::home;
 
 use super::paste::MadeToken;
 

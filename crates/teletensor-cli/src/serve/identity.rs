@@ -4,7 +4,7 @@ use std::fs::{File, TryLockError};
 
 use anyhow::{Context, Result};
 use teletensor::IrohIdentity;
-use tensor_remote::home;
+use tensor_platform::home;
 
 /// The Iroh key for the server called `name`, with the lock that says that it runs. Two servers
 /// under one key would take each other's place at a relay, so a second gets a passing one.

@@ -49,7 +49,8 @@ impl Log {
         })?;
         let writer = queue.clone();
         let layer = self.layer(move || writer.clone());
-        let ours = ["teletensor", "tensor_remote"].map(|target| (target, self.log_level));
+        let ours =
+            ["teletensor", "tensor_comm", "tensor_server"].map(|target| (target, self.log_level));
         tracing_subscriber::registry().with(layer).with(Targets::new().with_targets(ours)).init();
         // A kernel's panic fails only its op, and the default hook would wait for standard error.
         let default_hook = std::panic::take_hook();

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use teletensor::{IrohIdentity, IrohRelays, IrohTransport, RemoteServer, TlsCertificate};
-use tensor_remote::is_beyond_loopback;
+use tensor_server::is_beyond_loopback;
 
 #[derive(clap::Args)]
 pub struct Transports {

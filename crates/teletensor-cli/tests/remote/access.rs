@@ -13,7 +13,7 @@ use teletensor::{
 use tensor_comm::iroh::IrohHost;
 use tensor_comm::websocket::{WebSocketListener, WebSocketUrl};
 use tensor_comm::{Connector, DialRule, Listener};
-use tensor_remote::protocol::{Refusal, Verdict, Versions};
+use tensor_protocol::{Refusal, Verdict, Versions};
 use tensor_testkit::{Server, Transport, clean_command, eventually};
 
 use crate::unchecked_peer::upgraded;

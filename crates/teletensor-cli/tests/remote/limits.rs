@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use teletensor::{DType, Device, ErrorKind, Tensor};
-use tensor_ir::{Query, TensorId};
-use tensor_remote::protocol::{Head, Message, Verdict};
+use tensor_compute::Query;
+use tensor_ir::TensorId;
+use tensor_protocol::{Head, Message, Verdict};
 use tensor_testkit::{Server, Transport, error_line, eventually, status_field};
 
 use crate::command::teletensor;

@@ -50,7 +50,7 @@ fn assert_works(device: &Device) {
 
 /// Runs a future on an executor that is not tokio.
 fn block_on<F: Future>(future: F) -> F::Output {
-    tensor_router::platform::block_on(future, None, "").unwrap()
+    tensor_platform::block_on(future, None, "").unwrap()
 }
 
 /// Runs the calling test again as a process of its own, and gives true only there. What a client

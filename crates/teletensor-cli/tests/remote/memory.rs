@@ -5,8 +5,9 @@ use std::time::Duration;
 use teletensor::{
     ConnectError, CpuOptions, DType, Device, ErrorKind, RemoteServer, Tensor, WeightData,
 };
-use tensor_ir::{Query, TensorId};
-use tensor_remote::protocol::{Head, Message};
+use tensor_compute::Query;
+use tensor_ir::TensorId;
+use tensor_protocol::{Head, Message};
 use tensor_testkit::{Server, Transport, eventually, status_field};
 
 use crate::resuming::{greet, new_session};

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use teletensor::{
     ConnectionState, ConnectionWatch, DType, Device, ErrorKind, RemoteOptions, Tensor,
 };
-use tensor_ir::Capability;
-use tensor_remote::protocol::{Hello, Purpose, Refusal, VERDICT_LIMIT, Verdict, Versions, WINDOW};
+use tensor_compute::Capability;
+use tensor_protocol::{Hello, Purpose, Refusal, VERDICT_LIMIT, Verdict, Versions, WINDOW};
 use tensor_testkit::{Middlebox, Mischief, Server, Transport, eventually};
 
 use crate::flaky::{connector, flaky};
@@ -172,7 +172,7 @@ fn try_greet(
         let verdict = Verdict::decode(&frame).unwrap();
         sender.send((link, verdict)).ok().unwrap();
     };
-    tensor_router::platform::spawn(shake).unwrap();
+    tensor_platform::spawn(shake).unwrap();
     answer.recv().ok()
 }
 

@@ -6,8 +6,9 @@ use std::sync::mpsc;
 
 use teletensor::{ConnectError, DType, Device, ErrorKind, Tensor, TokenInfo};
 use tensor_comm::DialRule;
-use tensor_ir::{Capability, TensorId};
-use tensor_remote::protocol::{Head, Message, Purpose, Refusal, Verdict};
+use tensor_compute::Capability;
+use tensor_ir::TensorId;
+use tensor_protocol::{Head, Message, Purpose, Refusal, Verdict};
 use tensor_testkit::{Server, Transport, eventually};
 
 use crate::flaky::connector;
@@ -163,8 +164,7 @@ fn links_that_never_say_hello_make_way_on_each_transport() {
         let open = |_| {
             let opening = connector(&server).connect(DialRule::Any);
             let (sender, opened) = mpsc::channel();
-            tensor_router::platform::spawn(async move { drop(sender.send(opening.await)) })
-                .unwrap();
+            tensor_platform::spawn(async move { drop(sender.send(opening.await)) }).unwrap();
             opened.recv().unwrap()
         };
         let _silent = Vec::from_iter((0..16).map(open));

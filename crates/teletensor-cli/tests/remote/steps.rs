@@ -6,7 +6,6 @@ use std::time::Duration;
 use teletensor::{DType, Device, Tensor};
 use tensor_comm::iroh::{IROH_ALPN, IrohHost, IrohProtocol, IrohRelays, SecretKey, Sockets, bind};
 use tensor_comm::{Connector, DialRule, Listener};
-use tensor_router::platform;
 use tensor_testkit::{Server, Transport, eventually, status_field};
 
 use crate::flaky::flaky;
@@ -76,7 +75,7 @@ fn quic_lets_15_mib_leave_within_one_round_trip() {
             link.send(vec![0; 1 << 20].into()).await.unwrap();
         }
     };
-    platform::block_on(send, Some(Duration::from_secs(20)), "").unwrap();
+    tensor_platform::block_on(send, Some(Duration::from_secs(20)), "").unwrap();
 }
 
 /// The other way, a client that reads nothing is as far away.
@@ -97,7 +96,7 @@ fn quic_lets_15_mib_come_to_a_client_that_has_read_none() {
             server.send(vec![0; 1 << 20].into()).await.unwrap();
         }
     };
-    runtime.block_on(platform::within(Duration::from_secs(20), download)).unwrap();
+    runtime.block_on(tensor_platform::within(Duration::from_secs(20), download)).unwrap();
 }
 
 #[test]

@@ -9,13 +9,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 use teletensor::{DType, ErrorKind, Result};
+use tensor_client::{RemoteChannel, SessionOptions, Target};
+use tensor_comm::Address;
+use tensor_compute::{Answer, Capability, Fetch, Query, Reply, Request, Routes, Source, Ticket};
 use tensor_ir::{
-    Answer, ArgReduceOp, BinaryOp, Capability, CompareOp, Dims, Fetch, Instruction, Meta, NormOp,
-    Op, PoolOp, Query, ReduceOp, Reply, Request, Routes, SoftmaxOp, Source, TensorId, TensorIr,
-    TensorStatus, Ticket, Window, infer,
+    ArgReduceOp, BinaryOp, CompareOp, Dims, Instruction, Meta, NormOp, Op, PoolOp, ReduceOp,
+    SoftmaxOp, TensorId, TensorIr, TensorStatus, Window, infer,
 };
-use tensor_remote::protocol::{Head, Hello, Message, Purpose, Versions, WINDOW};
-use tensor_remote::{Address, RemoteChannel, SessionOptions, Target};
+use tensor_protocol::{Head, Hello, Message, Purpose, Versions, WINDOW};
 use tensor_router::RunnerChannel;
 use tensor_testkit::{Server, Transport, eventually};
 

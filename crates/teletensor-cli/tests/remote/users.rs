@@ -10,7 +10,7 @@ use teletensor::Credential;
 use tempfile::TempDir;
 use tensor_comm::Listener;
 use tensor_comm::websocket::WebSocketListener;
-use tensor_remote::protocol::{Hello, Refusal, Verdict};
+use tensor_protocol::{Hello, Refusal, Verdict};
 use tensor_testkit::{Server, Transport, built, clean_command, error_line};
 
 const NOBODY: u32 = 65534;

@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use bytes::Bytes;
-use tensor_ir::{Result, Span, Work};
+use tensor_ir::Result;
 
-use crate::{MemoryBudget, Reservation};
+use crate::{MemoryBudget, Reservation, Span, Work};
 
 pub struct Recording {
     zero: Instant,

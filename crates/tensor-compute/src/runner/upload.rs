@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tensor_ir::{DType, Error, ErrorKind, Meta, Request, Result, Source, TensorId};
+use tensor_ir::{DType, Error, ErrorKind, Meta, Result, TensorId};
 
 use super::{Runner, guarded};
-use crate::ComputeServer;
 use crate::table::Live;
+use crate::{ComputeServer, Request, Source};
 
 impl<S: ComputeServer> Runner<S> {
     pub(super) fn create(

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use futures_util::future::try_join_all;
-use tensor_comm::Connector;
-use tensor_remote::{Address, Target};
+use tensor_client::Target;
+use tensor_comm::{Address, Connector};
 
 use super::remote::blocking;
 use super::{Device, Devices};

@@ -20,8 +20,8 @@ impl Device {
         use std::collections::btree_map::{BTreeMap, Entry};
 
         use parking_lot::Mutex;
+        use tensor_platform::PerProcess;
         use tensor_router::WeakClient;
-        use tensor_router::platform::PerProcess;
 
         static OPEN: PerProcess<Mutex<BTreeMap<String, (Backend, WeakClient)>>> = PerProcess::new();
         let mut all = OPEN.get().lock();
@@ -52,7 +52,7 @@ impl Device {
 }
 
 #[cfg(feature = "remote-server")]
-impl tensor_remote::Hosted for Device {
+impl tensor_server::Hosted for Device {
     fn hosted(&self) -> crate::Result<(String, Backend)> {
         self.0.process().check()?;
         let local = self

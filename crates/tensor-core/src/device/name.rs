@@ -7,15 +7,18 @@ use crate::{Error, Result};
 /// A device of one machine, as people write it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DeviceName {
+    /// `cpu`.
     Cpu,
+    /// `wgpu:N`.
     Wgpu(usize),
+    /// `cuda:N`.
     Cuda(usize),
     /// On this machine a GPU's number; on a worker, a place in its list of devices.
     Index(usize),
 }
 
 impl DeviceName {
-    #[cfg(feature = "remote")]
+    /// The `wgpu:N` that an index or a `cuda:N` stands for here.
     pub fn on_this_machine(self) -> Self {
         match self {
             Self::Index(index) => Self::Wgpu(index),
@@ -42,7 +45,7 @@ impl FromStr for DeviceName {
 }
 
 fn names_no_device(text: &str) -> Error {
-    Error::invalid(match tensor_router::server_hint(text) {
+    Error::invalid(match tensor_comm::server_hint(text) {
         Some(hint) => {
             // What stands before an `@` or after a `?` may be a secret.
             let shown = text.split('?').next().and_then(|start| start.rsplit('@').next());

@@ -6,9 +6,10 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use serde_json::json;
-use tensor_ir::{Span, Work, printable};
+use tensor_compute::{Span, Work};
+use tensor_ir::printable;
+use tensor_platform::Instant;
 use tensor_router::Recorded;
-use tensor_router::platform::Instant;
 
 use crate::{Device, Result};
 

@@ -5,8 +5,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensor_remote::{Address, RemoteChannel, RemoteStore, SessionOptions};
-use tensor_router::{RunnerClient, platform};
+use tensor_client::{RemoteChannel, RemoteStore, SessionOptions};
+use tensor_comm::Address;
+use tensor_router::RunnerClient;
 
 use crate::{
     ConnectError, ConnectionWatch, Credential, Device, Error, LinkPath, Published, RemoteHost,
@@ -33,7 +34,7 @@ pub(crate) fn blocking<T>(
     connect: impl Future<Output = Result<T, ConnectError>>,
     instead: &str,
 ) -> Result<T, ConnectError> {
-    platform::block_on(connect, None, instead).map_err(ConnectError::invalid)?
+    tensor_platform::block_on(connect, None, instead).map_err(ConnectError::invalid)?
 }
 
 /// How to connect to one device of a server; see [`Device::remote_options`].
@@ -154,8 +155,20 @@ impl RemoteOptions {
         async move { connected.await.map(|(device, _)| device) }
     }
 
-    pub(crate) fn index(&self) -> usize {
-        self.index
+    /// Every device of the server, and what the server calls each. This one is connected now, and
+    /// each other one on its first use.
+    #[doc(hidden)]
+    pub fn init_all(&self) -> Result<(Vec<Device>, Arc<[String]>), ConnectError> {
+        let (first, labels) =
+            blocking(self.connect(), "named workers need a program that can block")?;
+        let device = |index| {
+            if index == self.index {
+                first.clone()
+            } else {
+                self.clone().device_index(index).unconnected()
+            }
+        };
+        Ok(((0..labels.len()).map(device).collect(), labels))
     }
 
     pub(crate) fn unconnected(&self) -> Device {

@@ -1,6 +1,6 @@
 //! What a device says of its memory and its work.
 
-use tensor_ir::{Counters, Route};
+use tensor_compute::{Counters, Route};
 use tensor_router::wait;
 
 use crate::{Device, Result};

@@ -3,7 +3,8 @@
 use std::io::Read;
 
 use bytes::Bytes;
-use tensor_ir::{Dims, Meta, Op, RandomOp, Request};
+use tensor_compute::Request;
+use tensor_ir::{Dims, Meta, Op, RandomOp};
 
 use crate::{DType, Device, Element, Error, ErrorKind, Result, Scalar, Tensor};
 

@@ -5,8 +5,8 @@ use std::io::Write;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tensor_ir::{Answer, Request};
-use tensor_router::{Collect, platform, wait};
+use tensor_compute::{Answer, Request};
+use tensor_router::{Collect, wait};
 
 use crate::{Element, Error, ErrorKind, Pending, Result, Tensor};
 
@@ -31,7 +31,7 @@ impl<T: Element> Collect for Values<T> {
             )
         })?;
         if self.values.is_empty() {
-            platform::prefer_huge_pages(&mut self.values);
+            tensor_platform::prefer_huge_pages(&mut self.values);
         }
         T::extend_from_bytes(&mut self.values, &bytes);
         Ok(())

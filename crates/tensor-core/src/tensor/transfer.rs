@@ -1,6 +1,6 @@
 //! Moves a tensor to another device.
 
-use tensor_ir::Routes;
+use tensor_compute::Routes;
 
 use crate::{Device, Pending, Result, Tensor};
 
@@ -15,7 +15,8 @@ impl Tensor {
     }
 
     /// The tensor on `device`, and what says that it has arrived if it has to move.
-    pub(crate) fn start_move(
+    #[doc(hidden)]
+    pub fn start_move(
         &self,
         device: &Device,
         routes: Routes,

@@ -1,8 +1,9 @@
 //! Making tensors of weights, which a server with a store is sent only once.
 
-use tensor_ir::{Meta, Request};
 #[cfg(feature = "remote")]
-use tensor_remote::RemoteStore;
+use tensor_client::RemoteStore;
+use tensor_compute::Request;
+use tensor_ir::Meta;
 
 use crate::{DType, Device, Error, Result, Tensor, WeightData};
 

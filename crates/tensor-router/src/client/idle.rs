@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::{Queue, RunnerClient};
-use crate::platform;
 
 /// Such a batch leaves after one to two of these.
 const IDLE: Duration = Duration::from_millis(2);
@@ -31,6 +30,6 @@ impl RunnerClient {
                 client.set_timer(&mut queue);
             }
         };
-        platform::after(IDLE, expired).detach();
+        tensor_platform::after(IDLE, expired).detach();
     }
 }

@@ -2,11 +2,12 @@
 
 use std::fmt;
 
-use tensor_ir::{DeviceInfo, Request, Result};
+use tensor_compute::Request;
+use tensor_ir::{DeviceInfo, Result};
+use tensor_platform::{BoxFuture, forked};
 
 use super::Session;
 use crate::RunnerChannel;
-use crate::platform::{BoxFuture, forked};
 
 /// Stands in for the parent's channel, and fails each call.
 pub(super) struct Inherited;

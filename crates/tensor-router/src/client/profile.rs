@@ -1,11 +1,12 @@
 //! Starts and ends the recording of a session, on both of its sides.
 
-use tensor_ir::{Error, Query, Request, Result, Span};
+use tensor_compute::{Query, Request, Span};
+use tensor_ir::{Error, Result};
+use tensor_platform::Instant;
 
 use super::RunnerClient;
 use crate::marks::{Marks, SharedMarks};
 use crate::pending::{Collect, Pending};
-use crate::platform::Instant;
 
 /// What both sides have recorded.
 #[derive(Debug)]

@@ -4,8 +4,9 @@ use std::io::Write;
 use std::sync::Once;
 use std::time::Duration;
 
+use tensor_platform::Instant;
+
 use super::RunnerClient;
-use crate::platform::Instant;
 
 /// A round trip below this is not worth a word.
 const LONG_TRIP: Duration = Duration::from_millis(2);

@@ -1,0 +1,254 @@
+//! Pins the bytes of version 1. `snapshots.txt` gains lines, and none of them ever changes.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use smallvec::smallvec;
+use tensor_compute::{Answer, Capability, Query, Route, Span, Ticket, Work};
+use tensor_ir::*;
+
+use super::*;
+use crate::history::History;
+
+const KEY: Capability = Capability(*b"0123456789abcdef");
+const ID: TensorId = TensorId(300);
+const BLOCK: Block = Block { hash: [9; 32], len: 200 };
+
+/// Checks that the file has a line for `bytes`, which begins with `name`.
+fn pin(name: &str, bytes: &[u8]) {
+    let line = format!("{name} {}", String::from_iter(bytes.iter().map(|it| format!("{it:02x}"))));
+    if std::env::var_os("PRINT_SNAPSHOTS").is_some() {
+        return println!("{line}");
+    }
+    assert!(include_str!("snapshots.txt").lines().any(|it| it == line), "not pinned: {line}");
+}
+
+/// `Family::Variant`.
+fn name_of(family: &str, value: &impl Debug) -> String {
+    format!("{family}::{}", format!("{value:?}").split([' ', '(']).next().unwrap())
+}
+
+/// Pins each of `values` both ways, and checks that no variant of their enum is left out.
+fn pin_all<T: Serialize + DeserializeOwned + Debug + PartialEq>(family: &str, values: &[T]) {
+    let tags = Vec::from_iter(values.iter().map(|value| {
+        let bytes = encode(Vec::new(), value);
+        pin(&name_of(family, value), &bytes);
+        assert_eq!(postcard::from_bytes::<T>(&bytes).as_ref(), Ok(value));
+        bytes[0]
+    }));
+    for tag in (0..128).filter(|tag| !tags.contains(tag)) {
+        let unknown = postcard::from_bytes::<T>(&[tag]);
+        assert_eq!(unknown, Err(postcard::Error::SerdeDeCustom), "{family} {tag} has no sample");
+    }
+}
+
+fn cause() -> Error {
+    Error::new(ErrorKind::OutOfMemory, "why")
+}
+
+#[test]
+fn the_handshake_keeps_its_bytes() {
+    let (versions, name) = (Versions { oldest: 1, newest: 2 }, || "name".to_owned());
+    let (keep_alive, grace) = (Duration::from_millis(1500), Duration::from_secs(60));
+    let terms = Terms { window: 1 << 25, frame_limit: 1 << 20, max_tensors: 7, keep_alive, grace };
+    let hello = Hello {
+        credential: Some("secret".into()),
+        features: vec![name()],
+        purpose: Purpose::Status,
+    };
+    pin("Hello", &hello.encode(versions));
+    pin("Verdict", &Verdict::Resumed { received: 1 }.encode());
+    pin_all(
+        "Purpose",
+        &[
+            Purpose::Session { device: 1, window: 2, grace: Some(grace), label: name() },
+            Purpose::Status,
+            Purpose::Transfers { server: 1 << 100, capability: KEY },
+            Purpose::Resume { key: KEY, attempt: 1, received: 2 },
+            Purpose::Admin { command: Command::ListTokens },
+        ],
+    );
+    pin_all(
+        "Command",
+        &[
+            Command::AddToken { name: name(), admin: true, devices: Some(vec![0, 2]) },
+            Command::ListTokens,
+            Command::RevokeToken { name: name() },
+            Command::Kill { session: 1 },
+        ],
+    );
+    pin_all(
+        "Refusal",
+        &[
+            Refusal::Incompatible { versions },
+            Refusal::Other { reason: name() },
+            Refusal::NoSuchDevice { count: 1 },
+            Refusal::Full,
+            Refusal::Unauthorized,
+            Refusal::Failed { cause: cause() },
+        ],
+    );
+    let runs = |op| if op == Op::Matmul.spec() { DTypeSet::FLOAT } else { DTypeSet::NONE };
+    let info = DeviceInfo::new("card", DeviceKind::Gpu, Capabilities::new(DTypeSet::FLOAT, runs));
+    let (features, devices) = (vec![Verdict::STORE.into()], vec![name()]);
+    pin_all(
+        "Verdict",
+        &[
+            Verdict::Refused { refusal: Refusal::Full },
+            Verdict::Welcome { version: 1, features, terms, key: KEY, server: 2, devices, info },
+            Verdict::Report { json: "{}".into() },
+            Verdict::Transfers { version: 1, terms },
+            Verdict::Resumed { received: 1 },
+        ],
+    );
+}
+
+fn instruction(op: Op) -> Instruction {
+    let used = |id, status| TensorIr { id: TensorId(id), status };
+    let inputs = smallvec![used(1, TensorStatus::ReadOnly), used(2, TensorStatus::ReadWrite)];
+    Instruction { op, inputs, outputs: smallvec![used(300, TensorStatus::NotInit)] }
+}
+
+#[test]
+fn messages_keep_their_bytes_and_their_costs() {
+    use Message::*;
+    let (id, dims, dtype, request, capability) = (ID, || smallvec![2, 3], DType::F32, 1, KEY);
+    let ticket = Some(Ticket { address: "ws://a:1".into(), server: 2, capability });
+    let (offered, quantize) = (Some(Capability([7; 16])), Some(Quantization::Q4_0));
+    let delta = postcard::from_bytes(&[2, 7, 8, 1, 2, 1, 5]).unwrap();
+    assert_eq!(History::default().decode(&delta).unwrap(), [7, 8, 8, 8, 8, 8, 8]);
+    let messages = [
+        Ack,
+        Close { cause: cause() },
+        Execute { batch: vec![instruction(Op::Matmul)] },
+        Create { id, dims: dims(), dtype, len: 24 },
+        Empty { id, dims: dims(), dtype },
+        Write { id, offset: 4, len: 8 },
+        Query { request, query: tensor_compute::Query::Sync },
+        Data { request, len: 8 },
+        Done { request, answer: Ok(Answer::Done) },
+        Done { request, answer: Err(cause()) },
+        Export { id, capability },
+        Release { capability },
+        Import { request, id, dims: dims(), dtype, ticket, offered, through_client: true },
+        Fetch { fetch: 1, capability, offset: 2, len: 3 },
+        Chunk { fetch: 1, len: 2 },
+        NoChunk { fetch: 1, cause: cause() },
+        Draining { millis: 1000 },
+        Offer { request, blocks: vec![BLOCK] },
+        Load { dims: dims(), dtype, digest: [8; 32], offered, published: Some("model".into()) },
+        Block { block: BLOCK, dtype, quantize, len: 4 },
+        Loaded { request, id },
+        Published { request, name: "model".into(), block: Some(BLOCK) },
+        Again { delta },
+        Want { window: 300 },
+        Grant { window: 300 },
+    ];
+    pin_all("Message", &messages);
+    for message in &messages {
+        pin(&name_of("cost of Message", message), &(message.cost() as u32).to_be_bytes());
+    }
+    pin("Head", &Head { sequence: 1, ack: 2, consumed: 300, message: Ack }.encode());
+    let mut digest = blake3::Hasher::new();
+    super::Block::of(b"weights").add_to(&mut digest, dtype, quantize);
+    pin("digest of a weight", digest.finalize().as_bytes());
+}
+
+#[test]
+fn questions_and_answers_keep_their_bytes() {
+    use Query::*;
+    pin_all(
+        "Query",
+        &[Read { id: ID }, Sync, Counters, StartProfile, EndProfile, Reserve { bytes: 300 }],
+    );
+    let mut counters = tensor_compute::Counters::default();
+    counters.push(tensor_compute::Counters::MEMORY_USED, 1);
+    let moved = Answer::Moved { route: Route::Direct };
+    pin_all("Answer", &[Answer::Done, Answer::Counters { counters }, moved]);
+    pin_all("Route", &[Route::InServer, Route::Direct, Route::ThroughClient]);
+    for work in [Work::op(Op::Matmul.spec()), Work::Batch, Work::Read(ID), Work::Upload, Work::Move]
+    {
+        pin(&name_of("Span", &work), &Vec::from_iter(Span { work, start: 1, end: 2 }.to_bytes()));
+    }
+    use ErrorKind::*;
+    for kind in [
+        Internal,
+        InvalidUse,
+        Unsupported,
+        OutOfMemory,
+        TimedOut,
+        SessionLost,
+        EndedByOperator,
+        Connect,
+        Io,
+    ] {
+        pin(&name_of("Error", &kind), &encode(Vec::new(), &Error::new(kind, "why")));
+    }
+}
+
+#[test]
+fn ops_keep_their_bytes_and_their_costs() {
+    use Op::*;
+    let (dims, dtype, dim, format) = (|| smallvec![2, 3], DType::F32, 1, Quantization::Q4_0);
+    let (value, scalar) = (Scalar::from(-2), Scalar::from(0.5));
+    let window = Window { kernel: [1, 2], stride: [3, 4], padding: [5, 6] };
+    let call = CustomCall { name: "op".into(), arguments: vec![7], outputs: vec![(dims(), dtype)] };
+    let ops = [
+        Drop,
+        Full { dims: dims(), dtype, value },
+        Arange { len: 9, dtype, start: value, step: scalar },
+        Cast { dtype },
+        Contiguous,
+        Where,
+        Cumsum { dim },
+        Sort { dim: 2, descending: true, k: 3 },
+        Matmul,
+        Reshape { dims: smallvec![1, 2, 3, 4, 5] },
+        Permute { order: dims() },
+        Expand { dims: dims() },
+        Slice { dim, start: 2, len: 3, step: 4 },
+        SliceAssign { starts: dims() },
+        SliceAssignAt { dim },
+        Concat { dim },
+        Pad { before: dims(), after: smallvec![4, 5], value },
+        Gather { dim },
+        ScatterAdd { dim },
+        IndexSelect { dim },
+        Rope { interleaved: true },
+        Attention { scale: 0.5, causal: true, masked: false, positioned: false },
+        Attention { scale: 0.5, causal: false, masked: true, positioned: false },
+        Conv2d { stride: [1, 2], padding: [3, 4], dilation: [5, 6], groups: 7 },
+        Custom { call: Box::new(call) },
+        Quantize { format },
+        Dequantize { format },
+        QuantizedMatmul { format },
+        Random { op: RandomOp::Normal, dims: dims(), dtype, seed: 4, counter: 5 },
+        Unary { op: UnaryOp::Exp },
+        Binary { op: BinaryOp::Mul },
+        BinaryScalar { op: BinaryOp::Mul, scalar, reversed: true },
+        Compare { op: CompareOp::Lt },
+        CompareScalar { op: CompareOp::Lt, scalar },
+        Reduce { op: ReduceOp::Max, dims: 5, keepdim: true },
+        ArgReduce { op: ArgReduceOp::Min, dim: 2, keepdim: false },
+        Softmax { op: SoftmaxOp::LogSoftmax, dim: 2 },
+        Norm { op: NormOp::Rms, eps: 0.5 },
+        Pool2d { op: PoolOp::Avg, window },
+        AdaptivePool2d { op: PoolOp::Avg, size: [2, 3] },
+    ];
+    pin_all("Op", &ops);
+    pin(
+        "costs of those ops",
+        &ops.map(|op| (instruction(op).cost() as u16).to_be_bytes()).concat(),
+    );
+    pin_all("Scalar", &[value, scalar]);
+    pin_all("Quantization", &[Quantization::Q8_0, Quantization::Q4_0]);
+    use DType::*;
+    pin_all("DType", &[F64, F32, F16, BF16, I64, I32, U32, U8, Bool]);
+    // A code has the tags of the family and of the member in it.
+    for spec in OpSpec::all() {
+        let Work::Op(code) = Work::op(spec) else { unreachable!() };
+        pin(&format!("code of {spec}"), &code.to_be_bytes());
+    }
+}

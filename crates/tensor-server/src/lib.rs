@@ -1,0 +1,42 @@
+//! The server's end of a session: a [`RemoteServer`] hosts devices, and decides who gets in and what
+//! each may take.
+
+mod accept;
+mod admin;
+mod advertise;
+mod authorize;
+mod builder;
+mod certificate;
+mod errors;
+mod exports;
+mod http;
+mod https;
+mod import;
+#[cfg(feature = "iroh")]
+mod iroh_transport;
+mod limits;
+mod links;
+mod lobby;
+mod owner;
+mod peers;
+mod queues;
+mod registry;
+mod reply;
+mod running;
+mod seat;
+mod session;
+mod signal;
+mod sleepers;
+mod tokens;
+mod weights;
+
+pub use advertise::is_beyond_loopback;
+pub use authorize::{AccessRequest, Authorizer, Grant};
+pub use builder::{Hosted, RemoteServer};
+pub use certificate::TlsCertificate;
+#[cfg(feature = "iroh")]
+pub use iroh_transport::IrohTransport;
+pub use limits::Limits;
+pub use peers::PeerPolicy;
+pub use running::RunningServer;
+pub use tokens::TokenAuthorizer;

@@ -1,0 +1,189 @@
+//! The connections that are not let in yet. When there are too many, the oldest silent ones make way.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use event_listener::Event;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+/// How long a connection may be silent before it has to make way. So a crowd of real clients takes
+/// turns, and does not push each other out.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// How far a connection has come.
+#[derive(Clone, Copy)]
+pub enum Stage {
+    /// Its socket is open.
+    Accepted,
+    /// Its transport's own handshake is done.
+    Opened,
+    /// It has said what it wants, and has to take the answer.
+    Heard,
+}
+
+/// Room for a number of connections.
+pub struct Lobby {
+    capacity: usize,
+    state: Mutex<State>,
+    left: Event,
+}
+
+#[derive(Default)]
+struct State {
+    entered: u64,
+    /// For each [`Stage`], the connections by their numbers.
+    stages: [BTreeMap<u64, Waiting>; 3],
+}
+
+struct Waiting {
+    /// When it reached its stage.
+    since: Instant,
+    displaced: Arc<Notify>,
+}
+
+/// One connection's place, given up on drop.
+pub struct Place {
+    lobby: Arc<Lobby>,
+    number: u64,
+    stage: AtomicUsize,
+    has_left: AtomicBool,
+    displaced: Arc<Notify>,
+}
+
+impl State {
+    /// Displaces the longest silent connection of the most crowded stage, so that a flood pushes out
+    /// nobody who has come further, or less far. Gives how long that one may still stay, if it may.
+    fn make_way(&mut self) -> Result<(), Duration> {
+        let Some(crowd) = self.stages.iter_mut().max_by_key(|it| it.len()) else { return Ok(()) };
+        let Some((&number, oldest)) = crowd.iter().min_by_key(|(_, it)| it.since) else {
+            return Ok(());
+        };
+        if let Some(left) = PATIENCE.checked_sub(oldest.since.elapsed()) {
+            return Err(left);
+        }
+        oldest.displaced.notify_one();
+        crowd.remove(&number);
+        Ok(())
+    }
+}
+
+impl Lobby {
+    pub fn new(capacity: usize) -> Arc<Self> {
+        Arc::new(Self { capacity, state: Mutex::default(), left: Event::new() })
+    }
+
+    /// A place for a connection that has just been accepted.
+    pub async fn enter(self: &Arc<Self>) -> Place {
+        loop {
+            let left = self.left.listen();
+            match self.try_enter() {
+                Ok(place) => return place,
+                Err(wait) => _ = tensor_platform::within(wait, left).await,
+            }
+        }
+    }
+
+    fn try_enter(self: &Arc<Self>) -> Result<Place, Duration> {
+        let mut state = self.state.lock();
+        if state.stages.iter().map(BTreeMap::len).sum::<usize>() >= self.capacity {
+            state.make_way()?;
+        }
+        state.entered += 1;
+        let number = state.entered;
+        let stage = Stage::Accepted as usize;
+        let displaced = Arc::<Notify>::default();
+        let waiting = Waiting { since: Instant::now(), displaced: displaced.clone() };
+        state.stages[stage].insert(number, waiting);
+        Ok(Place {
+            lobby: self.clone(),
+            number,
+            stage: stage.into(),
+            has_left: false.into(),
+            displaced,
+        })
+    }
+
+    /// After a failed accept, most often for lack of a file descriptor: frees those of some silent
+    /// connections, and pauses.
+    pub async fn relieve(&self) {
+        for _ in 0..self.capacity.div_ceil(8) {
+            let _ = self.state.lock().make_way();
+        }
+        tensor_platform::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+impl Place {
+    /// The output of `work`, unless the connection has to make way first.
+    pub async fn keep_for<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let displaced = async {
+            self.displaced.notified().await;
+            if self.has_left.load(Relaxed) {
+                std::future::pending().await
+            }
+        };
+        tokio::select! {
+            biased;
+            output = work => Some(output),
+            () = displaced => {
+                tracing::debug!("a silent connection has made way");
+                None
+            }
+        }
+    }
+
+    /// Says that the connection has come as far as `stage`.
+    pub fn reach(&self, stage: Stage) {
+        let stages = &mut self.lobby.state.lock().stages;
+        let before = self.stage.swap(stage as usize, Relaxed);
+        if let Some(waiting) = stages[before].remove(&self.number) {
+            let waiting = Waiting { since: Instant::now(), ..waiting };
+            stages[stage as usize].insert(self.number, waiting);
+        }
+    }
+
+    /// Gives the place up, so that the connection never has to make way.
+    pub fn leave(&self) {
+        self.has_left.store(true, Relaxed);
+        self.displaced.notify_one();
+        self.lobby.state.lock().stages[self.stage.load(Relaxed)].remove(&self.number);
+        self.lobby.left.notify(usize::MAX);
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_flood_displaces_its_own_oldest_and_nobody_at_another_stage() {
+        let enter =
+            |lobby: &Arc<Lobby>| tensor_platform::block_on(lobby.enter(), None, "").unwrap();
+        for (flood, real) in [(Stage::Accepted, Stage::Opened), (Stage::Heard, Stage::Accepted)] {
+            let lobby = Lobby::new(4);
+            let mut places = Vec::new();
+            for stage in [real, flood, flood, flood, flood, flood] {
+                places.push(enter(&lobby));
+                places[places.len() - 1].reach(stage);
+            }
+            let is_displaced = |place: &Place| {
+                place.keep_for(std::future::pending::<()>()).now_or_never().is_some()
+            };
+            assert_eq!(
+                Vec::from_iter(places.iter().map(is_displaced)),
+                [false, true, true, false, false, false]
+            );
+        }
+    }
+}
