@@ -8,14 +8,14 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, CommandFactory, Parser};
 use toml::Value;
 
-use crate::Command;
+use crate::command::Command;
 
 /// The command line, with the settings of any `--config` that it does not give itself.
-pub fn parse() -> Result<Command> {
-    let (mut words, root) = (Vec::from_iter(std::env::args_os()), Command::command());
+pub fn parse(mut words: Vec<OsString>) -> Result<Command> {
+    let root = Command::command();
     // A flag may need another that only the file has.
     let Ok(given) = root.clone().ignore_errors(true).try_get_matches_from(&words) else {
-        return Ok(Command::parse());
+        return Ok(Command::try_parse_from(words)?);
     };
     let (mut command, mut given) = (&root, &given);
     while let Some((inner, matches)) =
@@ -26,7 +26,7 @@ pub fn parse() -> Result<Command> {
     let (Ok(Some(path)), Some(serve)) =
         (given.try_get_one::<PathBuf>("config"), root.find_subcommand("serve"))
     else {
-        return Ok(Command::parse());
+        return Ok(Command::try_parse_from(words)?);
     };
     let is_given =
         |flag: &Arg| given.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
@@ -47,7 +47,7 @@ pub fn parse() -> Result<Command> {
     words.extend(settings.with_context(|| path.display().to_string())?);
     Command::try_parse_from(words).map_err(|error| {
         if !error.use_stderr() {
-            error.exit()
+            return error.into();
         }
         let said = error.to_string();
         let cause = said.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();

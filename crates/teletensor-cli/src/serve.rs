@@ -14,6 +14,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use teletensor::{Announcement, RemoteServer};
 
+use crate::DeviceFamily;
+
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -42,11 +44,11 @@ pub struct Arguments {
     log: log::Log,
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
+pub fn run(arguments: &Arguments, families: &[DeviceFamily]) -> Result<()> {
     let log = arguments.log.start()?;
     // Each link takes a file, and macOS starts a process with a limit of 256.
     let _ = rlimit::increase_nofile_limit(1 << 16);
-    let devices = arguments.hosted.open()?;
+    let devices = arguments.hosted.open(families)?;
     let mut server =
         RemoteServer::new(&devices).with_limits(arguments.limits.limits()).stop_on_signal();
     match (!arguments.no_store).then(|| arguments.store.open()) {

@@ -1,12 +1,14 @@
 //! The flags that say which devices a server hosts.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use teletensor::{CpuOptions, Device, GpuAdapter, GpuOptions};
 
+use crate::{DeviceFamily, DeviceRequest};
+
 #[derive(clap::Args)]
 pub struct Hosted {
-    /// A device to host, such as cpu or wgpu:0; repeat it for more [default: every graphics card, then cpu]
+    /// A device to host, such as cpu or wgpu:0; repeat it for more [default: every GPU, then cpu]
     #[arg(long = "device", value_name = "SPEC")]
     devices: Vec<String>,
     /// Kernel threads of a CPU device [default: one for each core]
@@ -17,50 +19,106 @@ pub struct Hosted {
     memory_limit: Option<u64>,
 }
 
+/// A device that the flags name.
+#[derive(PartialEq)]
+enum Named {
+    /// The library's own, which is opened again with the flags' limits.
+    BuiltIn(Device),
+    /// One of a [`DeviceFamily`], which was given those limits.
+    Provided(Device),
+}
+
 impl Hosted {
-    pub fn open(&self) -> Result<Vec<Device>> {
-        let named = self.named()?;
-        let open = |device: &Device| {
-            // Hardware that is hosted twice has no more memory for that.
-            let share =
-                device.memory()?.limit / named.iter().filter(|it| *it == device).count() as u64;
-            let limit = self.memory_limit.unwrap_or(share);
-            Ok(match device.to_string().strip_prefix("wgpu:") {
-                Some(_) if limit == device.memory()?.limit => device.clone(),
-                Some(index) => {
-                    Device::wgpu_with(index.parse()?, &GpuOptions::default().memory_limit(limit))?
-                }
-                None => Device::cpu_with(
-                    &self
-                        .threads
-                        .into_iter()
-                        .fold(CpuOptions::default(), CpuOptions::threads)
-                        .memory_limit(limit),
-                ),
-            })
+    pub fn open(&self, families: &[DeviceFamily]) -> Result<Vec<Device>> {
+        let all: Vec<_> = if self.devices.is_empty() {
+            default_devices().map(Named::BuiltIn).collect()
+        } else {
+            self.devices.iter().map(|spec| self.find(spec, families)).collect::<Result<_>>()?
         };
-        named.iter().map(open).collect()
+        let open = |named: &Named| match named {
+            Named::BuiltIn(device) => {
+                self.limited(device, all.iter().filter(|it| *it == named).count())
+            }
+            Named::Provided(device) => Ok(device.clone()),
+        };
+        all.iter().map(open).collect()
     }
 
-    fn named(&self) -> Result<Vec<Device>> {
-        if self.devices.is_empty() {
-            // A card that does not open leaves the others to serve.
-            let cards =
-                GpuAdapter::all().iter().enumerate().filter(|(_, adapter)| !adapter.is_software());
-            let cards = cards.filter_map(|(index, _)| {
-                Device::wgpu(index)
-                    .inspect_err(|error| tracing::warn!("wgpu:{index} is left out: {error}"))
-                    .ok()
-            });
-            return Ok(cards.chain([Device::cpu()]).collect());
+    fn find(&self, spec: &str, families: &[DeviceFamily]) -> Result<Named> {
+        ensure!(
+            !spec.contains("://"),
+            "--device takes a device of this machine, such as cpu, and not a server"
+        );
+        for family in families {
+            if let Some(name) = family.member(spec) {
+                let request =
+                    DeviceRequest { name, memory_limit: self.memory_limit, threads: self.threads };
+                let device = family.open(request).with_context(|| format!("--device {spec}"))?;
+                return Ok(Named::Provided(device));
+            }
         }
-        let parse = |spec: &String| {
-            ensure!(
-                !spec.contains("://"),
-                "--device takes a device of this machine, such as cpu, and not a server"
-            );
-            Ok(spec.parse()?)
+        Ok(Named::BuiltIn(spec.parse()?))
+    }
+
+    /// `device` with the flags' limits. Hardware that is hosted several `times` has no more memory
+    /// for that.
+    fn limited(&self, device: &Device, times: usize) -> Result<Device> {
+        let whole = device.memory()?.limit;
+        let limit = self.memory_limit.unwrap_or(whole / times as u64);
+        match device.to_string().strip_prefix("wgpu:") {
+            Some(_) if limit == whole => Ok(device.clone()),
+            Some(index) => {
+                Ok(Device::wgpu_with(index.parse()?, &GpuOptions::default().memory_limit(limit))?)
+            }
+            None => {
+                let mut options = CpuOptions::default().memory_limit(limit);
+                if let Some(threads) = self.threads {
+                    options = options.threads(threads);
+                }
+                Ok(Device::cpu_with(&options))
+            }
+        }
+    }
+}
+
+/// Every GPU that is not software, and then the CPU. One that does not open leaves the others to serve.
+fn default_devices() -> impl Iterator<Item = Device> {
+    let gpus = GpuAdapter::all().iter().enumerate().filter(|(_, adapter)| !adapter.is_software());
+    let gpus = gpus.filter_map(|(index, _)| {
+        Device::wgpu(index)
+            .inspect_err(|error| tracing::warn!("wgpu:{index} is left out: {error}"))
+            .ok()
+    });
+    gpus.chain([Device::cpu()])
+}
+
+#[cfg(test)]
+mod tests {
+    use teletensor::Error;
+
+    use super::*;
+
+    #[test]
+    fn a_family_opens_its_devices_with_the_flags_and_in_their_order() {
+        let given = Device::cpu_with(&CpuOptions::default());
+        let opened = given.clone();
+        let families = [DeviceFamily::new("torch", move |request| {
+            assert_eq!((request.memory_limit, request.threads), (Some(1 << 20), Some(1)));
+            match request.name {
+                "cuda:0" => Ok(opened.clone()),
+                other => Err(Error::invalid(format!("there is no {other}"))),
+            }
+        })];
+        let open = |specs: &[&str]| {
+            let devices = specs.iter().map(ToString::to_string).collect();
+            Hosted { devices, threads: Some(1), memory_limit: Some(1 << 20) }.open(&families)
         };
-        self.devices.iter().map(parse).collect()
+
+        let devices = open(&["cpu", "torch:cuda:0"]).unwrap();
+        assert_eq!(devices[0].memory().unwrap().limit, 1 << 20);
+        assert_eq!(devices[1], given);
+        let error = open(&["torch:mps"]).unwrap_err();
+        assert_eq!(format!("{error:#}"), "--device torch:mps: there is no mps");
+        assert!(open(&["torchy:cuda:0"]).unwrap_err().to_string().contains("names no device"));
     }
 }

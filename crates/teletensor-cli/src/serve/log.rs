@@ -51,12 +51,19 @@ impl Log {
         let layer = self.layer(move || writer.clone());
         let ours =
             ["teletensor", "tensor_comm", "tensor_server"].map(|target| (target, self.log_level));
-        tracing_subscriber::registry().with(layer).with(Targets::new().with_targets(ours)).init();
+        let subscriber =
+            tracing_subscriber::registry().with(layer).with(Targets::new().with_targets(ours));
+        // A program around the command may have a subscriber already, which then gets the log.
+        let _ = subscriber.try_init();
         // A kernel's panic fails only its op, and the default hook would wait for standard error.
         let default_hook = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| match std::thread::current().name() {
-            Some("main") => default_hook(panic),
-            _ => tracing::error!(cause = panic.to_string(), "a thread has panicked"),
+        let caller = std::thread::current().id();
+        std::panic::set_hook(Box::new(move |panic| {
+            if std::thread::current().id() == caller {
+                default_hook(panic);
+            } else {
+                tracing::error!(cause = panic.to_string(), "a thread has panicked");
+            }
         }));
         Ok(Started(queue))
     }
