@@ -1,7 +1,7 @@
 //! Any bytes as the first frame, in either direction.
 #![no_main]
 
-use tensor_protocol::{Hello, Verdict, Versions};
+use tensor_protocol::{HandshakeReply, Hello, Versions};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let frame = [b"TLTN", input].concat();
@@ -9,11 +9,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         if let Ok((_, hello)) = Hello::decode(frame) {
             assert_eq!(Hello::decode(&hello.encode(Versions::OURS)).map(|(_, it)| it), Ok(hello));
         }
-        if let Some(verdict) = Verdict::decode(frame) {
-            assert!(Verdict::decode(&verdict.encode()).is_some());
-            if let Verdict::Welcome { info, terms, .. } = verdict {
+        if let Some(reply) = HandshakeReply::decode(frame) {
+            assert!(HandshakeReply::decode(&reply.encode()).is_some());
+            if let HandshakeReply::Welcome { info, limits, .. } = reply {
                 assert!(!info.name().contains(char::is_control));
-                assert!(!terms.are_valid() || terms.window > u64::from(terms.frame_limit));
+                assert!(!limits.is_valid() || limits.window > u64::from(limits.frame_limit));
             }
         }
     }

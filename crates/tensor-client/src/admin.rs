@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use tensor_comm::Credential;
 use tensor_ir::{Result, printable};
 use tensor_protocol::dial::detached;
-use tensor_protocol::{Command, ConnectError, Purpose, Refusal, TokenInfo, Verdict};
+use tensor_protocol::{Command, ConnectError, HandshakeReply, Purpose, Refusal, TokenInfo};
 
 use crate::Target;
 
@@ -48,16 +48,15 @@ impl Admin {
 
     fn run<T: DeserializeOwned>(&self, command: Command) -> Result<T> {
         let target = self.0.clone();
-        let verdict = detached(async move {
-            Ok(target.shake_hands(Purpose::Admin { command }, Target::CONNECT_TIMEOUT).await?.1)
+        let reply = detached(async move {
+            Ok(target.handshake(Purpose::Admin { command }, Target::CONNECT_TIMEOUT).await?.1)
         });
-        match tensor_platform::block_on(verdict, None, "manage the server from a native program")??
-        {
-            Verdict::Report { json } => {
+        match tensor_platform::block_on(reply, None, "manage the server from a native program")?? {
+            HandshakeReply::Report { json } => {
                 serde_json::from_str(&json).map_err(|_| self.0.not_a_server().into())
             }
-            Verdict::Refused { refusal: Refusal::Failed { cause } } => Err(cause),
-            Verdict::Refused { refusal } => {
+            HandshakeReply::Refused { refusal: Refusal::Failed { cause } } => Err(cause),
+            HandshakeReply::Refused { refusal } => {
                 Err(ConnectError::from_refusal(&self.0.address.to_string(), 0, refusal).into())
             }
             _ => Err(self.0.not_a_server().into()),

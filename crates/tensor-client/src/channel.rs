@@ -167,7 +167,7 @@ impl RunnerChannel for RemoteChannel {
         self.0
             .session
             .get()
-            .map_or(TensorId::LIMIT, |session| session.connection().terms.max_tensors)
+            .map_or(TensorId::LIMIT, |session| session.connection().limits.max_tensors)
     }
 
     fn has_credit(&self) -> Result<bool> {

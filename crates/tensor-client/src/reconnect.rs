@@ -6,27 +6,28 @@ use std::time::Duration;
 
 use futures_util::future::{Either, maybe_done, select};
 use tensor_comm::FrameSource;
-use tensor_compute::Capability;
 use tensor_ir::Result;
 use tensor_platform::Instant;
-use tensor_protocol::{ConnectError, Connection, Purpose, Refusal, Stop, Verdict, lost};
+use tensor_protocol::{
+    ConnectError, Connection, HandshakeReply, Purpose, Refusal, SessionKey, Stop, lost,
+};
 
 use crate::ConnectionState;
 use crate::session::Session;
 
-/// The pause before the second attempt. It doubles up to the longest.
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// The backoff before the second attempt. It doubles up to the longest.
+const MIN_BACKOFF: Duration = Duration::from_millis(20);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// After a link that has lasted this long, the first attempt is made at once.
 const STEADY: Duration = Duration::from_millis(100);
 /// So many links in a row that carry no whole message, over the grace period, end the session.
 const FUTILE_LINKS: u32 = 5;
 
 pub struct Reconnector {
-    key: Capability,
+    key: SessionKey,
     connect_timeout: Duration,
     attempts: u64,
-    pause: Duration,
+    backoff: Duration,
     stuck: Option<Stuck>,
 }
 
@@ -38,8 +39,8 @@ struct Stuck {
 }
 
 impl Reconnector {
-    pub fn new(key: Capability, connect_timeout: Duration) -> Self {
-        Self { key, connect_timeout, attempts: 0, pause: Duration::ZERO, stuck: None }
+    pub fn new(key: SessionKey, connect_timeout: Duration) -> Self {
+        Self { key, connect_timeout, attempts: 0, backoff: Duration::ZERO, stuck: None }
     }
 
     /// Reads the session's links, from `source` on, until the session has ended.
@@ -57,8 +58,8 @@ impl Reconnector {
             let (received, before) = (connection.detach(), session.state.get());
             drop(source);
             // Links that break at once must not be made as fast as they can be.
-            self.pause =
-                if since.elapsed() < STEADY { self.pause.min(STEADY) } else { Duration::ZERO };
+            self.backoff =
+                if since.elapsed() < STEADY { self.backoff.min(STEADY) } else { Duration::ZERO };
             session.state.set(ConnectionState::Reconnecting { cause: broken.clone() });
             match connection.while_open(self.new_link(session, received, &broken)).await {
                 Ok(new) => source = new,
@@ -68,7 +69,7 @@ impl Reconnector {
                 }
             }
             if self.is_futile(connection) {
-                let grace = connection.terms.grace;
+                let grace = connection.limits.grace;
                 let cause = lost(format_args!(
                     "for {grace:?}, each link broke before a whole message had crossed ({broken})"
                 ));
@@ -89,7 +90,7 @@ impl Reconnector {
             _ => Stuck { at, since: Instant::now(), links: 0 },
         });
         self.stuck.as_ref().is_some_and(|stuck| {
-            stuck.links >= FUTILE_LINKS && stuck.since.elapsed() > connection.terms.grace
+            stuck.links >= FUTILE_LINKS && stuck.since.elapsed() > connection.limits.grace
         })
     }
 
@@ -99,13 +100,13 @@ impl Reconnector {
         received: u64,
         broken: &str,
     ) -> Result<Box<dyn FrameSource>> {
-        let grace = session.connection().terms.grace;
+        let grace = session.connection().limits.grace;
         // The server keeps the session of a client that sleeps, so only the time awake counts.
-        let mut patience = pin!(maybe_done(tensor_platform::awake_for(grace)));
+        let mut grace_timer = pin!(maybe_done(tensor_platform::awake_for(grace)));
         let mut last_failure = None;
         loop {
             let mut attempt = pin!(self.attempt(session, received));
-            let outcome = match select(attempt.as_mut(), patience.as_mut()).await {
+            let outcome = match select(attempt.as_mut(), grace_timer.as_mut()).await {
                 Either::Left((outcome, _)) => outcome,
                 Either::Right(_) => match last_failure {
                     // However short the grace period is, the server is asked once.
@@ -133,25 +134,25 @@ impl Reconnector {
         self.back_off().await;
         self.attempts += 1;
         let purpose = Purpose::Resume { key: self.key, attempt: self.attempts, received };
-        match session.target.shake_hands(purpose, self.connect_timeout).await? {
-            (link, Verdict::Resumed { received }) => {
+        match session.target.handshake(purpose, self.connect_timeout).await? {
+            (link, HandshakeReply::Resumed { received }) => {
                 session.connection().resume(link.sink, received);
                 Ok(Ok(link.source))
             }
-            (_, Verdict::Refused { refusal: Refusal::Failed { cause } }) => Ok(Err(cause)),
-            (_, Verdict::Refused { refusal }) => {
+            (_, HandshakeReply::Refused { refusal: Refusal::Failed { cause } }) => Ok(Err(cause)),
+            (_, HandshakeReply::Refused { refusal }) => {
                 Ok(Err(lost(ConnectError::from_refusal("the server", 0, refusal))))
             }
             _ => Err(session.target.not_a_server()),
         }
     }
 
-    /// Waits between a half and all of the pause, so that a server's clients do not come at once.
+    /// Waits between a half and all of the backoff, so that a server's clients do not come at once.
     async fn back_off(&mut self) {
-        if !self.pause.is_zero() {
+        if !self.backoff.is_zero() {
             let [share] = tensor_platform::random_bytes().unwrap_or([0]);
-            tensor_platform::sleep(self.pause * (256 + u32::from(share)) / 512).await;
+            tensor_platform::sleep(self.backoff * (256 + u32::from(share)) / 512).await;
         }
-        self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        self.backoff = (self.backoff * 2).clamp(MIN_BACKOFF, MAX_BACKOFF);
     }
 }

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tensor_compute::{Capability, Reply, Request, Source};
+use tensor_compute::{Reply, Request, Source, TransferToken};
 use tensor_ir::{DeviceInfo, Error, Result, printable};
 use tensor_platform::Instant;
 use tensor_protocol::{
-    ConnectError, Connection, Exchange, Message, Purpose, Verdict, WINDOW, no_such_transfer,
+    ConnectError, Connection, Exchange, HandshakeReply, Message, Purpose, WINDOW, no_such_transfer,
     violation,
 };
 
@@ -39,7 +39,7 @@ pub struct Session {
     /// What the server's machine calls its devices.
     pub devices: Arc<[String]>,
     /// What the server may fetch from this process.
-    pub offered: Mutex<HashMap<Capability, Arc<dyn Source>>>,
+    pub offered: Mutex<HashMap<TransferToken, Arc<dyn Source>>>,
     /// Tensors that have arrived, by their route's tag.
     pub moves: [AtomicU64; 3],
     /// Once the session has ended, its cause.
@@ -67,20 +67,20 @@ impl Session {
             grace,
             label: options.label(),
         };
-        let (link, Verdict::Welcome { features, terms, key, server, devices, info, .. }) =
-            target.greet(purpose, connect_timeout).await?
+        let (link, HandshakeReply::Welcome { features, limits, key, server, devices, info, .. }) =
+            target.connect(purpose, connect_timeout).await?
         else {
             return Err(target.not_a_server());
         };
-        if index >= devices.len() || devices.len() > MAX_DEVICES || !terms.are_valid() {
+        if index >= devices.len() || devices.len() > MAX_DEVICES || !limits.is_valid() {
             return Err(target.not_a_server());
         }
         let session = Arc::new(Self {
-            exchange: Exchange::new(Connection::new(link.sink, terms, [WINDOW, terms.window])),
+            exchange: Exchange::new(Connection::new(link.sink, limits, [WINDOW, limits.window])),
             target: target.clone(),
             state: Watched::new(),
             reconnects: AtomicU64::new(0),
-            store: features.iter().any(|name| name == Verdict::STORE).then(Mutex::default),
+            store: features.iter().any(|name| name == HandshakeReply::STORE).then(Mutex::default),
             info,
             server,
             devices: devices.iter().map(|label| printable(label)).collect(),
@@ -90,7 +90,7 @@ impl Session {
             goodbye: Mutex::default(),
         });
 
-        if features.iter().any(|name| name == Verdict::PACING) {
+        if features.iter().any(|name| name == HandshakeReply::PACING) {
             session.connection().pace();
         }
         let (shared, reconnector) = (session.clone(), Reconnector::new(key, connect_timeout));
@@ -189,8 +189,8 @@ impl Session {
                 message,
                 payload,
                 MAX_FETCHES,
-                |capability, offset, len| {
-                    let source = self.offered.lock().get(&capability).cloned();
+                |transfer_token, offset, len| {
+                    let source = self.offered.lock().get(&transfer_token).cloned();
                     source.map_or_else(
                         || Box::pin(async { Err(no_such_transfer()) }) as _,
                         |it| it.fetch(offset, len),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tensor_comm::{Address, Credential, Link};
-use tensor_protocol::{ConnectError, Purpose, ServerStatus, Verdict, dial};
+use tensor_protocol::{ConnectError, HandshakeReply, Purpose, ServerStatus, dial};
 
 /// A server and the credential for it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -24,8 +24,8 @@ impl Target {
     ) -> impl Future<Output = Result<ServerStatus, ConnectError>> + Send + use<> {
         let target = self.clone();
         dial::detached(async move {
-            match target.greet(Purpose::Status, Self::CONNECT_TIMEOUT).await? {
-                (_, Verdict::Report { json }) => {
+            match target.connect(Purpose::Status, Self::CONNECT_TIMEOUT).await? {
+                (_, HandshakeReply::Report { json }) => {
                     ServerStatus::from_json(&json).map_err(|_| target.not_a_server())
                 }
                 _ => Err(target.not_a_server()),
@@ -34,21 +34,21 @@ impl Target {
     }
 
     /// Opens a link and shakes hands. A refusal is an error.
-    pub(crate) async fn greet(
+    pub(crate) async fn connect(
         &self,
         purpose: Purpose,
         timeout: Duration,
-    ) -> Result<(Link, Verdict), ConnectError> {
+    ) -> Result<(Link, HandshakeReply), ConnectError> {
         let index = if let Purpose::Session { device, .. } = purpose { device as usize } else { 0 };
-        dial::accepted(&self.address, index, self.shake_hands(purpose, timeout).await?)
+        dial::accepted(&self.address, index, self.handshake(purpose, timeout).await?)
     }
 
-    /// Opens a link, and gives the server's verdict, whatever that is.
-    pub(crate) async fn shake_hands(
+    /// Opens a link, and gives the server's reply, whatever that is.
+    pub(crate) async fn handshake(
         &self,
         purpose: Purpose,
         timeout: Duration,
-    ) -> Result<(Link, Verdict), ConnectError> {
+    ) -> Result<(Link, HandshakeReply), ConnectError> {
         let connector = self.address.connector().map_err(ConnectError::invalid)?;
         if self
             .credential

@@ -1,4 +1,4 @@
-//! The client's part in a move: it makes the capability, and keeps the source's bytes pinned
+//! The client's part in a move: it makes the transfer token, and keeps the source's bytes pinned
 //! until the destination has them.
 
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use tensor_comm::Address;
-use tensor_compute::{Answer, Capability, Fetch, Reply, Routes, Source, Ticket};
+use tensor_compute::{Answer, Fetch, Reply, Routes, Source, Ticket, TransferToken};
 use tensor_ir::{Result, TensorId};
 use tensor_protocol::Message;
 
@@ -15,13 +15,13 @@ use crate::session::Session;
 /// Bytes that a server has pinned.
 struct Exported {
     session: Arc<Session>,
-    capability: Capability,
+    transfer_token: TransferToken,
 }
 
 impl Source for Exported {
     fn fetch(&self, offset: u64, len: u32) -> Fetch {
         let (chunk, session) =
-            (self.session.exchange.fetch(self.capability, offset, len), self.session.clone());
+            (self.session.exchange.fetch(self.transfer_token, offset, len), self.session.clone());
         Box::pin(async move {
             chunk.await.map_err(|cause| {
                 session
@@ -34,7 +34,8 @@ impl Source for Exported {
 
     fn ticket(&self) -> Option<Ticket> {
         let address = self.session.target.address.to_string();
-        let ticket = Ticket { address, server: self.session.server, capability: self.capability };
+        let ticket =
+            Ticket { address, server: self.session.server, transfer_token: self.transfer_token };
         Some(ticket).filter(|ticket| ticket.address.len() <= Address::MAX_LEN)
     }
 }
@@ -43,7 +44,7 @@ impl Drop for Exported {
     fn drop(&mut self) {
         self.session
             .connection()
-            .queue(Message::Release { capability: self.capability }, Bytes::new());
+            .queue(Message::Release { transfer_token: self.transfer_token }, Bytes::new());
         self.session.connection().flush();
     }
 }
@@ -51,7 +52,7 @@ impl Drop for Exported {
 /// An import that a server has not finished.
 struct Importing {
     session: Arc<Session>,
-    offered_as: Option<Capability>,
+    offered_as: Option<TransferToken>,
     source: Arc<dyn Source>,
     reply: Box<dyn Reply>,
 }
@@ -61,7 +62,8 @@ impl Reply for Importing {
 
     fn finish(self: Box<Self>, answer: Result<Answer>) {
         let Self { session, offered_as, source, reply } = *self;
-        let offered = offered_as.and_then(|capability| session.offered.lock().remove(&capability));
+        let offered =
+            offered_as.and_then(|transfer_token| session.offered.lock().remove(&transfer_token));
         drop((offered, source));
         if let Ok(Answer::Moved { route }) = answer {
             session.moves[route as usize].fetch_add(1, Ordering::Relaxed);
@@ -72,9 +74,9 @@ impl Reply for Importing {
 
 impl Session {
     pub fn export(self: &Arc<Self>, id: TensorId) -> Result<Arc<dyn Source>> {
-        let capability = Capability(tensor_platform::random_bytes()?);
-        self.connection().queue(Message::Export { id, capability }, Bytes::new());
-        Ok(Arc::new(Exported { session: self.clone(), capability }))
+        let transfer_token = TransferToken(tensor_platform::random_bytes()?);
+        self.connection().queue(Message::Export { id, transfer_token }, Bytes::new());
+        Ok(Arc::new(Exported { session: self.clone(), transfer_token }))
     }
 
     /// What an `Import` tells the server of `source`, and the reply that ends the offer.
@@ -83,11 +85,11 @@ impl Session {
         source: Arc<dyn Source>,
         routes: Routes,
         reply: Box<dyn Reply>,
-    ) -> (Option<Ticket>, Option<Capability>, Box<dyn Reply>) {
+    ) -> (Option<Ticket>, Option<TransferToken>, Box<dyn Reply>) {
         let ticket = source.ticket();
-        let offered_as = tensor_platform::random_bytes().ok().map(Capability);
-        if let Some(capability) = offered_as {
-            self.offered.lock().insert(capability, source.clone());
+        let offered_as = tensor_platform::random_bytes().ok().map(TransferToken);
+        if let Some(transfer_token) = offered_as {
+            self.offered.lock().insert(transfer_token, source.clone());
         }
         // Within one server nothing is dialled or relayed, whatever the routes.
         let ticket = ticket.filter(|ticket| routes.direct || ticket.server == self.server);

@@ -11,10 +11,10 @@ mod host;
 mod identity;
 #[cfg(not(target_family = "wasm"))]
 mod listener;
-mod own;
 #[cfg(not(target_family = "wasm"))]
 mod relay_check;
 mod relays;
+mod shared_endpoint;
 
 pub use ::iroh::{Endpoint, EndpointAddr, EndpointId, RelayUrl, SecretKey};
 pub use endpoint::{Sockets, bind};

@@ -33,7 +33,7 @@ mod transfer;
 pub use pinned::Pinned;
 pub use request::{Answer, Counters, Query, Reply, Request};
 pub use span::{Span, Work};
-pub use transfer::{Capability, Fetch, Route, Routes, Source, Ticket};
+pub use transfer::{Fetch, Route, Routes, Source, Ticket, TransferToken};
 #[cfg(feature = "runner")]
 pub use {
     backend::Backend,

@@ -26,11 +26,11 @@ pub trait Source: Send + Sync {
 
 /// A random secret that gives access to one transfer. It never appears in `Debug` output.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Capability(pub [u8; 16]);
+pub struct TransferToken(pub [u8; 16]);
 
-impl fmt::Debug for Capability {
+impl fmt::Debug for TransferToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Capability(hidden)")
+        f.write_str("TransferToken(hidden)")
     }
 }
 
@@ -41,8 +41,8 @@ pub struct Ticket {
     pub address: String,
     /// The random number by which that server, and no other at the address, knows itself.
     pub server: u128,
-    /// The transfer's capability.
-    pub capability: Capability,
+    /// What opens this transfer, and no other.
+    pub transfer_token: TransferToken,
 }
 
 /// Which ways the bytes may take between two servers. Direct is tried first.

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tensor_comm::{FrameSink, FrameSource, LinkPath};
 use tensor_ir::{Error, Result};
 
-use crate::{Assembler, Flow, Frame, Message, Terms, violation};
+use crate::{Assembler, Flow, Frame, Message, SessionLimits, violation};
 
 /// How long the last frames of a session have to leave.
 const LINGER: Duration = Duration::from_secs(2);
@@ -30,7 +30,7 @@ const BURST: usize = 64 << 10;
 /// One side of a session, over whichever link it has.
 pub struct Connection {
     /// What the server has set for the session.
-    pub terms: Terms,
+    pub limits: SessionLimits,
     flow: Mutex<Flow>,
     /// None between links.
     sink: Mutex<Option<Box<dyn FrameSink>>>,
@@ -60,9 +60,13 @@ pub enum Stop {
 
 impl Connection {
     /// A session that starts on `sink`. This side takes `window`, and the peer `peer_window`.
-    pub fn new(sink: Box<dyn FrameSink>, terms: Terms, [window, peer_window]: [u64; 2]) -> Self {
+    pub fn new(
+        sink: Box<dyn FrameSink>,
+        limits: SessionLimits,
+        [window, peer_window]: [u64; 2],
+    ) -> Self {
         Self {
-            terms,
+            limits,
             flow: Mutex::new(Flow::new(window, peer_window)),
             sink: Mutex::new(Some(sink)),
             write_failure: Mutex::new(None),
@@ -105,7 +109,7 @@ impl Connection {
     /// After `resume`: how many messages have crossed, if the last link has lost one.
     pub fn stuck_at(&self) -> Option<u64> {
         let flow = self.flow.lock();
-        (self.cut_short.load(Ordering::Relaxed) || !flow.is_settled()).then(|| flow.crossed())
+        (self.cut_short.load(Ordering::Relaxed) || !flow.is_acknowledged()).then(|| flow.crossed())
     }
 
     /// Queues a message. It leaves with the next [`flush`](Self::flush).
@@ -217,7 +221,7 @@ impl Connection {
         source: &mut dyn FrameSource,
         mut handle: impl FnMut(Message, Bytes) -> Result<()>,
     ) -> Stop {
-        let Terms { keep_alive, frame_limit, .. } = self.terms;
+        let SessionLimits { keep_alive, frame_limit, .. } = self.limits;
         let (mut assembler, mut tick) =
             (Assembler::new(frame_limit as usize), tensor_platform::sleep(keep_alive));
         let mut arrived = self.bytes_received.load(Ordering::Relaxed);
@@ -230,16 +234,16 @@ impl Connection {
                 Poll::Ready(Stop::Broken(cause)) => broken = Some(cause),
                 Poll::Pending => {}
             }
-            // A browser holds back a hidden page's timers, but not the peer's signs of life.
+            // A browser holds back a hidden page's timers, but not the peer's keep-alives.
             let mut is_late = ticked.elapsed() >= keep_alive;
             while std::mem::take(&mut is_late) || Pin::new(&mut tick).poll(cx).is_ready() {
                 (tick, ticked) =
                     (tensor_platform::sleep(keep_alive), tensor_platform::Instant::now());
                 let mut flow = self.flow.lock();
-                // On a slow link, any part of a message is the sign of life.
+                // On a slow link, any part of a message counts as a keep-alive.
                 let now = self.bytes_received.load(Ordering::Relaxed) + source.partial() as u64;
                 if std::mem::replace(&mut arrived, now) != now {
-                    flow.hear();
+                    flow.reset_silence();
                 }
                 if !flow.tick() {
                     broken = Some("the link has gone silent".into());
@@ -313,7 +317,7 @@ impl Connection {
                 let Some((mut head, payload)) = whole else { return Ok(()) };
                 self.flow.lock().receive(&mut head)?;
                 match head.message {
-                    Message::Ack | Message::Grant { .. } => Ok(()),
+                    Message::Ack | Message::WindowUpdate { .. } => Ok(()),
                     Message::Close { cause } => Err(cause),
                     message => handle(message, payload),
                 }
@@ -351,7 +355,7 @@ impl Connection {
                 && let Some(frame) = self.next_frame()
             {
                 pushed += frame.head.len() + frame.payload.len();
-                frame.pieces(self.terms.frame_limit as usize).for_each(|piece| sink.push(piece));
+                frame.pieces(self.limits.frame_limit as usize).for_each(|piece| sink.push(piece));
             }
             if pushed == 0 {
                 return Poll::Ready(Ok(()));

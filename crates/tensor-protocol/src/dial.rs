@@ -8,7 +8,7 @@ use futures_util::future::poll_fn;
 use tensor_comm::{Address, Credential, Link, LinkError};
 use tensor_platform::Process;
 
-use crate::{ConnectError, Hello, Purpose, VERDICT_LIMIT, Verdict, Versions};
+use crate::{ConnectError, HandshakeReply, Hello, Purpose, REPLY_LIMIT, Versions};
 
 /// Sends a `Hello` on the link of `opening`, with the credential that comes with it, and gives the
 /// reply of the server at `address`, whatever that is.
@@ -17,14 +17,14 @@ pub async fn handshake(
     opening: impl Future<Output = Result<(Link, Option<Credential>), LinkError>>,
     purpose: Purpose,
     timeout: Duration,
-) -> Result<(Link, Verdict), ConnectError> {
+) -> Result<(Link, HandshakeReply), ConnectError> {
     let host = &address.to_string();
     let handshake = async {
         let (mut link, credential) = opening.await.map_err(|e| ConnectError::from_link(host, e))?;
         let hello = Hello { credential, features: Vec::new(), purpose };
         let broken = |cause| ConnectError::unreachable(host, cause);
         link.send(hello.encode(Versions::OURS)).await.map_err(broken)?;
-        let reply = Verdict::decode(&link.receive(VERDICT_LIMIT).await.map_err(broken)?);
+        let reply = HandshakeReply::decode(&link.receive(REPLY_LIMIT).await.map_err(broken)?);
         Ok((link, reply.ok_or_else(|| ConnectError::not_a_server(address))?))
     };
     let late =
@@ -36,10 +36,10 @@ pub async fn handshake(
 pub fn accepted(
     address: &Address,
     index: usize,
-    outcome: (Link, Verdict),
-) -> Result<(Link, Verdict), ConnectError> {
+    outcome: (Link, HandshakeReply),
+) -> Result<(Link, HandshakeReply), ConnectError> {
     match outcome {
-        (_, Verdict::Refused { refusal }) => {
+        (_, HandshakeReply::Refused { refusal }) => {
             Err(ConnectError::from_refusal(&address.to_string(), index, refusal))
         }
         accepted => Ok(accepted),

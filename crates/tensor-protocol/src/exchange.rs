@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 use futures_channel::oneshot;
 use parking_lot::Mutex;
-use tensor_compute::{Capability, Fetch, Request};
+use tensor_compute::{Fetch, Request, TransferToken};
 use tensor_ir::{Error, ErrorKind, Result};
 
 use crate::{Connection, Message, lost, violation};
@@ -38,7 +38,7 @@ impl Exchange {
     }
 
     /// Asks the peer, now, for pinned bytes.
-    pub fn fetch(self: &Arc<Self>, capability: Capability, offset: u64, len: u32) -> Fetch {
+    pub fn fetch(self: &Arc<Self>, transfer_token: TransferToken, offset: u64, len: u32) -> Fetch {
         let (sender, answer) = oneshot::channel();
         let mut asked = self.asked.lock();
         asked.count += 1;
@@ -49,7 +49,7 @@ impl Exchange {
         if open > MAX_ASKED {
             self.connection.end(violation("it leaves fetches unanswered"));
         }
-        self.connection.queue(Message::Fetch { fetch, capability, offset, len }, Bytes::new());
+        self.connection.queue(Message::Fetch { fetch, transfer_token, offset, len }, Bytes::new());
         self.connection.flush();
 
         let exchange = self.clone();
@@ -60,7 +60,7 @@ impl Exchange {
     }
 
     /// How many fetches were ever asked here, if all are answered.
-    pub fn settled_count(&self) -> Option<u64> {
+    pub fn answered_count(&self) -> Option<u64> {
         let asked = self.asked.lock();
         asked.unanswered.is_empty().then_some(asked.count)
     }
@@ -72,19 +72,21 @@ impl Exchange {
         message: Message,
         payload: Bytes,
         limit: usize,
-        find: impl FnOnce(Capability, u64, u32) -> Fetch,
+        find: impl FnOnce(TransferToken, u64, u32) -> Fetch,
     ) -> Result<()> {
         let (fetch, answer) = match message {
             Message::Chunk { fetch, .. } => (fetch, Ok(payload)),
             Message::NoChunk { fetch, cause } => (fetch, Err(cause)),
-            Message::Fetch { fetch, capability, offset, len } if len as usize <= Request::CHUNK => {
+            Message::Fetch { fetch, transfer_token, offset, len }
+                if len as usize <= Request::CHUNK =>
+            {
                 if self.answering.fetch_add(1, Ordering::Relaxed) + self.connection.free_backlog()
                     >= limit
                 {
                     return Err(violation("it asked for too many chunks at once"));
                 }
                 return tensor_platform::spawn(
-                    self.clone().answer(fetch, find(capability, offset, len)),
+                    self.clone().answer(fetch, find(transfer_token, offset, len)),
                 );
             }
             _ => return Err(violation("it sent a message that has no place here")),
@@ -110,7 +112,7 @@ impl Exchange {
     }
 }
 
-/// The answer to a fetch whose capability is unknown, or no longer good.
+/// The answer to a fetch whose transfer token is unknown, or no longer good.
 pub fn no_such_transfer() -> Error {
     Error::new(ErrorKind::Connect, "the source knows no such transfer")
 }

@@ -1,4 +1,4 @@
-//! One side's state in a session: sequence numbers, resending, credit and signs of life.
+//! One side's state in a session: sequence numbers, resending, credit and keep-alives.
 
 use std::collections::VecDeque;
 
@@ -137,7 +137,7 @@ impl Flow {
     }
 
     /// Whether the peer has acknowledged all that was sent.
-    pub fn is_settled(&self) -> bool {
+    pub fn is_acknowledged(&self) -> bool {
         self.kept.is_empty()
     }
 
@@ -180,7 +180,7 @@ impl Flow {
         let message = match message {
             Message::Execute { batch } if batch.len() >= CODED_BATCH => {
                 let bytes = super::encode(Vec::with_capacity(12 * batch.len()), &batch);
-                Message::Again { delta: self.batches_sent.encode(&bytes) }
+                Message::ExecuteDelta { delta: self.batches_sent.encode(&bytes) }
             }
             other => other,
         };
@@ -196,7 +196,7 @@ impl Flow {
         if let Some(pacing) = &mut self.pacing
             && !pacing.allows(unconsumed, cost)
         {
-            self.free.extend(pacing.held_up().map(want));
+            self.free.extend(pacing.blocked().map(window_request));
             return false;
         }
         unconsumed + cost <= self.peer_window
@@ -208,7 +208,7 @@ impl Flow {
         Frame { head: head.encode(), payload }
     }
 
-    /// Takes in a whole message from the peer, and turns an `Again` into its `Execute`. An error ends
+    /// Takes in a whole message from the peer, and turns an `ExecuteDelta` into its `Execute`. An error ends
     /// the session.
     pub fn receive(&mut self, head: &mut Head) -> Result<()> {
         let expected = if head.message.is_control() { 0 } else { self.received + 1 };
@@ -224,7 +224,7 @@ impl Flow {
         {
             return Err(violation("it consumed what it has not acknowledged"));
         }
-        if let Message::Again { delta } = &head.message {
+        if let Message::ExecuteDelta { delta } = &head.message {
             head.message = Message::decode_batch(self.batches_received.decode(delta)?)?;
         }
         self.received_cost += head.message.cost();
@@ -236,12 +236,12 @@ impl Flow {
         self.bytes_unacked += head.message.payload_len();
         match (&head.message, &mut self.pacing) {
             (Message::Done { .. }, _) => self.bytes_unacked += DONE_BYTES,
-            (Message::Grant { window }, Some(pacing)) => pacing.granted(*window),
+            (Message::WindowUpdate { window }, Some(pacing)) => pacing.granted(*window),
             _ => {}
         }
         self.ack_due |=
             self.bytes_unacked >= ACK_BYTES || matches!(head.message, Message::Chunk { .. });
-        self.hear();
+        self.reset_silence();
         Ok(())
     }
 
@@ -269,7 +269,7 @@ impl Flow {
     }
 
     /// Says that bytes have come from the peer.
-    pub fn hear(&mut self) {
+    pub fn reset_silence(&mut self) {
         self.silent_ticks = 0;
     }
 
@@ -278,7 +278,7 @@ impl Flow {
         if let Some(pacing) = &mut self.pacing
             && pacing.tick(self.sent_cost - self.peer_consumed)
         {
-            self.free.push_back(want(LEAST_WINDOW));
+            self.free.push_back(window_request(LEAST_WINDOW));
         }
         self.ack_due = true;
         self.silent_ticks += 1;
@@ -286,8 +286,8 @@ impl Flow {
     }
 }
 
-fn want(window: u64) -> (Message, Bytes) {
-    (Message::Want { window }, Bytes::new())
+fn window_request(window: u64) -> (Message, Bytes) {
+    (Message::WindowRequest { window }, Bytes::new())
 }
 
 #[cfg(test)]

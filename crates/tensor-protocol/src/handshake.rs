@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tensor_comm::Credential;
-use tensor_compute::{Capability, Request};
+use tensor_compute::{Request, TransferToken};
 use tensor_ir::{DeviceInfo, Error, TensorId, wire_enum};
 
 use crate::{HEAD_LIMIT, encode};
@@ -17,8 +17,8 @@ use crate::{HEAD_LIMIT, encode};
 const MAGIC: &[u8] = b"TLTN";
 /// The most bytes of a [`Hello`].
 pub const HELLO_LIMIT: usize = 4 << 10;
-/// The most bytes of a [`Verdict`].
-pub const VERDICT_LIMIT: usize = 4 << 20;
+/// The most bytes of a [`HandshakeReply`].
+pub const REPLY_LIMIT: usize = 4 << 20;
 
 /// The most characters of a session's label. The rest is cut.
 pub const LABEL_LEN: usize = 64;
@@ -30,20 +30,20 @@ pub const WINDOWS: RangeInclusive<u64> = 4 << 20..=1 << 30;
 
 /// What a server sets for a session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct SessionLimits {
     /// The unconsumed cost that the server takes.
     pub window: u64,
     /// The most bytes of a frame, in either direction.
     pub frame_limit: u32,
     /// The most tensors that the session may hold.
     pub max_tensors: u32,
-    /// How often each side sends a sign of life.
+    /// How often each side sends a keep-alive.
     pub keep_alive: Duration,
     /// How long the session outlives its link.
     pub grace: Duration,
 }
 
-impl Default for Terms {
+impl Default for SessionLimits {
     fn default() -> Self {
         Self {
             window: WINDOW,
@@ -55,7 +55,7 @@ impl Default for Terms {
     }
 }
 
-impl Terms {
+impl SessionLimits {
     /// The limits that a side may set on frames. No head is longer than the least.
     pub const FRAME_LIMITS: RangeInclusive<u64> = HEAD_LIMIT as u64..=Request::CHUNK as u64;
     /// The keep-alive periods that a server may set.
@@ -63,11 +63,28 @@ impl Terms {
         Duration::from_millis(10)..=Duration::from_secs(3600);
 
     /// Whether a session can run on these.
-    pub fn are_valid(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         WINDOWS.contains(&self.window)
             && Self::FRAME_LIMITS.contains(&self.frame_limit.into())
             && Self::KEEP_ALIVES.contains(&self.keep_alive)
             && self.max_tensors <= TensorId::LIMIT
+    }
+}
+
+/// The random secret that resumes a session. It never appears in `Debug` output.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct SessionKey(pub [u8; 16]);
+
+/// As numbers, two keys are compared in constant time.
+impl PartialEq for SessionKey {
+    fn eq(&self, other: &Self) -> bool {
+        u128::from_ne_bytes(self.0) ^ u128::from_ne_bytes(other.0) == 0
+    }
+}
+
+impl fmt::Debug for SessionKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("SessionKey(hidden)")
     }
 }
 
@@ -113,15 +130,15 @@ wire_enum! {
         /// A session on `device`, in which the client takes `window` of unconsumed cost. It may ask
         /// for a `grace` period, and `label` is what the status calls it.
         Session { device: u64, window: u64, grace: Option<Duration>, label: String } = 0,
-        /// One [`Verdict::Report`] of a [`ServerStatus`](crate::ServerStatus).
+        /// One [`HandshakeReply::Report`] of a [`ServerStatus`](crate::ServerStatus).
         Status = 1,
-        /// Fetching for transfers, by another server. It shows the `capability` of one, and says
+        /// Fetching for transfers, by another server. It shows the `transfer_token` of one, and says
         /// which `server` it expects here.
-        Transfers { server: u128, capability: Capability } = 2,
+        Transfers { server: u128, transfer_token: TransferToken } = 2,
         /// Going on with the session of this `key`, in which the client has `received` so many
         /// messages. Each `attempt` has a higher number, so one that comes late displaces no link.
-        Resume { key: Capability, attempt: u64, received: u64 } = 3,
-        /// One `command` of an admin, and its [`Verdict::Report`].
+        Resume { key: SessionKey, attempt: u64, received: u64 } = 3,
+        /// One `command` of an admin, and its [`HandshakeReply::Report`].
         Admin { command: Command } = 4,
     }
 }
@@ -144,17 +161,17 @@ wire_enum! {
 wire_enum! {
     /// The server's answer to a [`Hello`].
     #[derive(Clone, Debug, PartialEq)]
-    pub enum Verdict {
+    pub enum HandshakeReply {
         /// The link ends here.
         Refused { refusal: Refusal } = 0,
         /// The session is open. `server` is a random number by which this run of the server knows
         /// itself, `devices` are what its own machine calls its devices, and `key` is the secret that
         /// resumes the session.
-        Welcome { version: u16, features: Vec<String>, terms: Terms, key: Capability, server: u128, devices: Vec<String>, info: DeviceInfo } = 1,
+        Welcome { version: u16, features: Vec<String>, limits: SessionLimits, key: SessionKey, server: u128, devices: Vec<String>, info: DeviceInfo } = 1,
         /// An answer as JSON, to which fields can be added.
         Report { json: String } = 2,
         /// The link is open for fetches.
-        Transfers { version: u16, terms: Terms } = 3,
+        Transfers { version: u16, limits: SessionLimits } = 3,
         /// The session goes on. The server has `received` so many messages.
         Resumed { received: u64 } = 4,
     }
@@ -172,7 +189,7 @@ wire_enum! {
         NoSuchDevice { count: u64 } = 2,
         /// The server has as many sessions as it takes.
         Full = 3,
-        /// The credential, or the capability, is not good for this.
+        /// The credential, or the transfer token, is not good for this.
         Unauthorized = 4,
         /// The session is over, or the command has failed.
         Failed { cause: Error } = 5,
@@ -211,10 +228,10 @@ impl Hello {
     }
 }
 
-impl Verdict {
+impl HandshakeReply {
     /// The feature of a server that has a weight store.
     pub const STORE: &str = "store";
-    /// The feature of a server that grants windows as it has memory, up to that of its terms.
+    /// The feature of a server that grants windows as it has memory, up to that of its limits.
     pub const PACING: &str = "pacing";
 
     /// The frame.
@@ -222,7 +239,7 @@ impl Verdict {
         encode(MAGIC.to_vec(), self)
     }
 
-    /// The verdict, if `frame` is one.
+    /// The reply, if `frame` is one.
     pub fn decode(frame: &[u8]) -> Option<Self> {
         postcard::from_bytes(frame.strip_prefix(MAGIC)?).ok()
     }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tensor_compute::{Answer, Capability, Query, Request, Ticket};
+use tensor_compute::{Answer, Query, Request, Ticket, TransferToken};
 use tensor_ir::{DType, Dims, Error, Instruction, Quantization, Result, TensorId, wire_enum};
 
 use crate::{Delta, encode, violation};
@@ -14,7 +14,7 @@ wire_enum! {
     /// What one side tells the other. One with a `len` is followed by that many raw bytes.
     #[derive(Clone, Debug, PartialEq)]
     pub enum Message {
-        /// Nothing but the head's numbers, and a sign of life.
+        /// Nothing but the head's numbers, and a keep-alive.
         Ack = 0,
         /// The session is over, for this `cause`.
         Close { cause: Error } = 1,
@@ -32,15 +32,15 @@ wire_enum! {
         Data { request: u64, len: u32 } = 7,
         /// The end of a query.
         Done { request: u64, answer: Result<Answer> } = 8,
-        /// Pins the bytes of tensor `id` under `capability`.
-        Export { id: TensorId, capability: Capability } = 9,
+        /// Pins the bytes of tensor `id` under `transfer_token`.
+        Export { id: TensorId, transfer_token: TransferToken } = 9,
         /// Lets go of what an `Export` has pinned.
-        Release { capability: Capability } = 10,
+        Release { transfer_token: TransferToken } = 10,
         /// [`Request::Import`], which ends with a `Done`. The server fetches by the `ticket` if
         /// there is one and it can; or else, if `through_client`, what the client has `offered`.
-Import { request: u64, id: TensorId, dims: Dims, dtype: DType, ticket: Option<Ticket>, offered: Option<Capability>, through_client: bool } = 11,
+Import { request: u64, id: TensorId, dims: Dims, dtype: DType, ticket: Option<Ticket>, offered: Option<TransferToken>, through_client: bool } = 11,
         /// Asks for `len` pinned bytes from `offset`, under a number that the answer repeats.
-        Fetch { fetch: u64, capability: Capability, offset: u64, len: u32 } = 12,
+        Fetch { fetch: u64, transfer_token: TransferToken, offset: u64, len: u32 } = 12,
         /// The bytes that a `Fetch` asked for.
         Chunk { fetch: u64, len: u32 } = 13,
         /// Why a `Fetch` gets none.
@@ -51,7 +51,7 @@ Import { request: u64, id: TensorId, dims: Dims, dtype: DType, ticket: Option<Ti
         Offer { request: u64, blocks: Vec<Block> } = 16,
         /// Starts a weight whose blocks have this `digest`. Those that the server then lacks it takes
         /// from the checkpoint `published`, or fetches from what the client has `offered`.
-        Load { dims: Dims, dtype: DType, digest: [u8; 32], offered: Option<Capability>, published: Option<String> } = 17,
+        Load { dims: Dims, dtype: DType, digest: [u8; 32], offered: Option<TransferToken>, published: Option<String> } = 17,
         /// The weight's next `block`, of `dtype`, which the server may have to `quantize`. Its bytes
         /// follow, unless `len` is 0.
         Block { block: Block, dtype: DType, quantize: Option<Quantization>, len: u32 } = 18,
@@ -61,12 +61,12 @@ Import { request: u64, id: TensorId, dims: Dims, dtype: DType, ticket: Option<Ti
         /// If there is no such checkpoint, no `Data` comes.
         Published { request: u64, name: String, block: Option<Block> } = 20,
         /// An `Execute`, coded against the earlier ones of this kind. It costs what that does.
-        Again { delta: Delta } = 21,
+        ExecuteDelta { delta: Delta } = 21,
         /// The client wants this `window`. If that is the least, it keeps to it from here on, and
         /// gets no answer.
-        Want { window: u64 } = 22,
-        /// The `window` that the server grants for a `Want`.
-        Grant { window: u64 } = 23,
+        WindowRequest { window: u64 } = 22,
+        /// The `window` that the server grants for a `WindowRequest`.
+        WindowUpdate { window: u64 } = 23,
     }
 }
 
@@ -129,7 +129,7 @@ impl Message {
         match self {
             Self::Ack | Self::Close { .. } | Self::Draining { .. } => 0,
             Self::Fetch { .. } | Self::Chunk { .. } | Self::NoChunk { .. } => 0,
-            Self::Want { .. } | Self::Grant { .. } => 0,
+            Self::WindowRequest { .. } | Self::WindowUpdate { .. } => 0,
             Self::Import { .. } | Self::Load { .. } | Self::Published { .. } => {
                 Request::BASE_COST + Request::IMPORT_COST
             }
@@ -187,7 +187,7 @@ impl Head {
             {
                 Err(violation("a shape is too long"))
             }
-            Message::Again { .. } => Ok(head),
+            Message::ExecuteDelta { .. } => Ok(head),
             message if (bytes.len() as u64) > message.cost() + 4096 => {
                 Err(violation("a message is too long"))
             }

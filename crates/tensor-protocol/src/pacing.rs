@@ -8,7 +8,7 @@ pub const LEAST_WINDOW: u64 = Request::CHUNK as u64 + (256 << 10);
 
 /// How many windows' worth a sender sends, after it was granted less than it wants, before it asks
 /// again.
-const PATIENCE: u64 = 4;
+const COOLDOWN_WINDOWS: u64 = 4;
 
 /// The window that the peer has granted, and when to ask for another.
 #[derive(Debug)]
@@ -18,14 +18,14 @@ pub struct Pacing {
     most: u64,
     is_asking: bool,
     /// What has to be sent before it asks again.
-    patience: u64,
+    cooldown: u64,
     /// The least window would have held it up since the last tick.
     was_needed: bool,
 }
 
 impl Pacing {
     pub fn new(most: u64) -> Self {
-        Self { window: LEAST_WINDOW, most, is_asking: false, patience: 0, was_needed: false }
+        Self { window: LEAST_WINDOW, most, is_asking: false, cooldown: 0, was_needed: false }
     }
 
     /// Whether a message of `cost` may leave while `unconsumed` is on its way. No message is too large
@@ -36,13 +36,13 @@ impl Pacing {
 
     /// Says that a message of `cost` has left, and `unconsumed` is on its way with it.
     pub fn sent(&mut self, unconsumed: u64, cost: u64) {
-        self.patience = self.patience.saturating_sub(cost);
+        self.cooldown = self.cooldown.saturating_sub(cost);
         self.was_needed |= unconsumed > LEAST_WINDOW;
     }
 
     /// Says that a message has to wait. Gives the window to ask for, if it is time to.
-    pub fn held_up(&mut self) -> Option<u64> {
-        let may_ask = !self.is_asking && self.patience == 0 && self.window < self.most;
+    pub fn blocked(&mut self) -> Option<u64> {
+        let may_ask = !self.is_asking && self.cooldown == 0 && self.window < self.most;
         self.is_asking |= may_ask;
         may_ask.then_some(self.most)
     }
@@ -50,14 +50,14 @@ impl Pacing {
     pub fn granted(&mut self, window: u64) {
         self.is_asking = false;
         self.window = window.clamp(LEAST_WINDOW, self.most.max(LEAST_WINDOW));
-        self.patience = PATIENCE * self.window;
+        self.cooldown = COOLDOWN_WINDOWS * self.window;
         self.was_needed = true;
     }
 
     /// Says that the keep-alive period has passed. Gives whether to tell the peer that the least
     /// window will do, which holds from here on.
     pub fn tick(&mut self, unconsumed: u64) -> bool {
-        self.patience = 0;
+        self.cooldown = 0;
         let is_idle = !std::mem::take(&mut self.was_needed) && unconsumed <= LEAST_WINDOW;
         let gives_up = is_idle && !self.is_asking && self.window > LEAST_WINDOW;
         if gives_up {

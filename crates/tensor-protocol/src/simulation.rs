@@ -10,17 +10,18 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use fastrand::Rng;
-use tensor_compute::{Answer, Capability, Query};
+use tensor_compute::{Answer, Query, TransferToken};
 use tensor_ir::{Instruction, Op, Result, TensorId};
 
 use self::network::{CLIENT, Network, SERVER};
-use crate::{Assembler, Flow, Hello, Message, Purpose, Verdict, Versions};
+use crate::{Assembler, Flow, HandshakeReply, Hello, Message, Purpose, SessionKey, Versions};
 
 /// Small, so that credit runs out and raw bytes take several frames.
 const WINDOW: u64 = 8 << 10;
 const FRAME_LIMIT: usize = 300;
 const TICK: u64 = 20;
-const KEY: Capability = Capability([0; 16]);
+const KEY: SessionKey = SessionKey([0; 16]);
+const TRANSFER: TransferToken = TransferToken([0; 16]);
 
 /// The bytes that each read and each fetch gave.
 type Results = BTreeMap<u64, Vec<u8>>;
@@ -93,9 +94,10 @@ fn bytes_of(seed: u64, len: usize) -> Bytes {
 fn script(seed: u64) -> (VecDeque<(Message, Bytes)>, usize) {
     let (mut random, id) = (Rng::with_seed(seed), TensorId(0));
     let step = |number: u64| match (random.u8(..6), random.u32(..1500)) {
-        (0, len) if number < 79 => {
-            (Message::Fetch { fetch: number, capability: KEY, offset: 0, len }, Bytes::new())
-        }
+        (0, len) if number < 79 => (
+            Message::Fetch { fetch: number, transfer_token: TRANSFER, offset: 0, len },
+            Bytes::new(),
+        ),
         (2, len) if number < 79 => {
             let slice = |start| Instruction {
                 op: Op::Slice { dim: 0, start, len: start % (len as usize + 1), step: 1 },
@@ -158,11 +160,11 @@ fn run(seed: u64, faulty: bool, bug: Option<Bug>) -> Result<(Results, usize)> {
                 &Hello { credential: None, features: Vec::new(), purpose }.encode(Versions::OURS),
             );
             client.link = Some((link, false));
-            client.flow.hear();
+            client.flow.reset_silence();
             greeting.push(link);
         } else if let Some((link, false)) = client.link
-            && let Some(Verdict::Resumed { received }) =
-                network.receive(link, CLIENT).and_then(|it| Verdict::decode(&it))
+            && let Some(HandshakeReply::Resumed { received }) =
+                network.receive(link, CLIENT).and_then(|it| HandshakeReply::decode(&it))
         {
             client.flow.resume(received)?;
             client.link = Some((link, true));
@@ -195,7 +197,7 @@ fn run(seed: u64, faulty: bool, bug: Option<Bug>) -> Result<(Results, usize)> {
                 && (attempt > server.attempt || bug == Some(Bug::TakesALateAttempt))
             {
                 let own = server_received.take().unwrap_or_else(|| server.detach(bug));
-                network.send(link, SERVER, &Verdict::Resumed { received: own }.encode());
+                network.send(link, SERVER, &HandshakeReply::Resumed { received: own }.encode());
                 server.flow.resume(received)?;
                 (server.link, server.attempt) = (Some((link, true)), attempt);
             }

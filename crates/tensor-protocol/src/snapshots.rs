@@ -6,13 +6,14 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use smallvec::smallvec;
-use tensor_compute::{Answer, Capability, Query, Route, Span, Ticket, Work};
+use tensor_compute::{Answer, Query, Route, Span, Ticket, TransferToken, Work};
 use tensor_ir::*;
 
 use super::*;
 use crate::history::History;
 
-const KEY: Capability = Capability(*b"0123456789abcdef");
+const KEY: SessionKey = SessionKey(*b"0123456789abcdef");
+const TRANSFER: TransferToken = TransferToken(*b"0123456789abcdef");
 const ID: TensorId = TensorId(300);
 const BLOCK: Block = Block { hash: [9; 32], len: 200 };
 
@@ -52,20 +53,21 @@ fn cause() -> Error {
 fn the_handshake_keeps_its_bytes() {
     let (versions, name) = (Versions { oldest: 1, newest: 2 }, || "name".to_owned());
     let (keep_alive, grace) = (Duration::from_millis(1500), Duration::from_secs(60));
-    let terms = Terms { window: 1 << 25, frame_limit: 1 << 20, max_tensors: 7, keep_alive, grace };
+    let limits =
+        SessionLimits { window: 1 << 25, frame_limit: 1 << 20, max_tensors: 7, keep_alive, grace };
     let hello = Hello {
         credential: Some("secret".into()),
         features: vec![name()],
         purpose: Purpose::Status,
     };
     pin("Hello", &hello.encode(versions));
-    pin("Verdict", &Verdict::Resumed { received: 1 }.encode());
+    pin("HandshakeReply", &HandshakeReply::Resumed { received: 1 }.encode());
     pin_all(
         "Purpose",
         &[
             Purpose::Session { device: 1, window: 2, grace: Some(grace), label: name() },
             Purpose::Status,
-            Purpose::Transfers { server: 1 << 100, capability: KEY },
+            Purpose::Transfers { server: 1 << 100, transfer_token: TRANSFER },
             Purpose::Resume { key: KEY, attempt: 1, received: 2 },
             Purpose::Admin { command: Command::ListTokens },
         ],
@@ -92,15 +94,23 @@ fn the_handshake_keeps_its_bytes() {
     );
     let runs = |op| if op == Op::Matmul.spec() { DTypeSet::FLOAT } else { DTypeSet::NONE };
     let info = DeviceInfo::new("card", DeviceKind::Gpu, Capabilities::new(DTypeSet::FLOAT, runs));
-    let (features, devices) = (vec![Verdict::STORE.into()], vec![name()]);
+    let (features, devices) = (vec![HandshakeReply::STORE.into()], vec![name()]);
     pin_all(
-        "Verdict",
+        "HandshakeReply",
         &[
-            Verdict::Refused { refusal: Refusal::Full },
-            Verdict::Welcome { version: 1, features, terms, key: KEY, server: 2, devices, info },
-            Verdict::Report { json: "{}".into() },
-            Verdict::Transfers { version: 1, terms },
-            Verdict::Resumed { received: 1 },
+            HandshakeReply::Refused { refusal: Refusal::Full },
+            HandshakeReply::Welcome {
+                version: 1,
+                features,
+                limits,
+                key: KEY,
+                server: 2,
+                devices,
+                info,
+            },
+            HandshakeReply::Report { json: "{}".into() },
+            HandshakeReply::Transfers { version: 1, limits },
+            HandshakeReply::Resumed { received: 1 },
         ],
     );
 }
@@ -114,9 +124,10 @@ fn instruction(op: Op) -> Instruction {
 #[test]
 fn messages_keep_their_bytes_and_their_costs() {
     use Message::*;
-    let (id, dims, dtype, request, capability) = (ID, || smallvec![2, 3], DType::F32, 1, KEY);
-    let ticket = Some(Ticket { address: "ws://a:1".into(), server: 2, capability });
-    let (offered, quantize) = (Some(Capability([7; 16])), Some(Quantization::Q4_0));
+    let (id, dims, dtype, request, transfer_token) =
+        (ID, || smallvec![2, 3], DType::F32, 1, TRANSFER);
+    let ticket = Some(Ticket { address: "ws://a:1".into(), server: 2, transfer_token });
+    let (offered, quantize) = (Some(TransferToken([7; 16])), Some(Quantization::Q4_0));
     let delta = postcard::from_bytes(&[2, 7, 8, 1, 2, 1, 5]).unwrap();
     assert_eq!(History::default().decode(&delta).unwrap(), [7, 8, 8, 8, 8, 8, 8]);
     let messages = [
@@ -130,10 +141,10 @@ fn messages_keep_their_bytes_and_their_costs() {
         Data { request, len: 8 },
         Done { request, answer: Ok(Answer::Done) },
         Done { request, answer: Err(cause()) },
-        Export { id, capability },
-        Release { capability },
+        Export { id, transfer_token },
+        Release { transfer_token },
         Import { request, id, dims: dims(), dtype, ticket, offered, through_client: true },
-        Fetch { fetch: 1, capability, offset: 2, len: 3 },
+        Fetch { fetch: 1, transfer_token, offset: 2, len: 3 },
         Chunk { fetch: 1, len: 2 },
         NoChunk { fetch: 1, cause: cause() },
         Draining { millis: 1000 },
@@ -142,9 +153,9 @@ fn messages_keep_their_bytes_and_their_costs() {
         Block { block: BLOCK, dtype, quantize, len: 4 },
         Loaded { request, id },
         Published { request, name: "model".into(), block: Some(BLOCK) },
-        Again { delta },
-        Want { window: 300 },
-        Grant { window: 300 },
+        ExecuteDelta { delta },
+        WindowRequest { window: 300 },
+        WindowUpdate { window: 300 },
     ];
     pin_all("Message", &messages);
     for message in &messages {

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tensor_comm::{Link, LinkError, Listener, Opening, Peer};
-use tensor_protocol::{HELLO_LIMIT, Hello, Purpose, Refusal, Terms, Verdict, lost};
+use tensor_protocol::{HELLO_LIMIT, HandshakeReply, Hello, Purpose, Refusal, SessionLimits, lost};
 use tokio::sync::mpsc;
 
+use crate::entry::{Entry, NewLink, SessionGuard};
 use crate::errors::ErrorLog;
-use crate::lobby::{Lobby, Place, Stage};
+use crate::pending_connections::{PendingConnections, PendingSlot, Stage};
 use crate::registry::Registry;
-use crate::seat::{Entry, NewLink, Seat};
 use crate::{AccessRequest, admin, links};
 
 /// How long a peer has for its handshake, and for taking an answer that ends the link.
@@ -21,27 +21,36 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
 /// What becomes of a link that is let in.
 enum Admitted {
     Report(String),
-    Session { seat: Seat, new_links: mpsc::Receiver<NewLink>, terms: Terms, window: u64 },
-    Resume { entry: Arc<Entry>, attempt: u64, received: u64 },
-    Transfers(Seat),
+    Session {
+        guard: SessionGuard,
+        new_links: mpsc::Receiver<NewLink>,
+        limits: SessionLimits,
+        window: u64,
+    },
+    Resume {
+        entry: Arc<Entry>,
+        attempt: u64,
+        received: u64,
+    },
+    Transfers(SessionGuard),
 }
 
 /// Takes links for ever.
 pub async fn links(listeners: Vec<Box<dyn Listener>>, registry: &Arc<Registry>) {
-    let lobby = Lobby::new(registry.settings.limits.max_handshakes);
+    let pending = PendingConnections::new(registry.settings.limits.max_handshakes);
     let listen = async |mut listener: Box<dyn Listener>| {
         loop {
             match poll_fn(|cx| listener.poll_accept(cx)).await {
                 Ok(opening) => {
-                    let place = lobby.enter().await;
+                    let slot = pending.enter().await;
                     let registry = registry.clone();
                     drop(tensor_platform::spawn(async move {
-                        place.keep_for(greet(opening, registry, &place)).await;
+                        slot.unless_evicted(handshake(opening, registry, &slot)).await;
                     }));
                 }
                 Err(cause) => {
                     tracing::warn!(%cause, "cannot take a link");
-                    lobby.relieve().await;
+                    pending.shed().await;
                 }
             }
         }
@@ -49,8 +58,8 @@ pub async fn links(listeners: Vec<Box<dyn Listener>>, registry: &Arc<Registry>) 
     join_all(listeners.into_iter().map(listen)).await;
 }
 
-async fn greet(opening: Opening, registry: Arc<Registry>, place: &Place) {
-    let hear = async {
+async fn handshake(opening: Opening, registry: Arc<Registry>, slot: &PendingSlot) {
+    let receive_hello = async {
         let mut link = opening.await.map_err(|error| {
             if let LinkError::Origin(_) = error {
                 tracing::info!(cause = %error, "refused");
@@ -58,16 +67,16 @@ async fn greet(opening: Opening, registry: Arc<Registry>, place: &Place) {
             }
             error.to_string()
         })?;
-        place.reach(Stage::Opened);
+        slot.reach(Stage::Opened);
         let frame = link.receive(HELLO_LIMIT).await.map_err(|e| e.to_string())?;
-        place.reach(Stage::Heard);
+        slot.reach(Stage::Requested);
         Ok((link, Hello::decode(&frame)))
     };
-    let heard = tensor_platform::within(HANDSHAKE_TIME, hear)
+    let received = tensor_platform::within(HANDSHAKE_TIME, receive_hello)
         .await
         .unwrap_or_else(|| Err("it took too long".to_owned()));
-    let (mut link, hello) = match heard {
-        Ok(heard) => heard,
+    let (mut link, hello) = match received {
+        Ok(received) => received,
         Err(cause) => {
             return tracing::debug!(cause = tensor_ir::printable(&cause), "a handshake failed");
         }
@@ -77,7 +86,7 @@ async fn greet(opening: Opening, registry: Arc<Registry>, place: &Place) {
     let refuse = async |link, refusal, errors: &ErrorLog, cause: String| {
         tracing::info!(%peer, cause = tensor_ir::printable(&cause), "refused");
         errors.add(format_args!("{} was refused: {cause}", machine_of(&peer)));
-        answer(link, Verdict::Refused { refusal }).await;
+        answer(link, HandshakeReply::Refused { refusal }).await;
     };
     let (version, hello) = match hello {
         Ok(decoded) => decoded,
@@ -85,20 +94,20 @@ async fn greet(opening: Opening, registry: Arc<Registry>, place: &Place) {
             return refuse(link, refusal.clone(), &registry.errors, refusal.to_string()).await;
         }
     };
-    let admitted = match admit(&registry, &peer, hello.clone(), place).await {
-        Ok(Admitted::Report(json)) => return answer(link, Verdict::Report { json }).await,
+    let admitted = match admit(&registry, &peer, hello.clone(), slot).await {
+        Ok(Admitted::Report(json)) => return answer(link, HandshakeReply::Report { json }).await,
         Ok(admitted) => admitted,
         Err(refusal) => {
             let (errors, cause) = explain(&registry, &peer, hello, &refusal);
             return refuse(link, refusal, &errors, cause).await;
         }
     };
-    place.leave();
+    slot.release();
     link.source.trust();
     match admitted {
         Admitted::Report(_) => {}
-        Admitted::Session { seat, new_links, terms, window } => {
-            links::serve_session(link, new_links, seat, version, terms, window).await
+        Admitted::Session { guard, new_links, limits, window } => {
+            links::serve_session(link, new_links, guard, version, limits, window).await
         }
         // If the session has ended meanwhile, the client's next attempt learns why.
         Admitted::Resume { entry, attempt, received } => {
@@ -109,7 +118,7 @@ async fn greet(opening: Opening, registry: Arc<Registry>, place: &Place) {
                     .map(|it| it.new_links.try_send(NewLink { link, attempt, received })),
             );
         }
-        Admitted::Transfers(seat) => links::serve_transfers(link, seat, version).await,
+        Admitted::Transfers(guard) => links::serve_transfers(link, guard, version).await,
     }
 }
 
@@ -117,7 +126,7 @@ async fn admit(
     registry: &Arc<Registry>,
     peer: &Peer,
     hello: Hello,
-    place: &Place,
+    slot: &PendingSlot,
 ) -> Result<Admitted, Refusal> {
     let (authorizer, failed) =
         (registry.settings.authorizer.as_ref(), |cause| Refusal::Failed { cause });
@@ -138,7 +147,7 @@ async fn admit(
             let (grant, registry) = (authorize(None)?, registry.clone());
             if grant.admin {
                 // The report may be the only copy of a new token.
-                place.leave();
+                slot.release();
             }
             let done =
                 tokio::task::spawn_blocking(move || admin::run(&registry, &grant, command)).await;
@@ -148,20 +157,20 @@ async fn admit(
         }
         Purpose::Session { device, window, grace, label } => {
             let device = usize::try_from(device).unwrap_or(usize::MAX);
-            let (seat, new_links) = registry
+            let (guard, new_links) = registry
                 .admit_session(device, &label, authorize(Some(device))?, peer.clone())
                 .await?;
-            // A token that was revoked just now has not seen this seat.
+            // A token that was revoked just now has not seen this guard.
             if authorizer.is_some_and(|it| it.tokens().is_some()) {
                 authorize(Some(device))?;
             }
-            let (session, token) = (seat.entry.id, &seat.entry.grant.name);
-            let label = seat.entry.session.as_ref().map(|it| &it.label);
+            let (session, token) = (guard.entry.id, &guard.entry.grant.name);
+            let label = guard.entry.session.as_ref().map(|it| &it.label);
             tracing::info!(session, %peer, device, token, label, "session opened");
             Ok(Admitted::Session {
-                seat,
+                guard,
                 new_links,
-                terms: registry.settings.limits.terms(grace),
+                limits: registry.settings.limits.for_session(grace),
                 window,
             })
         }
@@ -177,9 +186,12 @@ async fn admit(
         Purpose::Transfers { server, .. } if server != registry.id => {
             Err(Refusal::Other { reason: "another server is at this address".into() })
         }
-        Purpose::Transfers { capability, .. } => {
-            let exporter =
-                registry.exports.exporter(capability).await.map_err(|_| Refusal::Unauthorized)?;
+        Purpose::Transfers { transfer_token, .. } => {
+            let exporter = registry
+                .exports
+                .exporter(transfer_token)
+                .await
+                .map_err(|_| Refusal::Unauthorized)?;
             registry.admit_server(peer.clone(), exporter).map(Admitted::Transfers)
         }
     }
@@ -214,12 +226,12 @@ fn machine_of(peer: &Peer) -> String {
     }
 }
 
-/// Sends a verdict that ends the link.
-async fn answer(mut link: Link, verdict: Verdict) {
-    let last_words = async {
-        link.send(verdict.encode()).await?;
+/// Sends a reply that ends the link.
+async fn answer(mut link: Link, reply: HandshakeReply) {
+    let closing = async {
+        link.send(reply.encode()).await?;
         link.close().await?;
         link.receive(0).await
     };
-    tensor_platform::within(HANDSHAKE_TIME, last_words).await;
+    tensor_platform::within(HANDSHAKE_TIME, closing).await;
 }

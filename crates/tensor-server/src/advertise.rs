@@ -6,7 +6,7 @@ use crate::TlsCertificate;
 
 /// How the names begin of interfaces for containers, virtual machines and tunnels, on Linux, macOS
 /// and Windows.
-const FOR_GUESTS: [&str; 11] = [
+const VIRTUAL_INTERFACES: [&str; 11] = [
     "docker",
     "br-",
     "virbr",
@@ -49,7 +49,7 @@ pub fn websocket_string(address: SocketAddr, certificate: Option<&TlsCertificate
 
 /// The address that another machine most likely reaches this one by.
 fn outward_address(ipv6: bool) -> Option<IpAddr> {
-    let for_guests = |name: &str| FOR_GUESTS.iter().any(|start| name.starts_with(start));
+    let is_virtual = |name: &str| VIRTUAL_INTERFACES.iter().any(|start| name.starts_with(start));
     let usable = |it: &if_addrs::Interface| {
         // An IPv6 socket takes IPv4 too, except on Windows.
         let is_served = it.ip().is_ipv6() == ipv6 || (ipv6 && !cfg!(windows));
@@ -57,6 +57,6 @@ fn outward_address(ipv6: bool) -> Option<IpAddr> {
     };
     let interfaces = if_addrs::get_if_addrs().ok()?.into_iter().filter(usable);
     interfaces
-        .min_by_key(|it| (!it.is_oper_up(), for_guests(&it.name), it.ip().is_ipv6() != ipv6))
+        .min_by_key(|it| (!it.is_oper_up(), is_virtual(&it.name), it.ip().is_ipv6() != ipv6))
         .map(|it| it.ip())
 }

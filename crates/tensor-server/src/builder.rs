@@ -49,7 +49,7 @@ pub struct RemoteServer {
     certificate: Option<TlsCertificate>,
     no_tls: bool,
     pub(crate) is_open: bool,
-    pub(crate) own_token: Option<Credential>,
+    pub(crate) owner_token: Option<Credential>,
     origins: Vec<String>,
     #[cfg(feature = "iroh")]
     iroh: Option<IrohTransport>,
@@ -84,14 +84,14 @@ impl RemoteServer {
                 store: None,
                 authorizer: None,
                 peers: PeerPolicy::any(),
-                capability_lifetime: Duration::from_secs(600),
+                transfer_lifetime: Duration::from_secs(600),
             },
             websocket: None,
             http: None,
             certificate: None,
             no_tls: false,
             is_open: false,
-            own_token: None,
+            owner_token: None,
             origins: Vec::new(),
             #[cfg(feature = "iroh")]
             iroh: None,
@@ -172,7 +172,7 @@ impl RemoteServer {
     /// How long another server may fetch a tensor that is ready to move; ten minutes by default.
     /// A move that begins later goes through its client.
     pub fn with_capability_lifetime(mut self, lifetime: Duration) -> Self {
-        self.settings.capability_lifetime = lifetime;
+        self.settings.transfer_lifetime = lifetime;
         self
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use event_listener::Event;
 use parking_lot::Mutex;
-use tensor_compute::{Answer, Capability, Pinned, Reply, Source};
+use tensor_compute::{Answer, Pinned, Reply, Source, TransferToken};
 use tensor_ir::Result;
 use tensor_protocol::{no_such_transfer, violation};
 
@@ -15,12 +15,12 @@ use crate::queues::Held;
 
 /// The most transfers that one session has pinned at once.
 const MAX_EXPORTS: usize = 1 << 16;
-/// How long a capability that is not known yet is waited for: a fetch can overtake its export.
-const OVERTAKING: Duration = Duration::from_secs(3);
+/// How long a transfer token that is not known yet is waited for: a fetch can overtake its export.
+const EXPORT_WAIT: Duration = Duration::from_secs(3);
 
-/// Every session's pinned bytes, by capability.
+/// Every session's pinned bytes, by transfer token.
 pub struct Exports {
-    table: Mutex<HashMap<Capability, Export>>,
+    table: Mutex<HashMap<TransferToken, Export>>,
     added: Event,
     lifetime: Duration,
 }
@@ -34,9 +34,9 @@ struct Export {
 }
 
 /// Notes when the read behind an export has run.
-struct Dated(Box<dyn Reply>, Arc<OnceLock<Instant>>);
+struct TimedReply(Box<dyn Reply>, Arc<OnceLock<Instant>>);
 
-impl Reply for Dated {
+impl Reply for TimedReply {
     fn data(&mut self, bytes: Bytes) {
         self.0.data(bytes);
     }
@@ -52,18 +52,18 @@ impl Exports {
         Self { table: Mutex::default(), added: Event::new(), lifetime }
     }
 
-    /// The bytes for anyone who holds the capability, until it expires.
-    pub async fn for_bearer(&self, capability: Capability) -> Result<Pinned> {
-        self.unexpired(capability).await.map(|export| export.bytes)
+    /// The bytes for anyone who holds the transfer token, until it expires.
+    pub async fn for_bearer(&self, transfer_token: TransferToken) -> Result<Pinned> {
+        self.unexpired(transfer_token).await.map(|export| export.bytes)
     }
 
     /// The session that has pinned those.
-    pub async fn exporter(&self, capability: Capability) -> Result<u64> {
-        self.unexpired(capability).await.map(|export| export.session)
+    pub async fn exporter(&self, transfer_token: TransferToken) -> Result<u64> {
+        self.unexpired(transfer_token).await.map(|export| export.session)
     }
 
-    async fn unexpired(&self, capability: Capability) -> Result<Export> {
-        let export = tensor_platform::within(OVERTAKING, self.find(capability)).await;
+    async fn unexpired(&self, transfer_token: TransferToken) -> Result<Export> {
+        let export = tensor_platform::within(EXPORT_WAIT, self.find(transfer_token)).await;
         let unexpired = |export: &Export| {
             export.ready_since.get().map_or(Duration::ZERO, Instant::elapsed) < self.lifetime
         };
@@ -74,18 +74,19 @@ impl Exports {
     pub async fn for_owner(
         &self,
         session: u64,
-        capability: Capability,
+        transfer_token: TransferToken,
         offset: u64,
         len: u32,
     ) -> Result<Bytes> {
-        let export = Some(self.find(capability).await).filter(|export| export.session == session);
+        let export =
+            Some(self.find(transfer_token).await).filter(|export| export.session == session);
         export.ok_or_else(no_such_transfer)?.bytes.fetch(offset, len).await
     }
 
-    async fn find(&self, capability: Capability) -> Export {
+    async fn find(&self, transfer_token: TransferToken) -> Export {
         loop {
             let added = self.added.listen();
-            let found = self.table.lock().get(&capability).cloned();
+            let found = self.table.lock().get(&transfer_token).cloned();
             match found {
                 Some(export) => return export,
                 None => added.await,
@@ -95,28 +96,28 @@ impl Exports {
 }
 
 /// One session's exports, which end with it.
-pub struct OwnExports<'a> {
+pub struct SessionExports<'a> {
     all: &'a Exports,
     session: u64,
     count: usize,
 }
 
-impl<'a> OwnExports<'a> {
+impl<'a> SessionExports<'a> {
     pub fn new(all: &'a Exports, session: u64) -> Self {
         Self { all, session, count: 0 }
     }
 
-    /// Makes room for bytes under `capability`, and gives the reply for the read that brings them.
-    pub fn pin(&mut self, capability: Capability, counted: Held) -> Result<Box<dyn Reply>> {
+    /// Makes room for bytes under `transfer_token`, and gives the reply for the read that brings them.
+    pub fn pin(&mut self, transfer_token: TransferToken, counted: Held) -> Result<Box<dyn Reply>> {
         let ((bytes, reply), ready_since) = (Pinned::new(), Arc::<OnceLock<_>>::default());
         let mut table = self.all.table.lock();
-        if self.count == MAX_EXPORTS || table.contains_key(&capability) {
+        if self.count == MAX_EXPORTS || table.contains_key(&transfer_token) {
             return Err(violation(format_args!(
-                "it used a capability twice, or pinned more than {MAX_EXPORTS} tensors"
+                "it used a transfer token twice, or pinned more than {MAX_EXPORTS} tensors"
             )));
         }
         table.insert(
-            capability,
+            transfer_token,
             Export {
                 session: self.session,
                 bytes,
@@ -127,19 +128,19 @@ impl<'a> OwnExports<'a> {
         drop(table);
         self.count += 1;
         self.all.added.notify(usize::MAX);
-        Ok(Box::new(Dated(reply, ready_since)))
+        Ok(Box::new(TimedReply(reply, ready_since)))
     }
 
-    pub fn release(&mut self, capability: Capability) {
+    pub fn release(&mut self, transfer_token: TransferToken) {
         let mut table = self.all.table.lock();
-        if table.get(&capability).is_some_and(|export| export.session == self.session) {
+        if table.get(&transfer_token).is_some_and(|export| export.session == self.session) {
             self.count -= 1;
-            let _freed_after_the_lock = (table.remove(&capability), drop(table));
+            let _freed_after_the_lock = (table.remove(&transfer_token), drop(table));
         }
     }
 }
 
-impl Drop for OwnExports<'_> {
+impl Drop for SessionExports<'_> {
     fn drop(&mut self) {
         if self.count > 0 {
             let mut table = self.all.table.lock();

@@ -18,7 +18,7 @@ use hyper_util::rt::TokioIo;
 use tensor_comm::{Credential, Peer};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::lobby::{Lobby, Place, Stage};
+use crate::pending_connections::{PendingConnections, PendingSlot, Stage};
 use crate::registry::Registry;
 use crate::{AccessRequest, TlsCertificate, https};
 
@@ -37,36 +37,36 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
 
 /// Answers requests for ever, over TLS if there is a certificate.
 pub async fn serve(listener: TcpListener, tls: Option<TlsCertificate>, registry: &Arc<Registry>) {
-    let lobby = Lobby::new(CONNECTIONS);
+    let pending = PendingConnections::new(CONNECTIONS);
     loop {
         let Ok((socket, peer)) = listener.accept().await else {
-            lobby.relieve().await;
+            pending.shed().await;
             continue;
         };
-        let place = lobby.enter().await;
+        let slot = pending.enter().await;
         let registry = registry.clone();
         let tls = tls.clone();
         drop(tensor_platform::spawn(async move {
             tensor_platform::within(
                 TIME,
-                place.keep_for(converse(socket, tls, peer, &registry, &place)),
+                slot.unless_evicted(serve_connection(socket, tls, peer, &registry, &slot)),
             )
             .await;
         }));
     }
 }
 
-async fn converse(
+async fn serve_connection(
     socket: TcpStream,
     tls: Option<TlsCertificate>,
     peer: SocketAddr,
     registry: &Registry,
-    place: &Place,
+    slot: &PendingSlot,
 ) {
     let on_loopback = socket.local_addr().is_ok_and(|it| it.ip().to_canonical().is_loopback());
     let Some(socket) = https::accept(socket, tls).await else { return };
     let service = hyper::service::service_fn(|request| {
-        place.reach(Stage::Heard);
+        slot.reach(Stage::Requested);
         std::future::ready(Ok::<_, Infallible>(answer(&request, peer, on_loopback, registry)))
     });
     let mut builder = http1::Builder::new();

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 use futures_channel::oneshot;
 use tensor_comm::{DialRule, Peer};
-use tensor_compute::{Answer, Capability, Fetch, Reply, Route, Source, Ticket};
+use tensor_compute::{Answer, Fetch, Reply, Route, Source, Ticket, TransferToken};
 use tensor_ir::{Error, ErrorKind, Result};
 use tensor_protocol::{ConnectError, Exchange, no_such_transfer};
 
@@ -17,14 +17,14 @@ const LINKS_PER_CHUNK: usize = 20;
 
 /// Tries the ticket, and turns to the client for good once that fails.
 #[derive(Clone)]
-pub struct Import(Arc<Ways>);
+pub struct Import(Arc<Sources>);
 
-struct Ways {
+struct Sources {
     registry: Arc<Registry>,
     client: Arc<Exchange>,
     rule: DialRule,
     ticket: Option<Ticket>,
-    offered: Option<Capability>,
+    offered: Option<TransferToken>,
     through_client: bool,
     relaying: AtomicBool,
 }
@@ -35,11 +35,11 @@ impl Import {
         client: Arc<Exchange>,
         peer: &Peer,
         ticket: Option<Ticket>,
-        offered: Option<Capability>,
+        offered: Option<TransferToken>,
         through_client: bool,
     ) -> Self {
         let rule = registry.settings.peers.rule_for(peer, client.connection.path());
-        Self(Arc::new(Ways {
+        Self(Arc::new(Sources {
             registry,
             client,
             rule,
@@ -56,11 +56,11 @@ impl Import {
     }
 }
 
-impl Ways {
+impl Sources {
     async fn by_ticket(&self, ticket: &Ticket, offset: u64, len: u32) -> Result<Bytes> {
         let Registry { id, exports, peers, settings, .. } = &*self.registry;
         if ticket.server == *id {
-            return exports.for_bearer(ticket.capability).await?.fetch(offset, len).await;
+            return exports.for_bearer(ticket.transfer_token).await?.fetch(offset, len).await;
         }
         // A fetch changes nothing, so one whose link breaks is asked again on a new one.
         let mut tries = 0;
@@ -70,7 +70,7 @@ impl Ways {
                 link => link?,
             };
             tries += 1;
-            match link.fetch(ticket.capability, offset, len).await {
+            match link.fetch(ticket.transfer_token, offset, len).await {
                 Err(_) if tries < LINKS_PER_CHUNK && link.connection.has_room().is_err() => {}
                 fetched => return fetched,
             }
@@ -107,10 +107,10 @@ impl Ways {
 impl Source for Import {
     fn fetch(&self, offset: u64, len: u32) -> Fetch {
         // As a task it goes on while the session's thread waits for an earlier chunk.
-        let (ways, (mut sender, chunk)) = (self.0.clone(), oneshot::channel());
+        let (sources, (mut sender, chunk)) = (self.0.clone(), oneshot::channel());
         let spawned = tensor_platform::spawn(async move {
             tokio::select! {
-                fetched = ways.client.connection.while_open(ways.chunk(offset, len)) => drop(sender.send(fetched)),
+                fetched = sources.client.connection.while_open(sources.chunk(offset, len)) => drop(sender.send(fetched)),
                 () = sender.cancellation() => {}
             }
         });
@@ -125,10 +125,10 @@ impl Reply for Reporting {
     fn data(&mut self, _: Bytes) {}
 
     fn finish(self: Box<Self>, answer: Result<Answer>) {
-        let ways = &self.0.0;
-        let route = match &ways.ticket {
-            _ if ways.relaying.load(Ordering::Relaxed) => Route::ThroughClient,
-            Some(ticket) if ticket.server == ways.registry.id => Route::InServer,
+        let sources = &self.0.0;
+        let route = match &sources.ticket {
+            _ if sources.relaying.load(Ordering::Relaxed) => Route::ThroughClient,
+            Some(ticket) if ticket.server == sources.registry.id => Route::InServer,
             _ => Route::Direct,
         };
         self.1.finish(answer.map(|_| Answer::Moved { route }));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tensor_ir::{Error, Result, TensorId};
-use tensor_protocol::{Terms, WINDOWS};
+use tensor_protocol::{SessionLimits, WINDOWS};
 
 /// What a server's clients may take of it. Start from `default()`, and set fields. A device's own
 /// memory limit is among the options that it is made with.
@@ -41,7 +41,7 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        let Terms { window, frame_limit, keep_alive, .. } = Terms::default();
+        let SessionLimits { window, frame_limit, keep_alive, .. } = SessionLimits::default();
         Self {
             token_memory_limit: u64::MAX,
             session_memory_limit: u64::MAX,
@@ -66,11 +66,11 @@ impl Limits {
                 "the limit on queued bytes is from 4 MiB to 1 GiB",
             ),
             (
-                Terms::FRAME_LIMITS.contains(&self.max_message),
+                SessionLimits::FRAME_LIMITS.contains(&self.max_message),
                 "the limit on a message is from 256 KiB to 1 MiB",
             ),
             (
-                Terms::KEEP_ALIVES.contains(&self.keep_alive),
+                SessionLimits::KEEP_ALIVES.contains(&self.keep_alive),
                 "the keep-alive period is from 10 ms to an hour",
             ),
             (
@@ -85,9 +85,9 @@ impl Limits {
         rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(Error::invalid(rule)))
     }
 
-    /// The terms for a client that asks for `grace`.
-    pub(crate) fn terms(&self, grace: Option<Duration>) -> Terms {
-        Terms {
+    /// The limits for a client that asks for `grace`.
+    pub(crate) fn for_session(&self, grace: Option<Duration>) -> SessionLimits {
+        SessionLimits {
             window: self.max_queued,
             frame_limit: self.max_message as u32,
             max_tensors: self.max_tensors,

@@ -6,45 +6,48 @@ use std::sync::atomic::Ordering;
 use tensor_comm::{FrameSource, Link};
 use tensor_compute::Source;
 use tensor_ir::Result;
-use tensor_protocol::{Connection, Exchange, Stop, Terms, Verdict, WINDOWS, goodbye, lost};
+use tensor_protocol::{
+    Connection, Exchange, HandshakeReply, SessionLimits, Stop, WINDOWS, goodbye, lost,
+};
 use tokio::sync::mpsc::Receiver;
 
+use crate::entry::{NewLink, SessionEntry, SessionGuard};
 use crate::queues::Queues;
-use crate::seat::{NewLink, Seat, SessionEntry};
 use crate::session::{MAX_FETCHES, Session};
 
 /// Serves a new session, whose client takes `window`.
 pub async fn serve_session(
     link: Link,
     new_links: Receiver<NewLink>,
-    seat: Seat,
+    guard: SessionGuard,
     version: u16,
-    terms: Terms,
+    limits: SessionLimits,
     window: u64,
 ) {
-    let seat = Arc::new(seat);
-    let (Link { mut sink, source, .. }, registry) = (link, &seat.registry);
-    let Some(entry) = &seat.entry.session else { return };
-    let backend = registry.devices[entry.device].1.limited(entry.budget.clone(), terms.max_tensors);
-    let store = registry.settings.store.iter().map(|_| Verdict::STORE);
-    let welcome = Verdict::Welcome {
+    let guard = Arc::new(guard);
+    let (Link { mut sink, source, .. }, registry) = (link, &guard.registry);
+    let Some(entry) = &guard.entry.session else { return };
+    let backend =
+        registry.devices[entry.device].1.limited(entry.budget.clone(), limits.max_tensors);
+    let store = registry.settings.store.iter().map(|_| HandshakeReply::STORE);
+    let welcome = HandshakeReply::Welcome {
         version,
-        features: store.chain([Verdict::PACING]).map(String::from).collect(),
-        terms,
+        features: store.chain([HandshakeReply::PACING]).map(String::from).collect(),
+        limits,
         key: entry.key,
         server: registry.id,
         devices: registry.devices.iter().map(|(label, _)| label.clone()).collect(),
         info: backend.info().clone(),
     };
     sink.push(welcome.encode());
-    let windows = [terms.window, window.clamp(*WINDOWS.start(), terms.window)];
-    let exchange = Exchange::new(Connection::new(sink, terms, windows));
-    registry.attach(&seat.entry, &exchange);
+    let windows = [limits.window, window.clamp(*WINDOWS.start(), limits.window)];
+    let exchange = Exchange::new(Connection::new(sink, limits, windows));
+    registry.attach(&guard.entry, &exchange);
 
     let (credit, connection, mut source) = (exchange.clone(), &exchange.connection, Some(source));
-    // The session's thread keeps the seat, so the limit on sessions bounds those threads too.
-    let kept = seat.clone();
-    let queues = Queues::new(entry.budget.clone(), terms.window);
+    // The session's thread keeps the guard, so the limit on sessions bounds those threads too.
+    let kept = guard.clone();
+    let queues = Queues::new(entry.budget.clone(), limits.window);
     let counted = queues.clone();
     let done = move |cost| {
         let _ = &kept;
@@ -54,28 +57,28 @@ pub async fn serve_session(
     match backend.open(done) {
         Ok(channel) => {
             let channel = entry.channel.get_or_init(|| channel);
-            let mut links = Links { seat: &seat, entry, connection, new_links, attempt: 0 };
+            let mut links = Links { guard: &guard, entry, connection, new_links, attempt: 0 };
             links
-                .run(&mut Session::new(&seat, entry, &exchange, queues, channel), &mut source)
+                .run(&mut Session::new(&guard, entry, &exchange, queues, channel), &mut source)
                 .await;
             channel.stop();
         }
         Err(cause) => connection.end(cause),
     }
     let cause = connection.ended().await;
-    tracing::info!(session = seat.entry.id, %cause, "session ended");
+    tracing::info!(session = guard.entry.id, %cause, "session ended");
     if cause != goodbye() {
-        seat.entry.errors.add(&cause);
+        guard.entry.errors.add(&cause);
     }
     if let Some(mut source) = source {
         connection.linger(&mut *source).await;
     }
     entry.connected.store(false, Ordering::Relaxed);
-    registry.served(&seat.entry);
+    registry.served(&guard.entry);
 }
 
 struct Links<'a> {
-    seat: &'a Seat,
+    guard: &'a SessionGuard,
     entry: &'a SessionEntry,
     connection: &'a Connection,
     new_links: Receiver<NewLink>,
@@ -86,7 +89,7 @@ struct Links<'a> {
 impl Links<'_> {
     /// Returns once the session has ended, with its last link's `source` if that is still up.
     async fn run(&mut self, session: &mut Session<'_>, source: &mut Option<Box<dyn FrameSource>>) {
-        let (connection, id) = (self.connection, self.seat.entry.id);
+        let (connection, id) = (self.connection, self.guard.entry.id);
         while let Some(current) = source {
             // A client may give a link up before this side sees anything wrong with it.
             let new = tokio::select! {
@@ -108,9 +111,9 @@ impl Links<'_> {
             };
             match connection.while_open(waited).await {
                 Ok(NewLink { mut link, received: peer_received, .. }) => {
-                    link.sink.push(Verdict::Resumed { received }.encode());
+                    link.sink.push(HandshakeReply::Resumed { received }.encode());
                     connection.resume(link.sink, peer_received);
-                    (*source, *self.seat.entry.peer.lock()) = (Some(link.source), link.peer);
+                    (*source, *self.guard.entry.peer.lock()) = (Some(link.source), link.peer);
                     self.entry.connected.store(true, Ordering::Relaxed);
                     tracing::debug!(session = id, "session resumed");
                 }
@@ -121,16 +124,16 @@ impl Links<'_> {
 
     /// The next link, if it comes in time. Past the grace period, others may end the session.
     async fn wait_for_client(&mut self) -> Result<NewLink> {
-        let Seat { registry, entry } = self.seat;
-        let grace = self.connection.terms.grace;
+        let SessionGuard { registry, entry } = self.guard;
+        let grace = self.connection.limits.grace;
         let max_grace = registry.settings.limits.max_grace;
         if let Some(new) = tensor_platform::within(grace, self.next()).await {
             return Ok(new);
         }
-        registry.fall_asleep(entry);
+        registry.mark_evictable(entry);
         tracing::info!(session = entry.id, "session is past its grace period");
         let new = tensor_platform::within(max_grace.saturating_sub(grace), self.next()).await;
-        new.inspect(|_| registry.sleepers.wake(entry)).ok_or_else(|| {
+        new.inspect(|_| registry.evictable.resumed(entry)).ok_or_else(|| {
             lost(format_args!(
                 "its link was down for longer than the longest grace period, {max_grace:?}"
             ))
@@ -149,18 +152,18 @@ impl Links<'_> {
     }
 }
 
-/// Gives another server the pinned bytes that it has capabilities for, and nothing else.
-pub async fn serve_transfers(link: Link, seat: Seat, version: u16) {
-    let (Link { mut sink, mut source, .. }, terms) =
-        (link, seat.registry.settings.limits.terms(None));
-    sink.push(Verdict::Transfers { version, terms }.encode());
-    let exchange = Exchange::new(Connection::new(sink, terms, [0, 0]));
-    seat.registry.attach(&seat.entry, &exchange);
+/// Gives another server the pinned bytes that it has transfer tokens for, and nothing else.
+pub async fn serve_transfers(link: Link, guard: SessionGuard, version: u16) {
+    let (Link { mut sink, mut source, .. }, limits) =
+        (link, guard.registry.settings.limits.for_session(None));
+    sink.push(HandshakeReply::Transfers { version, limits }.encode());
+    let exchange = Exchange::new(Connection::new(sink, limits, [0, 0]));
+    guard.registry.attach(&guard.entry, &exchange);
     let handle = |message, payload| {
-        exchange.receive(message, payload, MAX_FETCHES, |capability, offset, len| {
-            let registry = seat.registry.clone();
+        exchange.receive(message, payload, MAX_FETCHES, |transfer_token, offset, len| {
+            let registry = guard.registry.clone();
             Box::pin(async move {
-                registry.exports.for_bearer(capability).await?.fetch(offset, len).await
+                registry.exports.for_bearer(transfer_token).await?.fetch(offset, len).await
             })
         })
     };

@@ -26,15 +26,15 @@ impl RemoteServer {
 
     /// Hands `token`, which the authorizer knows, to this user's clients on this machine.
     #[doc(hidden)]
-    pub fn with_own_token(mut self, token: Credential) -> Self {
-        self.own_token = Some(token);
+    pub fn with_owner_token(mut self, token: Credential) -> Self {
+        self.owner_token = Some(token);
         self
     }
 
     /// Settles who gets in, once the server listens on `addresses`.
     pub(crate) fn admit_owner(&mut self, addresses: &[Peer]) -> Result<Ownership> {
         if self.settings.authorizer.is_some() || self.is_open {
-            let left = self.own_token.as_ref().map(|it| LeftToken::new(it, false, addresses));
+            let left = self.owner_token.as_ref().map(|it| LeftToken::new(it, false, addresses));
             return Ok(Ownership { run_token: None, left: Arc::new(left.unwrap_or_default()) });
         }
         let token = Credential::from(Credential::random_text()?);

@@ -11,13 +11,13 @@ use tensor_comm::{Address, DialRule, LinkPath, Peer};
 use tensor_compute::Ticket;
 use tensor_ir::{Error, ErrorKind, Result};
 use tensor_protocol::{
-    ConnectError, Connection, Exchange, Purpose, Verdict, dial, lost, no_such_transfer,
+    ConnectError, Connection, Exchange, HandshakeReply, Purpose, dial, lost, no_such_transfer,
 };
 
 /// How long a dial may take. The move that waits for it then goes through its client.
 const DIAL_TIME: Duration = Duration::from_secs(5);
 /// How long a server that could not be reached is not tried again, so each move does not wait.
-const REST: Duration = Duration::from_secs(60);
+const RETRY_AFTER: Duration = Duration::from_secs(60);
 /// A link is closed after one to two of these without a fetch.
 const IDLE: Duration = Duration::from_secs(120);
 const MAX_LINKS: usize = 256;
@@ -103,9 +103,9 @@ impl Peers {
         links.retain(|_, (dial, since)| match dial.clone().now_or_never() {
             None => true,
             Some(Ok(link)) => link.connection.has_room().is_ok(),
-            // That was about one capability, and says nothing of the next.
+            // That was about one transfer token, and says nothing of the next.
             Some(Err(ConnectError::Unauthorized { .. })) => false,
-            Some(Err(_)) => since.elapsed() < REST,
+            Some(Err(_)) => since.elapsed() < RETRY_AFTER,
         });
         let key = (ticket.address.clone(), ticket.server, rule);
         if let Some((dial, _)) = links.get(&key) {
@@ -128,7 +128,8 @@ impl Peers {
                 }
                 _ => address,
             };
-        let purpose = Purpose::Transfers { server: ticket.server, capability: ticket.capability };
+        let purpose =
+            Purpose::Transfers { server: ticket.server, transfer_token: ticket.transfer_token };
         let dial = dial::detached(open(address, purpose, rule)).boxed().shared();
         links.insert(key, (dial.clone(), Instant::now()));
         Ok(dial)
@@ -154,14 +155,15 @@ async fn open(
     // The transfer token opens this link, so it carries no credential.
     let opening = async { Ok((connector.connect(rule).await?, None)) };
     let outcome = dial::handshake(&address, opening, purpose, DIAL_TIME).await?;
-    let (link, Verdict::Transfers { terms, .. }) = dial::accepted(&address, 0, outcome)? else {
+    let (link, HandshakeReply::Transfers { limits, .. }) = dial::accepted(&address, 0, outcome)?
+    else {
         return Err(ConnectError::not_a_server(&address));
     };
-    if !terms.are_valid() {
+    if !limits.is_valid() {
         return Err(ConnectError::not_a_server(&address));
     }
     let (exchange, mut source) =
-        (Exchange::new(Connection::new(link.sink, terms, [0, 0])), link.source);
+        (Exchange::new(Connection::new(link.sink, limits, [0, 0])), link.source);
     let shared = exchange.clone();
     tensor_platform::spawn(async move {
         let receive = |message, payload| {
@@ -184,9 +186,9 @@ async fn open(
 
 async fn idle(exchange: &Exchange) {
     loop {
-        let before = exchange.settled_count();
+        let before = exchange.answered_count();
         tensor_platform::sleep(IDLE).await;
-        if before.is_some() && before == exchange.settled_count() {
+        if before.is_some() && before == exchange.answered_count() {
             return;
         }
     }

@@ -11,19 +11,20 @@ use bytes::Bytes;
 use event_listener::Event;
 use parking_lot::Mutex;
 use tensor_comm::Peer;
-use tensor_compute::{Backend, Capability, MemoryBudget};
+use tensor_compute::{Backend, MemoryBudget};
 use tensor_ir::{Error, ErrorKind};
 use tensor_protocol::{
-    DeviceStatus, Exchange, LABEL_LEN, Message, Refusal, ServerStatus, SessionStatus, lost,
+    DeviceStatus, Exchange, LABEL_LEN, Message, Refusal, ServerStatus, SessionKey, SessionStatus,
+    lost,
 };
 use tensor_store::WeightStore;
 use tokio::sync::mpsc;
 
+use crate::entry::{Entry, NewLink, SessionEntry, SessionGuard};
 use crate::errors::ErrorLog;
+use crate::evictable::EvictableSessions;
 use crate::exports::Exports;
 use crate::peers::Peers;
-use crate::seat::{Entry, NewLink, Seat, SessionEntry};
-use crate::sleepers::Sleepers;
 use crate::{AccessRequest, Authorizer, Grant, Limits, PeerPolicy};
 
 /// For how many sessions the server remembers why they ended, to tell a client that comes back.
@@ -34,7 +35,7 @@ pub struct Settings {
     pub store: Option<WeightStore>,
     pub authorizer: Option<Box<dyn Authorizer>>,
     pub peers: PeerPolicy,
-    pub capability_lifetime: Duration,
+    pub transfer_lifetime: Duration,
 }
 
 pub struct Registry {
@@ -46,7 +47,7 @@ pub struct Registry {
     pub exports: Exports,
     pub peers: Peers,
     pub errors: ErrorLog,
-    pub sleepers: Arc<Sleepers>,
+    pub evictable: Arc<EvictableSessions>,
     started: Instant,
     state: Mutex<State>,
     /// A session has ended or passed its grace period, or a drain has begun.
@@ -63,7 +64,7 @@ struct State {
     /// The counts of the sessions that have ended.
     past: ServerStatus,
     /// The latest of those, by key, with their causes.
-    ends: VecDeque<(Capability, Error)>,
+    ends: VecDeque<(SessionKey, Error)>,
     draining_since: Option<Instant>,
     closing: bool,
 }
@@ -88,17 +89,17 @@ impl Registry {
         settings: Settings,
         peers: Peers,
     ) -> tensor_ir::Result<Self> {
-        let sleepers = Arc::<Sleepers>::default();
+        let evictable = Arc::<EvictableSessions>::default();
         for (_, backend) in &devices {
-            backend.budget().reclaim_from(Arc::<Sleepers>::downgrade(&sleepers));
+            backend.budget().reclaim_from(Arc::<EvictableSessions>::downgrade(&evictable));
         }
         Ok(Self {
             id: u128::from_le_bytes(tensor_platform::random_bytes()?),
             devices,
-            exports: Exports::new(settings.capability_lifetime),
+            exports: Exports::new(settings.transfer_lifetime),
             peers,
             errors: ErrorLog::default(),
-            sleepers,
+            evictable,
             settings,
             started: Instant::now(),
             state: Mutex::default(),
@@ -122,32 +123,32 @@ impl Registry {
         label: &str,
         grant: Grant,
         peer: Peer,
-    ) -> Result<(Seat, mpsc::Receiver<NewLink>), Refusal> {
+    ) -> Result<(SessionGuard, mpsc::Receiver<NewLink>), Refusal> {
         loop {
-            match self.seat_session(device, label, grant.clone(), peer.clone()) {
+            match self.try_admit_session(device, label, grant.clone(), peer.clone()) {
                 Err(Refusal::Full) => {}
-                seated => return seated,
+                admitted => return admitted,
             }
-            if !self.free_a_place(&grant).await {
-                return self.seat_session(device, label, grant, peer);
+            if !self.free_a_slot(&grant).await {
+                return self.try_admit_session(device, label, grant, peer);
             }
         }
     }
 
-    fn seat_session(
+    fn try_admit_session(
         self: &Arc<Self>,
         device: usize,
         label: &str,
         grant: Grant,
         peer: Peer,
-    ) -> Result<(Seat, mpsc::Receiver<NewLink>), Refusal> {
+    ) -> Result<(SessionGuard, mpsc::Receiver<NewLink>), Refusal> {
         let (_, backend) = self
             .devices
             .get(device)
             .ok_or(Refusal::NoSuchDevice { count: self.devices.len() as u64 })?;
         let Limits { token_memory_limit, session_memory_limit, .. } = self.settings.limits;
         let key =
-            Capability(tensor_platform::random_bytes().map_err(|cause| Refusal::Failed { cause })?);
+            SessionKey(tensor_platform::random_bytes().map_err(|cause| Refusal::Failed { cause })?);
         let (mut state, (new_links, links)) = (self.state.lock(), mpsc::channel(2));
         let share = self.memory_share(&mut state, &grant, device);
         state.user_budgets.retain(|_, budget| !budget.is_alone());
@@ -173,9 +174,13 @@ impl Registry {
         Ok((self.admit(&mut state, Some(session), grant, peer)?, links))
     }
 
-    /// Seats a link from another server, which has a capability of the session `exporter` and ends
+    /// Seats a link from another server, which has a transfer token of the session `exporter` and ends
     /// with that one's token. Such links have places of their own, by the rules for sessions.
-    pub fn admit_server(self: &Arc<Self>, peer: Peer, exporter: u64) -> Result<Seat, Refusal> {
+    pub fn admit_server(
+        self: &Arc<Self>,
+        peer: Peer,
+        exporter: u64,
+    ) -> Result<SessionGuard, Refusal> {
         let mut state = self.state.lock();
         let grant = state.entries.get(&exporter).ok_or(Refusal::Unauthorized)?.grant.clone();
         self.admit(&mut state, None, grant, peer)
@@ -187,7 +192,7 @@ impl Registry {
         session: Option<SessionEntry>,
         grant: Grant,
         peer: Peer,
-    ) -> Result<Seat, Refusal> {
+    ) -> Result<SessionGuard, Refusal> {
         let alike =
             state.entries.values().filter(|entry| entry.session.is_some() == session.is_some());
         // During a drain, the sessions that are left may still move their tensors away.
@@ -210,7 +215,7 @@ impl Registry {
             is_served: true.into(),
         });
         state.entries.insert(id, entry.clone());
-        Ok(Seat { registry: self.clone(), entry })
+        Ok(SessionGuard { registry: self.clone(), entry })
     }
 
     /// Gives `entry` its exchange, and tells that what it has missed.
@@ -228,8 +233,8 @@ impl Registry {
     }
 
     /// Says that `entry` has had no link for its grace period.
-    pub fn fall_asleep(&self, entry: &Arc<Entry>) {
-        self.sleepers.add(entry);
+    pub fn mark_evictable(&self, entry: &Arc<Entry>) {
+        self.evictable.add(entry);
         self.changed.notify(usize::MAX);
     }
 
@@ -242,22 +247,20 @@ impl Registry {
         }
         state.ends.extend(entry.session.as_ref().map(|it| it.key).zip(entry.end_cause()));
         drop(state);
-        self.sleepers.remove(entry);
+        self.evictable.remove(entry);
         self.changed.notify(usize::MAX);
     }
 
     /// The open session that has this key, or why there is none.
-    pub fn find(&self, key: Capability) -> Result<Arc<Entry>, Error> {
-        // As numbers, two keys are compared in constant time.
-        let is_it =
-            |other: &Capability| u128::from_ne_bytes(other.0) ^ u128::from_ne_bytes(key.0) == 0;
+    pub fn find(&self, key: SessionKey) -> Result<Arc<Entry>, Error> {
         let state = self.state.lock();
         if let Some(entry) =
-            state.entries.values().find(|it| it.session.as_ref().is_some_and(|it| is_it(&it.key)))
+            state.entries.values().find(|it| it.session.as_ref().is_some_and(|it| it.key == key))
         {
             return entry.end_cause().map_or(Ok(entry.clone()), Err);
         }
-        let cause = state.ends.iter().find(|(key, _)| is_it(key)).map(|(_, cause)| cause.clone());
+        let cause =
+            state.ends.iter().find(|(ended, _)| *ended == key).map(|(_, cause)| cause.clone());
         Err(cause
             .unwrap_or_else(|| lost("the server no longer knows it, and may have been restarted")))
     }
@@ -301,7 +304,7 @@ impl Registry {
     /// Resolves once a drain has left no session within its grace period, or has reached its deadline.
     pub async fn drained(&self) {
         self.until(|state| state.draining_since.is_some()).await;
-        let is_awaited = |entry: &Arc<Entry>| is_served(entry) && !self.sleepers.holds(entry);
+        let is_awaited = |entry: &Arc<Entry>| is_served(entry) && !self.evictable.holds(entry);
         tensor_platform::within(
             self.settings.limits.drain,
             self.until(|state| !state.sessions().any(is_awaited)),

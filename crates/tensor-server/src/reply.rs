@@ -41,7 +41,7 @@ impl Replies {
 impl WireReply {
     /// Holds the session up while earlier replies have not left, so a client that never reads
     /// makes nothing grow.
-    fn wait_for_turn(&mut self) {
+    fn wait_for_room(&mut self) {
         if std::mem::replace(&mut self.admitted, true) {
             return;
         }
@@ -57,8 +57,8 @@ impl WireReply {
     }
 
     /// As [`data`](Reply::data), for bytes that are no tensor's and so do not count yet.
-    pub fn own_data(&mut self, bytes: Vec<u8>) {
-        self.wait_for_turn();
+    pub fn uncounted_data(&mut self, bytes: Vec<u8>) {
+        self.wait_for_room();
         let len = bytes.len() as u64;
         self.data(self.replies.queues.counting(bytes.into(), len));
     }
@@ -66,7 +66,7 @@ impl WireReply {
 
 impl Reply for WireReply {
     fn data(&mut self, mut bytes: Bytes) {
-        self.wait_for_turn();
+        self.wait_for_room();
         while !bytes.is_empty() {
             let chunk = bytes.split_to(bytes.len().min(Request::CHUNK));
             if chunk.len() < ACK_BYTES {
@@ -81,7 +81,7 @@ impl Reply for WireReply {
         if let Err(cause) = &answer {
             self.replies.errors.add_failure(cause);
         }
-        self.wait_for_turn();
+        self.wait_for_room();
         let Replies { exchange, queues, .. } = &self.replies;
         let long = if answer == Ok(Answer::Done) { 0 } else { LONG_ANSWER };
         // It is acknowledged after the bytes, so it can count for those.

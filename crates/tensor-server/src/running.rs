@@ -132,7 +132,7 @@ impl Drop for RunningServer {
             // The process may end before the server's task does.
             self.ownership.left.withdraw();
         } else {
-            // Dropping it would wake a task of the parent's runtime.
+            // Dropping it would resumed a task of the parent's runtime.
             std::mem::forget(self.stop.take());
         }
     }

@@ -9,11 +9,11 @@ use tensor_compute::{ComputeChannel, MpscComputeChannel, Query, Request, Routes}
 use tensor_ir::Result;
 use tensor_protocol::{Exchange, LEAST_WINDOW, Message, violation};
 
-use crate::exports::OwnExports;
+use crate::entry::{SessionEntry, SessionGuard};
+use crate::exports::SessionExports;
 use crate::import::Import;
 use crate::queues::Queues;
 use crate::reply::Replies;
-use crate::seat::{Seat, SessionEntry};
 use crate::weights::Loads;
 
 /// How many chunks a peer may ask for at once. Answers are slices of pinned bytes, not copies.
@@ -22,33 +22,33 @@ pub const MAX_FETCHES: usize = 4096;
 const TRANSFER: u64 = 1024;
 
 pub struct Session<'a> {
-    seat: &'a Seat,
+    guard: &'a SessionGuard,
     entry: &'a SessionEntry,
     replies: Replies,
     channel: &'a MpscComputeChannel,
-    exports: OwnExports<'a>,
+    exports: SessionExports<'a>,
     loads: Option<Arc<Mutex<Loads>>>,
 }
 
 impl<'a> Session<'a> {
     pub fn new(
-        seat: &'a Seat,
+        guard: &'a SessionGuard,
         entry: &'a SessionEntry,
         exchange: &Arc<Exchange>,
         queues: Arc<Queues>,
         channel: &'a MpscComputeChannel,
     ) -> Self {
         exchange.connection.expect_window(LEAST_WINDOW);
-        let errors = seat.entry.errors.clone();
+        let errors = guard.entry.errors.clone();
         let replies = Replies { exchange: exchange.clone(), queues, errors };
-        let loads = |store| Loads::new(store, seat.entry.grant.clone(), replies.clone());
-        let loads = seat.registry.settings.store.clone().map(|it| Arc::new(Mutex::new(loads(it))));
+        let loads = |store| Loads::new(store, guard.entry.grant.clone(), replies.clone());
+        let loads = guard.registry.settings.store.clone().map(|it| Arc::new(Mutex::new(loads(it))));
         Self {
-            seat,
+            guard,
             entry,
             replies,
             channel,
-            exports: OwnExports::new(&seat.registry.exports, seat.entry.id),
+            exports: SessionExports::new(&guard.registry.exports, guard.entry.id),
             loads,
         }
     }
@@ -62,7 +62,7 @@ impl<'a> Session<'a> {
 
     /// What the session's thread has to do for a message, if anything.
     fn request_for(&mut self, message: Message, data: Bytes) -> Result<Option<Request>> {
-        let Seat { registry, entry } = self.seat;
+        let SessionGuard { registry, entry } = self.guard;
         let Replies { exchange, queues, .. } = &self.replies;
         let reply = |request| self.replies.to(request);
         Ok(Some(match message {
@@ -74,8 +74,8 @@ impl<'a> Session<'a> {
             Message::Empty { id, dims, dtype } => Request::Empty { id, dims, dtype },
             Message::Write { id, offset, .. } => Request::Write { id, offset, data },
             Message::Query { request, query } => Request::Query { query, reply: reply(request) },
-            Message::Export { id, capability } => {
-                let reply = self.exports.pin(capability, queues.hold_transfer(TRANSFER)?)?;
+            Message::Export { id, transfer_token } => {
+                let reply = self.exports.pin(transfer_token, queues.hold_transfer(TRANSFER)?)?;
                 Request::Query { query: Query::Read { id }, reply }
             }
             Message::Import { request, id, dims, dtype, ticket, offered, through_client } => {
@@ -112,20 +112,20 @@ impl<'a> Session<'a> {
                 });
                 return Ok(None);
             }
-            Message::Release { capability } => {
-                self.exports.release(capability);
+            Message::Release { transfer_token } => {
+                self.exports.release(transfer_token);
                 queues.done(Request::BASE_COST);
                 exchange.connection.consume(Request::BASE_COST);
                 return Ok(None);
             }
-            Message::Want { window: wanted } => {
+            Message::WindowRequest { window: wanted } => {
                 if exchange.connection.free_backlog() > MAX_FETCHES {
                     return Err(violation("it acknowledges nothing"));
                 }
                 let window = queues.grant(wanted);
                 exchange.connection.expect_window(window);
                 if wanted > LEAST_WINDOW {
-                    exchange.connection.queue(Message::Grant { window }, Bytes::new());
+                    exchange.connection.queue(Message::WindowUpdate { window }, Bytes::new());
                 }
                 return Ok(None);
             }
@@ -133,10 +133,10 @@ impl<'a> Session<'a> {
                 let (registry, session) = (registry.clone(), entry.id);
                 let is_fetch = matches!(message, Message::Fetch { .. });
                 let counted = is_fetch.then(|| queues.hold_transfer(TRANSFER)).transpose()?;
-                exchange.receive(message, data, MAX_FETCHES, |capability, offset, len| {
+                exchange.receive(message, data, MAX_FETCHES, |transfer_token, offset, len| {
                     Box::pin(async move {
                         let _counted = counted;
-                        registry.exports.for_owner(session, capability, offset, len).await
+                        registry.exports.for_owner(session, transfer_token, offset, len).await
                     })
                 })?;
                 return Ok(None);

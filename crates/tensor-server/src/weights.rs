@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use tensor_compute::{Answer, Capability, Loader, Reply};
+use tensor_compute::{Answer, Loader, Reply, TransferToken};
 use tensor_ir::{DType, Error, Result, convert};
 use tensor_protocol::{Block, Message, no_such_transfer};
 use tensor_store::catalogue::damaged;
@@ -31,7 +31,7 @@ struct Current {
     digest: blake3::Hasher,
     /// The bytes of its blocks so far.
     offset: u64,
-    offered: Option<Capability>,
+    offered: Option<TransferToken>,
     published: Option<(String, Option<Readable>)>,
 }
 
@@ -133,7 +133,7 @@ impl Loads {
 
     fn answer(&self, request: u64, bytes: Result<Vec<u8>>) {
         let mut reply = self.replies.to(request);
-        let answer = bytes.map(|bytes| reply.own_data(bytes));
+        let answer = bytes.map(|bytes| reply.uncounted_data(bytes));
         reply.finish(answer.map(|()| Answer::Done));
     }
 }

@@ -79,7 +79,7 @@ impl Access {
         // The token that the server made may have been revoked since.
         let made = made.filter(|MadeToken(token, _)| tokens.knows(token));
         if let Some(MadeToken(token, _)) = &made {
-            server = server.with_own_token(token.clone());
+            server = server.with_owner_token(token.clone());
         }
         Ok((server.with_authorizer(tokens), made))
     }

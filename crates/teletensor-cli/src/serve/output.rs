@@ -11,7 +11,7 @@ use crossbeam_channel::{Receiver, Sender};
 /// How many lines may wait. Any more are dropped and counted.
 const LINES: usize = 1024;
 /// How long a flush waits for a reader.
-const PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 enum Item {
     Line(Vec<u8>),
@@ -39,7 +39,7 @@ impl LogQueue {
 
     /// Waits until the lines so far are written, or it seems that nobody reads them.
     pub fn wait_until_written(&self) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + FLUSH_TIMEOUT;
         let (mark, written) = crossbeam_channel::bounded(0);
         if self.items.send_deadline(Item::Mark(mark), deadline).is_ok() {
             let _ = written.recv_deadline(deadline);
@@ -66,7 +66,7 @@ pub fn print(text: String) -> io::Result<()> {
     let (sender, written) = crossbeam_channel::bounded(1);
     std::thread::Builder::new()
         .spawn(move || sender.send(io::stdout().write_all(text.as_bytes())))?;
-    written.recv_timeout(PATIENCE).unwrap_or(Ok(()))
+    written.recv_timeout(FLUSH_TIMEOUT).unwrap_or(Ok(()))
 }
 
 impl Write for LogQueue {

@@ -13,7 +13,7 @@ use teletensor::{
 use tensor_comm::iroh::IrohHost;
 use tensor_comm::websocket::{WebSocketListener, WebSocketUrl};
 use tensor_comm::{Connector, DialRule, Listener};
-use tensor_protocol::{Refusal, Verdict, Versions};
+use tensor_protocol::{HandshakeReply, Refusal, Versions};
 use tensor_testkit::{Server, Transport, clean_command, eventually};
 
 use crate::unchecked_peer::upgraded;
@@ -167,7 +167,7 @@ fn a_server_of_other_protocol_versions_is_named_with_both() {
             std::future::poll_fn(|cx| listener.poll_accept(cx)).await.unwrap().await.unwrap();
         link.receive(4096).await.unwrap();
         let refusal = Refusal::Incompatible { versions: Versions { oldest: 7, newest: 9 } };
-        link.send(Verdict::Refused { refusal }.encode()).await.map(|()| link)
+        link.send(HandshakeReply::Refused { refusal }.encode()).await.map(|()| link)
     });
     let Err(ConnectError::IncompatibleProtocol { client, server, .. }) =
         Device::remote_options(&host).init()

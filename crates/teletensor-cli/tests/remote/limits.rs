@@ -7,7 +7,7 @@ use bytes::Bytes;
 use teletensor::{DType, Device, ErrorKind, Tensor};
 use tensor_compute::Query;
 use tensor_ir::TensorId;
-use tensor_protocol::{Head, Message, Verdict};
+use tensor_protocol::{HandshakeReply, Head, Message};
 use tensor_testkit::{Server, Transport, error_line, eventually, status_field};
 
 use crate::command::teletensor;
@@ -141,10 +141,11 @@ fn a_client_that_never_reads_makes_nothing_grow_and_one_past_its_credit_is_ended
     let (bystander, id) = (server.connect(), TensorId(0));
     assert_works(&bystander);
     let before = status_field(server.pid(), "VmHWM").unwrap_or(0);
-    let (mut link, Verdict::Welcome { terms, .. }) = greet(&server, "", new_session(None)) else {
+    let (mut link, HandshakeReply::Welcome { limits, .. }) = greet(&server, "", new_session(None))
+    else {
         panic!()
     };
-    assert_eq!(terms.window, 4 << 20);
+    assert_eq!(limits.window, 4 << 20);
     send(&mut link, 1, Message::Empty { id, dims: [60_000][..].into(), dtype: DType::U8 }).unwrap();
     let mut read =
         |request| send(&mut link, request, Message::Query { request, query: Query::Read { id } });

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use teletensor::{
     ConnectionState, ConnectionWatch, DType, Device, ErrorKind, RemoteOptions, Tensor,
 };
-use tensor_compute::Capability;
-use tensor_protocol::{Hello, Purpose, Refusal, VERDICT_LIMIT, Verdict, Versions, WINDOW};
+use tensor_protocol::{
+    HandshakeReply, Hello, Purpose, REPLY_LIMIT, Refusal, SessionKey, Versions, WINDOW,
+};
 use tensor_testkit::{Middlebox, Mischief, Server, Transport, eventually};
 
 use crate::flaky::{connector, flaky};
@@ -153,7 +154,11 @@ fn after_a_restart_old_tensors_are_lost_and_a_new_connect_works(transport: Trans
 }
 
 /// Sends one handshake, and keeps the link.
-pub fn greet(server: &Server, token: &str, purpose: Purpose) -> (tensor_comm::Link, Verdict) {
+pub fn greet(
+    server: &Server,
+    token: &str,
+    purpose: Purpose,
+) -> (tensor_comm::Link, HandshakeReply) {
     try_greet(server, token, purpose).unwrap()
 }
 
@@ -161,16 +166,16 @@ fn try_greet(
     server: &Server,
     token: &str,
     purpose: Purpose,
-) -> Option<(tensor_comm::Link, Verdict)> {
+) -> Option<(tensor_comm::Link, HandshakeReply)> {
     let (opening, (sender, answer)) =
         (connector(server).connect(tensor_comm::DialRule::Any), std::sync::mpsc::channel());
     let hello = Hello { credential: Some(token.into()), features: Vec::new(), purpose };
     let shake = async move {
         let mut link = opening.await.unwrap();
         link.send(hello.encode(Versions::OURS)).await.unwrap();
-        let Ok(frame) = link.receive(VERDICT_LIMIT).await else { return };
-        let verdict = Verdict::decode(&frame).unwrap();
-        sender.send((link, verdict)).ok().unwrap();
+        let Ok(frame) = link.receive(REPLY_LIMIT).await else { return };
+        let reply = HandshakeReply::decode(&frame).unwrap();
+        sender.send((link, reply)).ok().unwrap();
     };
     tensor_platform::spawn(shake).unwrap();
     answer.recv().ok()
@@ -187,18 +192,21 @@ fn only_its_key_and_its_token_together_resume_a_session_and_its_grace_is_capped(
         Transport::Ws,
         &["--token-file", tokens.to_str().unwrap(), "--max-grace", "90 s"],
     );
-    let (_link, Verdict::Welcome { key, terms, .. }) =
+    let (_link, HandshakeReply::Welcome { key, limits, .. }) =
         greet(&server, "one", new_session(Some(Duration::MAX)))
     else {
         panic!()
     };
-    assert_eq!(terms.grace, Duration::from_secs(90));
+    assert_eq!(limits.grace, Duration::from_secs(90));
     let resume =
         |token, key| greet(&server, token, Purpose::Resume { key, attempt: 1, received: 0 }).1;
-    for (token, key) in [("one", Capability([0; 16])), ("two", key), ("", key)] {
-        assert!(matches!(resume(token, key), Verdict::Refused { refusal: Refusal::Failed { .. } }));
+    for (token, key) in [("one", SessionKey([0; 16])), ("two", key), ("", key)] {
+        assert!(matches!(
+            resume(token, key),
+            HandshakeReply::Refused { refusal: Refusal::Failed { .. } }
+        ));
     }
-    assert_eq!(resume("one", key), Verdict::Resumed { received: 0 });
+    assert_eq!(resume("one", key), HandshakeReply::Resumed { received: 0 });
 
     // An attempt that was overtaken by a later one gets no answer, and displaces no link.
     let (_latest, _) = greet(&server, "one", Purpose::Resume { key, attempt: 3, received: 0 });

@@ -6,9 +6,9 @@ use std::sync::mpsc;
 
 use teletensor::{ConnectError, DType, Device, ErrorKind, Tensor, TokenInfo};
 use tensor_comm::DialRule;
-use tensor_compute::Capability;
+use tensor_compute::TransferToken;
 use tensor_ir::TensorId;
-use tensor_protocol::{Head, Message, Purpose, Refusal, Verdict};
+use tensor_protocol::{HandshakeReply, Head, Message, Purpose, Refusal};
 use tensor_testkit::{Server, Transport, eventually};
 
 use crate::flaky::connector;
@@ -74,24 +74,24 @@ fn the_only_token_of_a_server_has_all_of_it() {
 #[test]
 fn a_token_cannot_take_the_last_links_for_transfers() {
     let server = shared_server(&["--max-sessions", "4"]);
-    let hoard_links = |token, capability| {
-        let (mut session, Verdict::Welcome { server: id, .. }) =
+    let hoard_links = |token, transfer_token| {
+        let (mut session, HandshakeReply::Welcome { server: id, .. }) =
             greet(&server, token, new_session(None))
         else {
             panic!()
         };
-        let message = Message::Export { id: TensorId(0), capability };
+        let message = Message::Export { id: TensorId(0), transfer_token };
         block_on(session.send(Head { sequence: 1, ack: 0, consumed: 0, message }.encode()))
             .unwrap();
-        let next = || match greet(&server, "", Purpose::Transfers { server: id, capability }) {
-            (link, Verdict::Transfers { .. }) => Some(link),
-            (_, Verdict::Refused { refusal: Refusal::Full }) => None,
+        let next = || match greet(&server, "", Purpose::Transfers { server: id, transfer_token }) {
+            (link, HandshakeReply::Transfers { .. }) => Some(link),
+            (_, HandshakeReply::Refused { refusal: Refusal::Full }) => None,
             (_, other) => panic!("{other:?}"),
         };
         (Vec::from_iter(std::iter::from_fn(next)), session)
     };
-    let ada = hoard_links("ada", Capability([1; 16]));
-    let bob = hoard_links("bob", Capability([2; 16]));
+    let ada = hoard_links("ada", TransferToken([1; 16]));
+    let bob = hoard_links("bob", TransferToken([2; 16]));
     assert_eq!((ada.0.len(), bob.0.len()), (3, 1));
 }
 

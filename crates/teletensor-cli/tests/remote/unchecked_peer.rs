@@ -11,7 +11,7 @@ use fastrand::Rng;
 use teletensor::{DType, ErrorKind, Result};
 use tensor_client::{RemoteChannel, SessionOptions, Target};
 use tensor_comm::Address;
-use tensor_compute::{Answer, Capability, Fetch, Query, Reply, Request, Routes, Source, Ticket};
+use tensor_compute::{Answer, Fetch, Query, Reply, Request, Routes, Source, Ticket, TransferToken};
 use tensor_ir::{
     ArgReduceOp, BinaryOp, CompareOp, Dims, Instruction, Meta, NormOp, Op, PoolOp, ReduceOp,
     SoftmaxOp, TensorId, TensorIr, TensorStatus, Window, infer,
@@ -151,9 +151,9 @@ fn no_session_can_name_the_tensors_of_another(transport: Transport) {
         other.0.flush();
         answer.recv().unwrap().and_then(|_| other.ask(Query::Read { id }))
     };
-    // Only the capability of a transfer opens it.
+    // Only the transfer token of a transfer opens it.
     let ticket = pinned.ticket().unwrap();
-    let guessed = import(id, Ticket { capability: Capability([0; 16]), ..ticket.clone() });
+    let guessed = import(id, Ticket { transfer_token: TransferToken([0; 16]), ..ticket.clone() });
     assert!(guessed.unwrap_err().to_string().contains("no such transfer"));
     assert_eq!(import(TensorId(1), ticket).unwrap(), [1, 2]);
     assert_eq!(owner.ask(Query::Read { id }).unwrap(), [1, 2]);

@@ -10,7 +10,7 @@ use teletensor::Credential;
 use tempfile::TempDir;
 use tensor_comm::Listener;
 use tensor_comm::websocket::WebSocketListener;
-use tensor_protocol::{Hello, Refusal, Verdict};
+use tensor_protocol::{HandshakeReply, Hello, Refusal};
 use tensor_testkit::{Server, Transport, built, clean_command, error_line};
 
 const NOBODY: u32 = 65534;
@@ -117,7 +117,7 @@ impl Recorder {
                 let mut link = opening.await.unwrap();
                 let Ok(frame) = link.receive(4096).await else { continue };
                 sender.send(Hello::decode(&frame).unwrap().1.credential).unwrap();
-                link.send(Verdict::Refused { refusal: Refusal::Unauthorized }.encode())
+                link.send(HandshakeReply::Refused { refusal: Refusal::Unauthorized }.encode())
                     .await
                     .unwrap();
                 let _ = link.receive(0).await;

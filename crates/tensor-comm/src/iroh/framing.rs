@@ -9,14 +9,14 @@ use iroh::TransportAddr;
 use iroh::endpoint::{Connection, RecvStream, SendStream};
 
 use super::endpoint::WINDOW;
-use super::own::Own;
+use super::shared_endpoint::SharedEndpoint;
 use crate::byte_stream::{Outgoing, Reader, Writer};
 use crate::link::too_long;
 use crate::{FrameSink, FrameSource, Link, LinkPath, Peer};
 
 /// The endpoint that a link was dialled from, which the link keeps open.
 pub enum Dialler {
-    Library(Arc<Own>),
+    Library(Arc<SharedEndpoint>),
     Application(#[allow(dead_code, reason = "it is only kept")] iroh::Endpoint),
 }
 
@@ -41,10 +41,10 @@ struct Sink {
 
 impl Drop for Sink {
     fn drop(&mut self) {
-        if let Some(Dialler::Library(own)) = &self.dialler
+        if let Some(Dialler::Library(shared)) = &self.dialler
             && !self.is_closing
         {
-            own.clone().linger();
+            shared.clone().linger();
         }
     }
 }

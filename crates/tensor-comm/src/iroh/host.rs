@@ -8,9 +8,9 @@ use iroh::{Endpoint, EndpointAddr, EndpointId, TransportAddr};
 use iroh_tickets::endpoint::EndpointTicket;
 
 use super::framing::Dialler;
-use super::own::Own;
 #[cfg(not(target_family = "wasm"))]
 use super::relay_check::unless_blocked;
+use super::shared_endpoint::SharedEndpoint;
 use super::{IROH_ALPN, IrohRelays, explain, framing};
 use crate::link::{opening, unreachable};
 use crate::{Connector, DialRule, Link, LinkError, Opening};
@@ -93,12 +93,12 @@ impl IrohHost {
         }
         #[cfg(not(target_family = "wasm"))]
         if rule != DialRule::Any {
-            let own = self.endpoint.as_ref().map(Endpoint::addr);
+            let shared = self.endpoint.as_ref().map(Endpoint::addr);
             for url in self.server.relay_urls() {
                 // Iroh looks a name up again, and whoever owns it could then answer with loopback.
                 let is_trusted = url.domain().is_none()
                     || iroh::RelayMode::Default.relay_map().contains(url)
-                    || own.iter().flat_map(EndpointAddr::relay_urls).any(|it| it == url);
+                    || shared.iter().flat_map(EndpointAddr::relay_urls).any(|it| it == url);
                 if rule == DialRule::ForDistantClient && !is_trusted {
                     return Err(LinkError::NoAddress(
                         "its relay is neither a public one nor this server's own".into(),
@@ -123,8 +123,8 @@ impl IrohHost {
                 }
                 // Nobody would read why a server's dial for a client has failed.
                 let to_check = if rule == DialRule::Any { relays.urls() } else { Vec::new() };
-                let own = Own::for_server(&self.server, relays).await?;
-                (own.endpoint.clone(), Dialler::Library(own), to_check)
+                let shared = SharedEndpoint::for_server(&self.server, relays).await?;
+                (shared.endpoint.clone(), Dialler::Library(shared), to_check)
             }
         };
         let connection =

@@ -36,14 +36,14 @@ fn cpu() -> Result<Device> {
 }
 
 impl Device {
-    /// The device that `TELETENSOR_DEVICE` names, or else the best that is built in: a graphics
-    /// card, the processor, or a GPU driver that runs on the processor.
+    /// The device that `TELETENSOR_DEVICE` names, or else the best that is built in: a GPU,
+    /// the CPU, or a GPU driver that runs on the CPU.
     pub fn from_env() -> Result<Self> {
         match std::env::var_os(DEVICE_VARIABLE).map(|text| text.to_string_lossy().into_owned()) {
             Some(text) if !text.trim().is_empty() => {
                 text.parse().map_err(|e: Error| e.context(DEVICE_VARIABLE))
             }
-            _ if gpu::has_card() || (cfg!(feature = "wgpu") && !cfg!(feature = "cpu")) => {
+            _ if gpu::has_gpu() || (cfg!(feature = "wgpu") && !cfg!(feature = "cpu")) => {
                 Self::wgpu(0)
             }
             _ => cpu().map_err(|e| e.context(format_args!("{DEVICE_VARIABLE} is not set"))),

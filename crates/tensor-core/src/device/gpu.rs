@@ -16,12 +16,12 @@ pub fn count() -> usize {
     adapters().len()
 }
 
-/// Whether `wgpu:0` is a real card.
-pub fn has_card() -> bool {
+/// Whether `wgpu:0` is a real GPU.
+pub fn has_gpu() -> bool {
     adapters().first().is_some_and(|(is_software, _)| !is_software)
 }
 
-/// The `wgpu` index of NVIDIA card number `number`.
+/// The `wgpu` index of NVIDIA GPU number `number`.
 pub fn index_of_cuda(number: usize) -> Result<usize> {
     let cards = || adapters().into_iter().map(|(_, cuda)| cuda);
     cards().position(|cuda| cuda == Some(number)).ok_or_else(|| match cfg!(feature = "wgpu") {
@@ -30,7 +30,7 @@ pub fn index_of_cuda(number: usize) -> Result<usize> {
     })
 }
 
-/// A device's label, and after it the card's other name if it has one.
+/// A device's label, and after it the GPU's other name if it has one.
 #[cfg(feature = "remote-server")]
 pub fn with_alias(label: String) -> String {
     let Ok(DeviceName::Wgpu(index)) = label.parse() else { return label };

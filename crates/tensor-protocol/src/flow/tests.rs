@@ -28,7 +28,7 @@ fn a_sender_stops_at_the_window_and_goes_on_with_credit() {
 }
 
 #[test]
-fn signs_of_life_pass_a_queue_that_has_no_credit() {
+fn keep_alives_pass_a_queue_that_has_no_credit() {
     let (mut a, mut b) = (Flow::new(WINDOW, WINDOW), Flow::new(WINDOW, WINDOW));
     (0..40).for_each(|_| a.send(chunk(), Bytes::new()));
     for _ in 0..100 {
@@ -64,7 +64,7 @@ fn a_peer_gets_no_credit_back_without_acknowledging_so_what_is_kept_stays_bounde
 fn a_short_delta_costs_the_memory_that_it_decodes_to() {
     use tensor_ir::{Instruction, Op};
     let receive = |bytes: &[u8]| {
-        let message = Message::Again { delta: History::default().encode(bytes) };
+        let message = Message::ExecuteDelta { delta: History::default().encode(bytes) };
         let mut head = Head { sequence: 1, ack: 0, consumed: 0, message };
         assert!(head.encode().len() < 200);
         Flow::new(WINDOW, WINDOW).receive(&mut head).map(|()| head.message.cost())
@@ -96,7 +96,7 @@ fn paced() -> (Flow, Flow) {
 fn wants(flow: &mut Flow) -> Vec<u64> {
     let heads = std::iter::from_fn(|| flow.next_frame()).map(|it| Head::decode(&it.head).unwrap());
     let wanted = |head: Head| match head.message {
-        Message::Want { window } => Some(window),
+        Message::WindowRequest { window } => Some(window),
         _ => None,
     };
     heads.filter_map(wanted).collect()
@@ -108,7 +108,7 @@ fn a_paced_sender_that_is_granted_nothing_sends_all_a_chunk_at_a_time() {
     for left in (0..40).rev() {
         carry(&mut client, &mut server);
         assert_eq!(client.backlog(), left * chunk().cost());
-        server.send(Message::Grant { window: LEAST_WINDOW }, Bytes::new());
+        server.send(Message::WindowUpdate { window: LEAST_WINDOW }, Bytes::new());
         server.consume(chunk().cost());
         carry(&mut server, &mut client);
     }
@@ -119,7 +119,7 @@ fn a_paced_sender_asks_once_fills_what_it_is_granted_and_gives_that_up_when_idle
     assert_eq!(wants(&mut paced().0), [WINDOW]);
     let (mut client, mut server) = paced();
     assert_eq!(carry(&mut client, &mut server), 2);
-    server.send(Message::Grant { window: 8 * chunk().cost() }, Bytes::new());
+    server.send(Message::WindowUpdate { window: 8 * chunk().cost() }, Bytes::new());
     carry(&mut server, &mut client);
     assert_eq!(carry(&mut client, &mut server), 7);
     while client.backlog() > 0 {
@@ -127,7 +127,7 @@ fn a_paced_sender_asks_once_fills_what_it_is_granted_and_gives_that_up_when_idle
         carry(&mut server, &mut client);
         carry(&mut client, &mut server);
     }
-    server.send(Message::Grant { window: WINDOW }, Bytes::new());
+    server.send(Message::WindowUpdate { window: WINDOW }, Bytes::new());
     server.consume(WINDOW);
     carry(&mut server, &mut client);
     client.tick();

@@ -6,10 +6,10 @@ use tensor_compute::MemoryBudget;
 
 use super::{Registry, State};
 use crate::Grant;
-use crate::seat::Entry;
+use crate::entry::Entry;
 
 /// The places that each admin of a shared server has beside the limit.
-const ADMIN_PLACES: u64 = 8;
+const ADMIN_SLOTS: u64 = 8;
 
 /// How much a token may have of the `room` that the others leave.
 fn share(room: u64) -> u64 {
@@ -36,7 +36,7 @@ impl Claim {
         let mut own = 0;
         let mut others = 0;
         for ((user, admin), count) in held {
-            let counted = if admin { count.saturating_sub(ADMIN_PLACES) } else { count };
+            let counted = if admin { count.saturating_sub(ADMIN_SLOTS) } else { count };
             if (user, admin) == (self.grant.user.as_str(), self.grant.admin) {
                 own = counted;
             } else {
@@ -66,7 +66,7 @@ impl Registry {
 
     /// Ends sessions that are past their grace period so that `grant` can have one more, if they
     /// are enough. Gives whether any has made way.
-    pub(super) async fn free_a_place(&self, grant: &Grant) -> bool {
+    pub(super) async fn free_a_slot(&self, grant: &Grant) -> bool {
         let claim = self.claim(grant);
         let sessions =
             self.state.lock().sessions().map(|it| (it.id, it.grant.clone())).collect::<Vec<_>>();
@@ -74,7 +74,7 @@ impl Registry {
             let left = sessions.iter().filter(|(id, _)| gone.iter().all(|it| it.id != *id));
             claim.fits(left.map(|(_, grant)| grant))
         };
-        self.sleepers.make_way("place", enough).await
+        self.evictable.evict("place", enough).await
     }
 
     /// The budget of `grant` on a device, unless it has that to itself or has a limit of its own.

@@ -13,25 +13,25 @@ use crate::link::unreachable;
 
 /// An endpoint of the library's own. The links to one server share it, and the last closes it: at
 /// once after a goodbye, and after [lingering](Self::linger) if that link broke.
-pub struct Own {
+pub struct SharedEndpoint {
     pub endpoint: Endpoint,
     #[cfg(not(target_family = "wasm"))]
     runtime: tokio::runtime::Handle,
 }
 
-impl Own {
+impl SharedEndpoint {
     pub async fn for_server(
         server: &EndpointAddr,
         relays: IrohRelays,
     ) -> Result<Arc<Self>, LinkError> {
         // The process id keeps a forked child from its parent's endpoints.
-        type Shared = HashMap<(EndpointAddr, IrohRelays, u32), Weak<Own>>;
+        type Shared = HashMap<(EndpointAddr, IrohRelays, u32), Weak<SharedEndpoint>>;
         static SHARED: LazyLock<Mutex<Shared>> = LazyLock::new(Mutex::default);
 
         let process = if cfg!(unix) { std::process::id() } else { 0 };
         let key = (server.clone(), relays, process);
-        if let Some(own) = SHARED.lock().get(&key).and_then(Weak::upgrade) {
-            return Ok(own);
+        if let Some(shared) = SHARED.lock().get(&key).and_then(Weak::upgrade) {
+            return Ok(shared);
         }
         // For a server on this machine, no other interface is touched.
         let sockets = match key.1.are_loopback()
@@ -44,15 +44,15 @@ impl Own {
             false => Sockets::Any,
         };
         let endpoint = bind(None, &sockets, &key.1).await.map_err(unreachable)?;
-        let own = Arc::new(Self {
+        let shared = Arc::new(Self {
             endpoint,
             #[cfg(not(target_family = "wasm"))]
             runtime: tokio::runtime::Handle::current(),
         });
-        let mut shared = SHARED.lock();
-        shared.retain(|_, own| own.strong_count() > 0);
-        shared.insert(key, Arc::downgrade(&own));
-        Ok(own)
+        let mut all = SHARED.lock();
+        all.retain(|_, shared| shared.strong_count() > 0);
+        all.insert(key, Arc::downgrade(&shared));
+        Ok(shared)
     }
 
     /// Keeps it for the link that replaces a broken one, with what it has learnt of the network.
@@ -65,7 +65,7 @@ impl Own {
     }
 }
 
-impl Drop for Own {
+impl Drop for SharedEndpoint {
     fn drop(&mut self) {
         let endpoint = self.endpoint.clone();
         let close = async move { endpoint.close().await };

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 
 /// How long a connection may be silent before it has to make way. So a crowd of real clients takes
 /// turns, and does not push each other out.
-const PATIENCE: Duration = Duration::from_millis(250);
+const MIN_SILENCE: Duration = Duration::from_millis(250);
 
 /// How far a connection has come.
 #[derive(Clone, Copy)]
@@ -21,11 +21,11 @@ pub enum Stage {
     /// Its transport's own handshake is done.
     Opened,
     /// It has said what it wants, and has to take the answer.
-    Heard,
+    Requested,
 }
 
 /// Room for a number of connections.
-pub struct Lobby {
+pub struct PendingConnections {
     capacity: usize,
     state: Mutex<State>,
     left: Event,
@@ -41,94 +41,94 @@ struct State {
 struct Waiting {
     /// When it reached its stage.
     since: Instant,
-    displaced: Arc<Notify>,
+    evicted: Arc<Notify>,
 }
 
-/// One connection's place, given up on drop.
-pub struct Place {
-    lobby: Arc<Lobby>,
+/// One connection's slot, given up on drop.
+pub struct PendingSlot {
+    pending: Arc<PendingConnections>,
     number: u64,
     stage: AtomicUsize,
-    has_left: AtomicBool,
-    displaced: Arc<Notify>,
+    is_released: AtomicBool,
+    evicted: Arc<Notify>,
 }
 
 impl State {
     /// Displaces the longest silent connection of the most crowded stage, so that a flood pushes out
     /// nobody who has come further, or less far. Gives how long that one may still stay, if it may.
-    fn make_way(&mut self) -> Result<(), Duration> {
+    fn evict(&mut self) -> Result<(), Duration> {
         let Some(crowd) = self.stages.iter_mut().max_by_key(|it| it.len()) else { return Ok(()) };
         let Some((&number, oldest)) = crowd.iter().min_by_key(|(_, it)| it.since) else {
             return Ok(());
         };
-        if let Some(left) = PATIENCE.checked_sub(oldest.since.elapsed()) {
+        if let Some(left) = MIN_SILENCE.checked_sub(oldest.since.elapsed()) {
             return Err(left);
         }
-        oldest.displaced.notify_one();
+        oldest.evicted.notify_one();
         crowd.remove(&number);
         Ok(())
     }
 }
 
-impl Lobby {
+impl PendingConnections {
     pub fn new(capacity: usize) -> Arc<Self> {
         Arc::new(Self { capacity, state: Mutex::default(), left: Event::new() })
     }
 
-    /// A place for a connection that has just been accepted.
-    pub async fn enter(self: &Arc<Self>) -> Place {
+    /// A slot for a connection that has just been accepted.
+    pub async fn enter(self: &Arc<Self>) -> PendingSlot {
         loop {
             let left = self.left.listen();
             match self.try_enter() {
-                Ok(place) => return place,
+                Ok(slot) => return slot,
                 Err(wait) => _ = tensor_platform::within(wait, left).await,
             }
         }
     }
 
-    fn try_enter(self: &Arc<Self>) -> Result<Place, Duration> {
+    fn try_enter(self: &Arc<Self>) -> Result<PendingSlot, Duration> {
         let mut state = self.state.lock();
         if state.stages.iter().map(BTreeMap::len).sum::<usize>() >= self.capacity {
-            state.make_way()?;
+            state.evict()?;
         }
         state.entered += 1;
         let number = state.entered;
         let stage = Stage::Accepted as usize;
-        let displaced = Arc::<Notify>::default();
-        let waiting = Waiting { since: Instant::now(), displaced: displaced.clone() };
+        let evicted = Arc::<Notify>::default();
+        let waiting = Waiting { since: Instant::now(), evicted: evicted.clone() };
         state.stages[stage].insert(number, waiting);
-        Ok(Place {
-            lobby: self.clone(),
+        Ok(PendingSlot {
+            pending: self.clone(),
             number,
             stage: stage.into(),
-            has_left: false.into(),
-            displaced,
+            is_released: false.into(),
+            evicted,
         })
     }
 
     /// After a failed accept, most often for lack of a file descriptor: frees those of some silent
     /// connections, and pauses.
-    pub async fn relieve(&self) {
+    pub async fn shed(&self) {
         for _ in 0..self.capacity.div_ceil(8) {
-            let _ = self.state.lock().make_way();
+            let _ = self.state.lock().evict();
         }
         tensor_platform::sleep(Duration::from_millis(100)).await;
     }
 }
 
-impl Place {
+impl PendingSlot {
     /// The output of `work`, unless the connection has to make way first.
-    pub async fn keep_for<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        let displaced = async {
-            self.displaced.notified().await;
-            if self.has_left.load(Relaxed) {
+    pub async fn unless_evicted<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let evicted = async {
+            self.evicted.notified().await;
+            if self.is_released.load(Relaxed) {
                 std::future::pending().await
             }
         };
         tokio::select! {
             biased;
             output = work => Some(output),
-            () = displaced => {
+            () = evicted => {
                 tracing::debug!("a silent connection has made way");
                 None
             }
@@ -137,7 +137,7 @@ impl Place {
 
     /// Says that the connection has come as far as `stage`.
     pub fn reach(&self, stage: Stage) {
-        let stages = &mut self.lobby.state.lock().stages;
+        let stages = &mut self.pending.state.lock().stages;
         let before = self.stage.swap(stage as usize, Relaxed);
         if let Some(waiting) = stages[before].remove(&self.number) {
             let waiting = Waiting { since: Instant::now(), ..waiting };
@@ -145,18 +145,18 @@ impl Place {
         }
     }
 
-    /// Gives the place up, so that the connection never has to make way.
-    pub fn leave(&self) {
-        self.has_left.store(true, Relaxed);
-        self.displaced.notify_one();
-        self.lobby.state.lock().stages[self.stage.load(Relaxed)].remove(&self.number);
-        self.lobby.left.notify(usize::MAX);
+    /// Gives the slot up, so that the connection never has to make way.
+    pub fn release(&self) {
+        self.is_released.store(true, Relaxed);
+        self.evicted.notify_one();
+        self.pending.state.lock().stages[self.stage.load(Relaxed)].remove(&self.number);
+        self.pending.left.notify(usize::MAX);
     }
 }
 
-impl Drop for Place {
+impl Drop for PendingSlot {
     fn drop(&mut self) {
-        self.leave();
+        self.release();
     }
 }
 
@@ -168,20 +168,22 @@ mod tests {
 
     #[test]
     fn a_flood_displaces_its_own_oldest_and_nobody_at_another_stage() {
-        let enter =
-            |lobby: &Arc<Lobby>| tensor_platform::block_on(lobby.enter(), None, "").unwrap();
-        for (flood, real) in [(Stage::Accepted, Stage::Opened), (Stage::Heard, Stage::Accepted)] {
-            let lobby = Lobby::new(4);
-            let mut places = Vec::new();
+        let enter = |pending: &Arc<PendingConnections>| {
+            tensor_platform::block_on(pending.enter(), None, "").unwrap()
+        };
+        for (flood, real) in [(Stage::Accepted, Stage::Opened), (Stage::Requested, Stage::Accepted)]
+        {
+            let pending = PendingConnections::new(4);
+            let mut slots = Vec::new();
             for stage in [real, flood, flood, flood, flood, flood] {
-                places.push(enter(&lobby));
-                places[places.len() - 1].reach(stage);
+                slots.push(enter(&pending));
+                slots[slots.len() - 1].reach(stage);
             }
-            let is_displaced = |place: &Place| {
-                place.keep_for(std::future::pending::<()>()).now_or_never().is_some()
+            let is_evicted = |slot: &PendingSlot| {
+                slot.unless_evicted(std::future::pending::<()>()).now_or_never().is_some()
             };
             assert_eq!(
-                Vec::from_iter(places.iter().map(is_displaced)),
+                Vec::from_iter(slots.iter().map(is_evicted)),
                 [false, true, true, false, false, false]
             );
         }

@@ -8,33 +8,33 @@ use parking_lot::Mutex;
 use tensor_compute::{MemoryBudget, Reclaim};
 use tensor_protocol::lost;
 
-use crate::seat::Entry;
+use crate::entry::Entry;
 
 /// How long the room of a session that was ended is waited for. A custom op cannot be stopped.
-const LEAVING: Duration = Duration::from_secs(10);
+const EVICTION_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Sleepers {
+pub struct EvictableSessions {
     /// Oldest first.
-    all: Mutex<Vec<Sleeper>>,
+    all: Mutex<Vec<Evictable>>,
     left: Event,
 }
 
-struct Sleeper {
+struct Evictable {
     entry: Arc<Entry>,
     /// When it was ended for its room.
     ended: Option<Instant>,
 }
 
-impl Sleeper {
-    fn can_make_way(&self) -> bool {
-        self.ended.is_none_or(|since| since.elapsed() < LEAVING)
+impl Evictable {
+    fn can_be_evicted(&self) -> bool {
+        self.ended.is_none_or(|since| since.elapsed() < EVICTION_TIMEOUT)
     }
 }
 
-impl Sleepers {
+impl EvictableSessions {
     pub fn add(&self, entry: &Arc<Entry>) {
-        self.all.lock().push(Sleeper { entry: entry.clone(), ended: None });
+        self.all.lock().push(Evictable { entry: entry.clone(), ended: None });
     }
 
     pub fn holds(&self, entry: &Entry) -> bool {
@@ -42,7 +42,7 @@ impl Sleepers {
     }
 
     /// Says that its client is back. That is too late for one that was ended.
-    pub fn wake(&self, entry: &Entry) {
+    pub fn resumed(&self, entry: &Entry) {
         self.all.lock().retain(|it| it.entry.id != entry.id || it.ended.is_some());
     }
 
@@ -54,8 +54,8 @@ impl Sleepers {
 
     /// Ends the oldest sessions that are `enough` to give up their `room`, and resolves when they are
     /// gone. Ends none if all together are not enough. Gives whether any has made way.
-    pub async fn make_way(&self, room: &str, enough: impl Fn(&[&Entry]) -> bool) -> bool {
-        let leaving = self.end_some(room, enough);
+    pub async fn evict(&self, room: &str, enough: impl Fn(&[&Entry]) -> bool) -> bool {
+        let leaving = self.end_enough(room, enough);
         let gone = async {
             loop {
                 let left = self.left.listen();
@@ -66,23 +66,23 @@ impl Sleepers {
             }
         };
         if !leaving.is_empty() {
-            tensor_platform::within(LEAVING, gone).await;
+            tensor_platform::within(EVICTION_TIMEOUT, gone).await;
         }
         !leaving.is_empty()
     }
 
-    fn end_some(&self, room: &str, enough: impl Fn(&[&Entry]) -> bool) -> Vec<u64> {
+    fn end_enough(&self, room: &str, enough: impl Fn(&[&Entry]) -> bool) -> Vec<u64> {
         let mut all = self.all.lock();
-        let mut candidates = Vec::from_iter(all.iter().filter(|it| it.can_make_way()));
+        let mut candidates = Vec::from_iter(all.iter().filter(|it| it.can_be_evicted()));
         // Room that is being freed already costs nobody else a session.
         candidates.sort_by_key(|it| it.ended.is_none());
         let candidates = Vec::from_iter(candidates.iter().map(|it| &*it.entry));
         let chosen = Vec::from_iter(first_enough(&candidates, enough).iter().map(|it| it.id));
 
         let mut ended = Vec::new();
-        for sleeper in all.iter_mut().filter(|it| chosen.contains(&it.entry.id)) {
-            sleeper.ended.get_or_insert_with(Instant::now);
-            ended.push(sleeper.entry.clone());
+        for evictable in all.iter_mut().filter(|it| chosen.contains(&it.entry.id)) {
+            evictable.ended.get_or_insert_with(Instant::now);
+            ended.push(evictable.entry.clone());
         }
         drop(all);
         let cause = lost(format_args!(
@@ -115,14 +115,14 @@ fn budget(entry: &Entry) -> Option<MemoryBudget> {
     entry.session.as_ref().map(|session| session.budget.clone())
 }
 
-impl Reclaim for Sleepers {
+impl Reclaim for EvictableSessions {
     fn reclaimable(&self) -> Vec<MemoryBudget> {
         let all = self.all.lock();
-        all.iter().filter(|it| it.can_make_way()).filter_map(|it| budget(&it.entry)).collect()
+        all.iter().filter(|it| it.can_be_evicted()).filter_map(|it| budget(&it.entry)).collect()
     }
 
     fn reclaim(&self, enough: &dyn Fn(&[MemoryBudget]) -> bool) -> bool {
-        let freed = self.make_way("memory", |entries| {
+        let freed = self.evict("memory", |entries| {
             enough(&Vec::from_iter(entries.iter().filter_map(|entry| budget(entry))))
         });
         tensor_platform::block_on(freed, None, "").unwrap_or(false)

@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use tensor_comm::{Link, Peer};
-use tensor_compute::{Capability, MemoryBudget, MpscComputeChannel, Reservation};
+use tensor_compute::{MemoryBudget, MpscComputeChannel, Reservation};
 use tensor_ir::Error;
-use tensor_protocol::{Exchange, SessionStatus};
+use tensor_protocol::{Exchange, SessionKey, SessionStatus};
 use tokio::sync::mpsc;
 
 use crate::Grant;
@@ -35,7 +35,7 @@ pub struct SessionEntry {
     pub device: usize,
     pub label: String,
     /// The secret that resumes it.
-    pub key: Capability,
+    pub key: SessionKey,
     pub budget: MemoryBudget,
     pub _least_window: Reservation,
     pub new_links: mpsc::Sender<NewLink>,
@@ -52,7 +52,7 @@ pub struct NewLink {
 }
 
 /// A place on the server, given up on drop.
-pub struct Seat {
+pub struct SessionGuard {
     pub registry: Arc<Registry>,
     pub entry: Arc<Entry>,
 }
@@ -90,7 +90,7 @@ impl Entry {
     }
 }
 
-impl Drop for Seat {
+impl Drop for SessionGuard {
     fn drop(&mut self) {
         self.registry.leave(&self.entry);
     }
