@@ -6,8 +6,8 @@ use tensor_protocol::{HandshakeReply, Hello, Versions};
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let frame = [b"TLTN", input].concat();
     for frame in [input, &frame] {
-        if let Ok((_, hello)) = Hello::decode(frame) {
-            assert_eq!(Hello::decode(&hello.encode(Versions::OURS)).map(|(_, it)| it), Ok(hello));
+        if let Ok(hello) = Hello::decode(frame) {
+            assert_eq!(Hello::decode(&hello.encode(Versions::OURS)), Ok(hello));
         }
         if let Some(reply) = HandshakeReply::decode(frame) {
             assert!(HandshakeReply::decode(&reply.encode()).is_some());

@@ -67,7 +67,7 @@ impl Session {
             grace,
             label: options.label(),
         };
-        let (link, HandshakeReply::Welcome { features, limits, key, server, devices, info, .. }) =
+        let (link, HandshakeReply::Welcome { has_store, limits, key, server, devices, info }) =
             target.connect(purpose, connect_timeout).await?
         else {
             return Err(target.not_a_server());
@@ -80,7 +80,7 @@ impl Session {
             target: target.clone(),
             state: Watched::new(),
             reconnects: AtomicU64::new(0),
-            store: features.iter().any(|name| name == HandshakeReply::STORE).then(Mutex::default),
+            store: has_store.then(Mutex::default),
             info,
             server,
             devices: devices.iter().map(|label| printable(label)).collect(),
@@ -90,9 +90,7 @@ impl Session {
             goodbye: Mutex::default(),
         });
 
-        if features.iter().any(|name| name == HandshakeReply::PACING) {
-            session.connection().pace();
-        }
+        session.connection().pace();
         let (shared, reconnector) = (session.clone(), Reconnector::new(key, connect_timeout));
         tensor_platform::spawn(async move { reconnector.run(&shared, link.source).await })
             .map_err(ConnectError::invalid)?;

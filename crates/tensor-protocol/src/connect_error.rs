@@ -51,7 +51,9 @@ pub enum ConnectError {
     NoSuchDevice { host: String, index: usize, count: usize },
     /// The two sides have no protocol version in common.
     #[error(
-        "{host} speaks protocol versions {server:?} and this client {client:?}; upgrade the older"
+        "{host} speaks protocol {} and this client {}; upgrade both ends to the same release",
+        Versions::from_range(.server),
+        Versions::from_range(.client)
     )]
     #[non_exhaustive]
     IncompatibleProtocol { host: String, client: RangeInclusive<u16>, server: RangeInclusive<u16> },

@@ -21,7 +21,7 @@ pub async fn handshake(
     let host = &address.to_string();
     let handshake = async {
         let (mut link, credential) = opening.await.map_err(|e| ConnectError::from_link(host, e))?;
-        let hello = Hello { credential, features: Vec::new(), purpose };
+        let hello = Hello { credential, purpose };
         let broken = |cause| ConnectError::unreachable(host, cause);
         link.send(hello.encode(Versions::OURS)).await.map_err(broken)?;
         let reply = HandshakeReply::decode(&link.receive(REPLY_LIMIT).await.map_err(broken)?);

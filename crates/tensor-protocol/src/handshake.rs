@@ -1,6 +1,7 @@
 //! The first frame in each direction.
 //!
-//! Bytes after the known fields are ignored, so a later release can add fields at the end.
+//! Bytes after the known fields are ignored, so a later release can add fields at the end. Every
+//! version starts a `Hello` and codes [`Refusal::Incompatible`] alike, so any two can name each other.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -99,16 +100,49 @@ pub struct Versions {
 
 impl Versions {
     /// Those of this release.
-    pub const OURS: Self = Self { oldest: 1, newest: 1 };
+    pub const OURS: Self = Self { oldest: 2, newest: 2 };
 
-    /// The newest version that both speak.
-    pub fn common(self, other: Self) -> Option<u16> {
-        Some(self.newest.min(other.newest))
-            .filter(|version| *version >= self.oldest.max(other.oldest))
+    /// Whether any version is common to both.
+    fn overlap(self, other: Self) -> bool {
+        self.newest.min(other.newest) >= self.oldest.max(other.oldest)
     }
 
     pub(crate) fn range(self) -> RangeInclusive<u16> {
         self.oldest..=self.newest
+    }
+
+    pub(crate) fn from_range(range: &RangeInclusive<u16>) -> Self {
+        Self { oldest: *range.start(), newest: *range.end() }
+    }
+}
+
+impl fmt::Display for Versions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.oldest == self.newest {
+            write!(f, "version {}", self.newest)
+        } else {
+            write!(f, "versions {} to {}", self.oldest, self.newest)
+        }
+    }
+}
+
+/// Why a client's first frame is no [`Hello`]. It displays as a line of the server's log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadHello {
+    /// It is not of this protocol.
+    #[error("the handshake is malformed")]
+    Malformed,
+    /// The client speaks only these versions.
+    #[error("it speaks protocol {0} and this server {ours}; upgrade both ends to the same release", ours = Versions::OURS)]
+    Incompatible(Versions),
+}
+
+impl From<BadHello> for Refusal {
+    fn from(error: BadHello) -> Self {
+        match error {
+            BadHello::Malformed => Self::Other { reason: error.to_string() },
+            BadHello::Incompatible(_) => Self::Incompatible { versions: Versions::OURS },
+        }
     }
 }
 
@@ -117,8 +151,6 @@ impl Versions {
 pub struct Hello {
     /// What lets it in.
     pub credential: Option<Credential>,
-    /// The optional parts of the protocol that it knows, by name.
-    pub features: Vec<String>,
     /// What it came for.
     pub purpose: Purpose,
 }
@@ -167,11 +199,11 @@ wire_enum! {
         /// The session is open. `server` is a random number by which this run of the server knows
         /// itself, `devices` are what its own machine calls its devices, and `key` is the secret that
         /// resumes the session.
-        Welcome { version: u16, features: Vec<String>, limits: SessionLimits, key: SessionKey, server: u128, devices: Vec<String>, info: DeviceInfo } = 1,
+        Welcome { limits: SessionLimits, key: SessionKey, server: u128, devices: Vec<String>, info: DeviceInfo, has_store: bool } = 1,
         /// An answer as JSON, to which fields can be added.
         Report { json: String } = 2,
         /// The link is open for fetches.
-        Transfers { version: u16, limits: SessionLimits } = 3,
+        Transfers { limits: SessionLimits } = 3,
         /// The session goes on. The server has `received` so many messages.
         Resumed { received: u64 } = 4,
     }
@@ -199,7 +231,7 @@ wire_enum! {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Incompatible { .. } => f.write_str("it speaks another protocol version"),
+            Self::Incompatible { versions } => write!(f, "the server speaks protocol {versions}"),
             Self::NoSuchDevice { count } => write!(f, "its device is none of the {count} here"),
             Self::Unauthorized => f.write_str("its token is missing or wrong"),
             Self::Full => f.write_str("the server is full"),
@@ -215,25 +247,19 @@ impl Hello {
         encode(MAGIC.to_vec(), &(versions, self))
     }
 
-    /// The version to speak, and the rest. Versions are read first: the rest may depend on them.
-    pub fn decode(frame: &[u8]) -> Result<(u16, Self), Refusal> {
-        let malformed = || Refusal::Other { reason: "the handshake is malformed".into() };
-        let body = frame.strip_prefix(MAGIC).ok_or_else(malformed)?;
+    /// Reads a client's first frame. Its versions come first, since the rest depends on them.
+    pub fn decode(frame: &[u8]) -> Result<Self, BadHello> {
+        let body = frame.strip_prefix(MAGIC).ok_or(BadHello::Malformed)?;
         let (versions, rest) =
-            postcard::take_from_bytes::<Versions>(body).map_err(|_| malformed())?;
-        let version = versions
-            .common(Versions::OURS)
-            .ok_or(Refusal::Incompatible { versions: Versions::OURS })?;
-        Ok((version, postcard::from_bytes(rest).map_err(|_| malformed())?))
+            postcard::take_from_bytes::<Versions>(body).map_err(|_| BadHello::Malformed)?;
+        if !versions.overlap(Versions::OURS) {
+            return Err(BadHello::Incompatible(versions));
+        }
+        postcard::from_bytes(rest).map_err(|_| BadHello::Malformed)
     }
 }
 
 impl HandshakeReply {
-    /// The feature of a server that has a weight store.
-    pub const STORE: &str = "store";
-    /// The feature of a server that grants windows as it has memory, up to that of its limits.
-    pub const PACING: &str = "pacing";
-
     /// The frame.
     pub fn encode(&self) -> Bytes {
         encode(MAGIC.to_vec(), self)
@@ -251,14 +277,11 @@ mod tests {
 
     #[test]
     fn a_newer_client_is_understood_while_a_version_is_common() {
-        let hello =
-            Hello { credential: None, features: vec!["later".into()], purpose: Purpose::Status };
+        let hello = Hello { credential: None, purpose: Purpose::Status };
         let longer =
-            [&hello.encode(Versions { oldest: 1, newest: 9 })[..], b"a field added later"].concat();
-        assert_eq!(Hello::decode(&longer), Ok((1, hello.clone())));
-        assert_eq!(
-            Hello::decode(&hello.encode(Versions { oldest: 8, newest: 9 })),
-            Err(Refusal::Incompatible { versions: Versions::OURS })
-        );
+            [&hello.encode(Versions { oldest: 2, newest: 9 })[..], b"a field added later"].concat();
+        assert_eq!(Hello::decode(&longer), Ok(hello.clone()));
+        let newer = Versions { oldest: 8, newest: 9 };
+        assert_eq!(Hello::decode(&hello.encode(newer)), Err(BadHello::Incompatible(newer)));
     }
 }

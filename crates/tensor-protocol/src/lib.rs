@@ -29,8 +29,8 @@ pub use connection::{Connection, Stop};
 pub use exchange::{Exchange, no_such_transfer};
 pub use flow::{ACK_BYTES, Flow, Frame};
 pub use handshake::{
-    Command, HELLO_LIMIT, HandshakeReply, Hello, LABEL_LEN, Purpose, REPLY_LIMIT, Refusal,
-    SessionKey, SessionLimits, Versions, WINDOW, WINDOWS,
+    BadHello, Command, HELLO_LIMIT, HandshakeReply, Hello, LABEL_LEN, Purpose, REPLY_LIMIT,
+    Refusal, SessionKey, SessionLimits, Versions, WINDOW, WINDOWS,
 };
 pub use history::Delta;
 pub use message::{Block, HEAD_LIMIT, Head, Message};

@@ -154,11 +154,7 @@ fn run(seed: u64, faulty: bool, bug: Option<Bug>) -> Result<(Results, usize)> {
             let (received, link) = (client.detach(bug), network.open());
             client.attempt += 1;
             let purpose = Purpose::Resume { key: KEY, attempt: client.attempt, received };
-            network.send(
-                link,
-                CLIENT,
-                &Hello { credential: None, features: Vec::new(), purpose }.encode(Versions::OURS),
-            );
+            network.send(link, CLIENT, &Hello { credential: None, purpose }.encode(Versions::OURS));
             client.link = Some((link, false));
             client.flow.reset_silence();
             greeting.push(link);
@@ -192,7 +188,7 @@ fn run(seed: u64, faulty: bool, bug: Option<Bug>) -> Result<(Results, usize)> {
         for link in greeting.clone() {
             let Some(frame) = network.receive(link, SERVER) else { continue };
             greeting.retain(|other| *other != link);
-            if let Ok((_, Hello { purpose: Purpose::Resume { attempt, received, .. }, .. })) =
+            if let Ok(Hello { purpose: Purpose::Resume { attempt, received, .. }, .. }) =
                 Hello::decode(&frame)
                 && (attempt > server.attempt || bug == Some(Bug::TakesALateAttempt))
             {

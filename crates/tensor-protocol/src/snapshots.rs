@@ -1,4 +1,4 @@
-//! Pins the bytes of version 1. `snapshots.txt` gains lines, and none of them ever changes.
+//! Pins the bytes of version 2. `snapshots.txt` gains lines, and none of them ever changes.
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -20,10 +20,10 @@ const BLOCK: Block = Block { hash: [9; 32], len: 200 };
 /// Checks that the file has a line for `bytes`, which begins with `name`.
 fn pin(name: &str, bytes: &[u8]) {
     let line = format!("{name} {}", String::from_iter(bytes.iter().map(|it| format!("{it:02x}"))));
-    if std::env::var_os("PRINT_SNAPSHOTS").is_some() {
-        return println!("{line}");
-    }
-    assert!(include_str!("snapshots.txt").lines().any(|it| it == line), "not pinned: {line}");
+    assert!(
+        include_str!("snapshots.txt").lines().any(|it| it == line),
+        "snapshots.txt lacks the line\n{line}"
+    );
 }
 
 /// `Family::Variant`.
@@ -55,11 +55,7 @@ fn the_handshake_keeps_its_bytes() {
     let (keep_alive, grace) = (Duration::from_millis(1500), Duration::from_secs(60));
     let limits =
         SessionLimits { window: 1 << 25, frame_limit: 1 << 20, max_tensors: 7, keep_alive, grace };
-    let hello = Hello {
-        credential: Some("secret".into()),
-        features: vec![name()],
-        purpose: Purpose::Status,
-    };
+    let hello = Hello { credential: Some("secret".into()), purpose: Purpose::Status };
     pin("Hello", &hello.encode(versions));
     pin("HandshakeReply", &HandshakeReply::Resumed { received: 1 }.encode());
     pin_all(
@@ -94,22 +90,14 @@ fn the_handshake_keeps_its_bytes() {
     );
     let runs = |op| if op == Op::Matmul.spec() { DTypeSet::FLOAT } else { DTypeSet::NONE };
     let info = DeviceInfo::new("card", DeviceKind::Gpu, Capabilities::new(DTypeSet::FLOAT, runs));
-    let (features, devices) = (vec![HandshakeReply::STORE.into()], vec![name()]);
+    let devices = vec![name()];
     pin_all(
         "HandshakeReply",
         &[
             HandshakeReply::Refused { refusal: Refusal::Full },
-            HandshakeReply::Welcome {
-                version: 1,
-                features,
-                limits,
-                key: KEY,
-                server: 2,
-                devices,
-                info,
-            },
+            HandshakeReply::Welcome { limits, key: KEY, server: 2, devices, info, has_store: true },
             HandshakeReply::Report { json: "{}".into() },
-            HandshakeReply::Transfers { version: 1, limits },
+            HandshakeReply::Transfers { limits },
             HandshakeReply::Resumed { received: 1 },
         ],
     );

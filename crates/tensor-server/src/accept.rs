@@ -88,11 +88,9 @@ async fn handshake(opening: Opening, registry: Arc<Registry>, slot: &PendingSlot
         errors.add(format_args!("{} was refused: {cause}", machine_of(&peer)));
         answer(link, HandshakeReply::Refused { refusal }).await;
     };
-    let (version, hello) = match hello {
-        Ok(decoded) => decoded,
-        Err(refusal) => {
-            return refuse(link, refusal.clone(), &registry.errors, refusal.to_string()).await;
-        }
+    let hello = match hello {
+        Ok(hello) => hello,
+        Err(cause) => return refuse(link, cause.into(), &registry.errors, cause.to_string()).await,
     };
     let admitted = match admit(&registry, &peer, hello.clone(), slot).await {
         Ok(Admitted::Report(json)) => return answer(link, HandshakeReply::Report { json }).await,
@@ -107,7 +105,7 @@ async fn handshake(opening: Opening, registry: Arc<Registry>, slot: &PendingSlot
     match admitted {
         Admitted::Report(_) => {}
         Admitted::Session { guard, new_links, limits, window } => {
-            links::serve_session(link, new_links, guard, version, limits, window).await
+            links::serve_session(link, new_links, guard, limits, window).await
         }
         // If the session has ended meanwhile, the client's next attempt learns why.
         Admitted::Resume { entry, attempt, received } => {
@@ -118,7 +116,7 @@ async fn handshake(opening: Opening, registry: Arc<Registry>, slot: &PendingSlot
                     .map(|it| it.new_links.try_send(NewLink { link, attempt, received })),
             );
         }
-        Admitted::Transfers(guard) => links::serve_transfers(link, guard, version).await,
+        Admitted::Transfers(guard) => links::serve_transfers(link, guard).await,
     }
 }
 
@@ -160,7 +158,7 @@ async fn admit(
             let (guard, new_links) = registry
                 .admit_session(device, &label, authorize(Some(device))?, peer.clone())
                 .await?;
-            // A token that was revoked just now has not seen this guard.
+            // A token that was revoked just now has not seen this session.
             if authorizer.is_some_and(|it| it.tokens().is_some()) {
                 authorize(Some(device))?;
             }

@@ -20,7 +20,6 @@ pub async fn serve_session(
     link: Link,
     new_links: Receiver<NewLink>,
     guard: SessionGuard,
-    version: u16,
     limits: SessionLimits,
     window: u64,
 ) {
@@ -29,15 +28,13 @@ pub async fn serve_session(
     let Some(entry) = &guard.entry.session else { return };
     let backend =
         registry.devices[entry.device].1.limited(entry.budget.clone(), limits.max_tensors);
-    let store = registry.settings.store.iter().map(|_| HandshakeReply::STORE);
     let welcome = HandshakeReply::Welcome {
-        version,
-        features: store.chain([HandshakeReply::PACING]).map(String::from).collect(),
         limits,
         key: entry.key,
         server: registry.id,
         devices: registry.devices.iter().map(|(label, _)| label.clone()).collect(),
         info: backend.info().clone(),
+        has_store: registry.settings.store.is_some(),
     };
     sink.push(welcome.encode());
     let windows = [limits.window, window.clamp(*WINDOWS.start(), limits.window)];
@@ -153,10 +150,10 @@ impl Links<'_> {
 }
 
 /// Gives another server the pinned bytes that it has transfer tokens for, and nothing else.
-pub async fn serve_transfers(link: Link, guard: SessionGuard, version: u16) {
+pub async fn serve_transfers(link: Link, guard: SessionGuard) {
     let (Link { mut sink, mut source, .. }, limits) =
         (link, guard.registry.settings.limits.for_session(None));
-    sink.push(HandshakeReply::Transfers { version, limits }.encode());
+    sink.push(HandshakeReply::Transfers { limits }.encode());
     let exchange = Exchange::new(Connection::new(sink, limits, [0, 0]));
     guard.registry.attach(&guard.entry, &exchange);
     let handle = |message, payload| {

@@ -155,8 +155,7 @@ async fn open(
     // The transfer token opens this link, so it carries no credential.
     let opening = async { Ok((connector.connect(rule).await?, None)) };
     let outcome = dial::handshake(&address, opening, purpose, DIAL_TIME).await?;
-    let (link, HandshakeReply::Transfers { limits, .. }) = dial::accepted(&address, 0, outcome)?
-    else {
+    let (link, HandshakeReply::Transfers { limits }) = dial::accepted(&address, 0, outcome)? else {
         return Err(ConnectError::not_a_server(&address));
     };
     if !limits.is_valid() {

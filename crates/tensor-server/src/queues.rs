@@ -123,7 +123,7 @@ impl Queues {
         }
         if state.requests > state.window {
             let needed = state.needed();
-            let remedy = "session lost: its client does not keep to its window; upgrade it";
+            let remedy = "session lost: its client does not keep to its window";
             state.counted.try_resize(needed).map_err(|cause| cause.context(remedy))?;
         }
         state.recount();

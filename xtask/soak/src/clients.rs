@@ -173,10 +173,7 @@ fn send_garbage(address: &str, random: &mut Rng) -> Result<()> {
     };
     let purpose =
         Purpose::Session { device: 0, window: WINDOW, grace: None, label: "garbage".into() };
-    let hello = message(
-        &Hello { credential: Some(USER.into()), features: Vec::new(), purpose }
-            .encode(Versions::OURS),
-    );
+    let hello = message(&Hello { credential: Some(USER.into()), purpose }.encode(Versions::OURS));
     let noise: Vec<u8> = (0..random.usize(..3000)).map(|_| random.u8(..)).collect();
     let (mut socket, stage) = (TcpStream::connect(address)?, random.usize(..4));
     if stage > 0 {

@@ -11,9 +11,8 @@ use teletensor::{
     RemoteServer, Tensor, TokenAuthorizer, TokenFile,
 };
 use tensor_comm::iroh::IrohHost;
-use tensor_comm::websocket::{WebSocketListener, WebSocketUrl};
-use tensor_comm::{Connector, DialRule, Listener};
-use tensor_protocol::{HandshakeReply, Refusal, Versions};
+use tensor_comm::websocket::WebSocketUrl;
+use tensor_comm::{Connector, DialRule};
 use tensor_testkit::{Server, Transport, clean_command, eventually};
 
 use crate::unchecked_peer::upgraded;
@@ -155,26 +154,6 @@ fn a_peer_that_is_not_let_in_gets_a_few_kib_and_a_few_seconds(transport: Transpo
     let long_request = upgraded(&server, &format!("Padding: {}\r\n", "x".repeat(9000))).1;
     assert!(!long_request.contains("101"));
     assert_works(&server.connect());
-}
-
-#[test]
-fn a_server_of_other_protocol_versions_is_named_with_both() {
-    let runtime = tokio::runtime::Runtime::new().unwrap();
-    let mut listener = runtime.block_on(WebSocketListener::bind("127.0.0.1:0", None, &[])).unwrap();
-    let host = RemoteHost::websocket(listener.local_addr().unwrap().to_string());
-    let _link = runtime.spawn(async move {
-        let mut link =
-            std::future::poll_fn(|cx| listener.poll_accept(cx)).await.unwrap().await.unwrap();
-        link.receive(4096).await.unwrap();
-        let refusal = Refusal::Incompatible { versions: Versions { oldest: 7, newest: 9 } };
-        link.send(HandshakeReply::Refused { refusal }.encode()).await.map(|()| link)
-    });
-    let Err(ConnectError::IncompatibleProtocol { client, server, .. }) =
-        Device::remote_options(&host).init()
-    else {
-        panic!("the versions were not told apart")
-    };
-    assert_eq!((client, server), (1..=1, 7..=9));
 }
 
 #[test]

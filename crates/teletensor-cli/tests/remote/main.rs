@@ -37,6 +37,7 @@ mod unattended;
 mod unchecked_peer;
 #[cfg(target_os = "linux")]
 mod users;
+mod versions;
 mod workers;
 mod wrong_requests;
 

@@ -169,7 +169,7 @@ fn try_greet(
 ) -> Option<(tensor_comm::Link, HandshakeReply)> {
     let (opening, (sender, answer)) =
         (connector(server).connect(tensor_comm::DialRule::Any), std::sync::mpsc::channel());
-    let hello = Hello { credential: Some(token.into()), features: Vec::new(), purpose };
+    let hello = Hello { credential: Some(token.into()), purpose };
     let shake = async move {
         let mut link = opening.await.unwrap();
         link.send(hello.encode(Versions::OURS)).await.unwrap();

@@ -151,7 +151,7 @@ fn no_session_can_name_the_tensors_of_another(transport: Transport) {
         other.0.flush();
         answer.recv().unwrap().and_then(|_| other.ask(Query::Read { id }))
     };
-    // Only the transfer token of a transfer opens it.
+    // Only its token opens a transfer.
     let ticket = pinned.ticket().unwrap();
     let guessed = import(id, Ticket { transfer_token: TransferToken([0; 16]), ..ticket.clone() });
     assert!(guessed.unwrap_err().to_string().contains("no such transfer"));
@@ -358,7 +358,6 @@ fn any_bytes_at_any_stage_end_that_link_at_most() {
     let (bystander, mut random) = (server.connect(), Rng::with_seed(2));
     let hello = Hello {
         credential: None,
-        features: Vec::new(),
         purpose: Purpose::Session {
             device: 0,
             window: WINDOW,

@@ -116,7 +116,7 @@ impl Recorder {
                 let opening = std::future::poll_fn(|cx| listener.poll_accept(cx)).await.unwrap();
                 let mut link = opening.await.unwrap();
                 let Ok(frame) = link.receive(4096).await else { continue };
-                sender.send(Hello::decode(&frame).unwrap().1.credential).unwrap();
+                sender.send(Hello::decode(&frame).unwrap().credential).unwrap();
                 link.send(HandshakeReply::Refused { refusal: Refusal::Unauthorized }.encode())
                     .await
                     .unwrap();

@@ -93,12 +93,12 @@ impl IrohHost {
         }
         #[cfg(not(target_family = "wasm"))]
         if rule != DialRule::Any {
-            let shared = self.endpoint.as_ref().map(Endpoint::addr);
+            let local = self.endpoint.as_ref().map(Endpoint::addr);
             for url in self.server.relay_urls() {
                 // Iroh looks a name up again, and whoever owns it could then answer with loopback.
                 let is_trusted = url.domain().is_none()
                     || iroh::RelayMode::Default.relay_map().contains(url)
-                    || shared.iter().flat_map(EndpointAddr::relay_urls).any(|it| it == url);
+                    || local.iter().flat_map(EndpointAddr::relay_urls).any(|it| it == url);
                 if rule == DialRule::ForDistantClient && !is_trusted {
                     return Err(LinkError::NoAddress(
                         "its relay is neither a public one nor this server's own".into(),
