@@ -1,15 +1,21 @@
 //! The tensor type. Its ops are in the modules below, by family.
 
+mod activations;
 mod convolution;
 mod create;
+mod einsum;
 mod elementwise;
+mod floats;
 mod index;
 mod layers;
+mod matrix;
 mod operators;
 mod quantized;
 mod read;
+mod rearrange;
 mod reduce;
 mod shape;
+mod statistics;
 mod transfer;
 mod weights;
 

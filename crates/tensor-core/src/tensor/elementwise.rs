@@ -17,6 +17,16 @@ enum Side<'a> {
     Scalar(Scalar),
 }
 
+impl Operand<'_> {
+    /// The tensor, or the number as one with the dtype and device of `like`.
+    pub(super) fn to_tensor(self, like: &Tensor) -> Result<Tensor> {
+        match self.0 {
+            Side::Tensor(tensor) => Ok(tensor.clone()),
+            Side::Scalar(scalar) => Tensor::full([], scalar, like.dtype(), &like.device()),
+        }
+    }
+}
+
 impl<'a> From<&'a Tensor> for Operand<'a> {
     fn from(tensor: &'a Tensor) -> Self {
         Self(Side::Tensor(tensor))
