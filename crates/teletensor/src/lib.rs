@@ -67,5 +67,6 @@ pub mod models {
 
 /// Layers, losses, optimizers, training on several devices, and safetensors files.
 pub mod nn {
+    pub use tensor_derive::Module;
     pub use tensor_nn::*;
 }

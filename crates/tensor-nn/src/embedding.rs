@@ -2,17 +2,14 @@
 
 use tensor_core::{DType, Device, Result, Tensor};
 
-use crate::Parameter;
 use crate::linear::check_weights;
-use crate::module::of_parameters;
+use crate::{Module, Parameter};
 
 /// A table with one row for each id.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Module)]
 pub struct Embedding {
     weight: Parameter,
 }
-
-of_parameters!(Embedding: weight);
 
 impl Embedding {
     /// A table of standard normal numbers.

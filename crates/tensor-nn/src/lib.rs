@@ -1,5 +1,8 @@
 //! Neural networks: layers, losses, optimizers, training on several devices, and safetensors files.
 
+// The derive macro names the trait by this path.
+extern crate self as tensor_nn;
+
 mod attention;
 mod batch_norm;
 mod checkpoint;
@@ -36,4 +39,5 @@ pub use optimizer::{Adam, AdamLike, AdamW, Optimizer, OptimizerState, Sgd, clip_
 pub use parameter::Parameter;
 pub use rotary::RotaryEmbedding;
 pub use schedule::Schedule;
+pub use tensor_derive::NnModule as Module;
 pub use weights::{StoredTensor, WeightFiles, save_safetensors, save_safetensors_with};

@@ -2,17 +2,14 @@
 
 use tensor_core::{Device, Error, Result, Tensor};
 
-use crate::Parameter;
-use crate::module::of_parameters;
+use crate::{Module, Parameter};
 
 /// `x * weightᵀ + bias`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Module)]
 pub struct Linear {
     weight: Parameter,
     bias: Option<Parameter>,
 }
-
-of_parameters!(Linear: weight, bias);
 
 impl Linear {
     /// A layer with a random weight and bias.

@@ -7,44 +7,61 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::Parameter;
 
-/// A layer or a model, which says what it is made of.
+/// A layer or a model, which says what it is made of. Derive it, or write [`members`](Self::members).
 ///
 /// ```
-/// # use tensor_nn::{Dropout, Linear, Members, Module};
+/// # use tensor_nn::{Dropout, Linear, Module};
+/// #[derive(Module)]
 /// struct Block {
 ///     layers: Vec<Linear>,
+///     #[module(rename = "output.dense")]
+///     head: Option<Linear>,
 ///     dropout: Dropout,
-/// }
-///
-/// impl Module for Block {
-///     fn members(&self) -> Members {
-///         Members::default().module("layers", &self.layers).module("dropout", &self.dropout)
-///     }
+///     #[module(skip)]
+///     heads: usize,
 /// }
 /// ```
+///
+/// A field that is no module has to be skipped, so that no weight is left out by mistake:
+///
+/// ```compile_fail,E0277
+/// # use tensor_core::Tensor;
+/// # use tensor_nn::Module;
+/// #[derive(Module)]
+/// struct Scale {
+///     weight: Tensor,
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a `Module`",
+    note = "keep a weight in a `Parameter`, put `#[derive(Module)]` on a struct that holds weights, \
+            and mark any other field `#[module(skip)]`"
+)]
 pub trait Module: Send + Sync {
     /// Its parameters and the modules inside it, by name.
     fn members(&self) -> Members;
 
-    /// Each parameter once, under the first of its names, such as `layers.0.weight`. Those that
-    /// are not trained, such as running statistics, are among them.
+    /// Unlike PyTorch's, it includes buffers such as running statistics. Each parameter is listed
+    /// once, under the first of its names, such as `layers.0.weight`.
     fn named_parameters(&self) -> Vec<(String, Parameter)> {
-        let (mut seen, mut all) = (HashSet::new(), self.members().parameters);
+        let mut seen = HashSet::new();
+        let mut all = self.members().parameters;
         all.retain(|(_, parameter)| seen.insert(parameter.clone()));
         all
     }
 
     /// Puts it in training mode, in which modules start.
     fn train(&self) {
-        self.members()
-            .modes
-            .iter()
-            .for_each(|mode| mode.evaluating.store(false, Ordering::Relaxed));
+        for mode in self.members().modes {
+            mode.evaluating.store(false, Ordering::Relaxed);
+        }
     }
 
     /// Puts it in evaluation mode: no dropout, and batch norms use their running statistics.
     fn eval(&self) {
-        self.members().modes.iter().for_each(|mode| mode.evaluating.store(true, Ordering::Relaxed));
+        for mode in self.members().modes {
+            mode.evaluating.store(true, Ordering::Relaxed);
+        }
     }
 }
 
@@ -52,7 +69,8 @@ pub trait Module: Send + Sync {
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Members {
-    parameters: Vec<(String, Parameter)>,
+    /// A tied parameter is here under each of its names.
+    pub(crate) parameters: Vec<(String, Parameter)>,
     modes: Vec<Mode>,
 }
 
@@ -63,17 +81,20 @@ impl Members {
         name: impl Display,
         parameter: impl Into<Option<&'a Parameter>>,
     ) -> Self {
-        self.parameters
-            .extend(parameter.into().map(|parameter| (name.to_string(), parameter.clone())));
+        if let Some(parameter) = parameter.into() {
+            self.parameters.push((name.to_string(), parameter.clone()));
+        }
         self
     }
 
-    /// Adds all of a module's, with `name` and a dot before their names.
-    pub fn module(mut self, name: impl Display, module: &(impl Module + ?Sized)) -> Self {
+    /// Adds all of a module's, with `name` and a dot before their names, unless `name` is empty.
+    pub fn module<M: Module + ?Sized>(mut self, name: impl Display, module: &M) -> Self {
+        let prefix = name.to_string();
         let Self { parameters, modes } = module.members();
-        self.parameters.extend(
-            parameters.into_iter().map(|(own, parameter)| (format!("{name}.{own}"), parameter)),
-        );
+        for (own, parameter) in parameters {
+            let dot = if prefix.is_empty() || own.is_empty() { "" } else { "." };
+            self.parameters.push((format!("{prefix}{dot}{own}"), parameter));
+        }
         self.modes.extend(modes);
         self
     }
@@ -98,12 +119,45 @@ impl Mode {
     }
 }
 
-/// The modules are named by their places.
+impl Module for Mode {
+    fn members(&self) -> Members {
+        Members::default().mode(self)
+    }
+}
+
+/// It has no name but the one that its owner gives it.
+impl Module for Parameter {
+    fn members(&self) -> Members {
+        Members::default().parameter("", self)
+    }
+}
+
+/// The modules are named by their indices.
+impl<M: Module> Module for [M] {
+    fn members(&self) -> Members {
+        let mut members = Members::default();
+        for (index, module) in self.iter().enumerate() {
+            members = members.module(index, module);
+        }
+        members
+    }
+}
+
+impl<M: Module, const N: usize> Module for [M; N] {
+    fn members(&self) -> Members {
+        self.as_slice().members()
+    }
+}
+
 impl<M: Module> Module for Vec<M> {
     fn members(&self) -> Members {
-        self.iter()
-            .enumerate()
-            .fold(Members::default(), |members, (place, module)| members.module(place, module))
+        self.as_slice().members()
+    }
+}
+
+impl<M: Module> Module for Option<M> {
+    fn members(&self) -> Members {
+        self.as_ref().map(M::members).unwrap_or_default()
     }
 }
 
@@ -113,14 +167,8 @@ impl<M: Module + ?Sized> Module for Box<M> {
     }
 }
 
-/// Implements [`Module`] for a layer whose members are these parameters.
-macro_rules! of_parameters {
-    ($layer:ty: $($field:ident),*) => {
-        impl $crate::Module for $layer {
-            fn members(&self) -> $crate::Members {
-                $crate::Members::default()$(.parameter(stringify!($field), &self.$field))*
-            }
-        }
-    };
+impl<M: Module + ?Sized> Module for Arc<M> {
+    fn members(&self) -> Members {
+        (**self).members()
+    }
 }
-pub(crate) use of_parameters;

@@ -2,8 +2,7 @@
 
 use tensor_core::{DType, Device, Result, Tensor};
 
-use crate::Parameter;
-use crate::module::of_parameters;
+use crate::{Module, Parameter};
 
 /// A trained parameter of `size` numbers that are all `value`.
 pub(crate) fn filled(size: usize, value: f64, device: &Device) -> Result<Parameter> {
@@ -11,14 +10,13 @@ pub(crate) fn filled(size: usize, value: f64, device: &Device) -> Result<Paramet
 }
 
 /// [`Tensor::layer_norm`] with its parameters.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Module)]
 pub struct LayerNorm {
     weight: Parameter,
     bias: Option<Parameter>,
+    #[module(skip)]
     eps: f64,
 }
-
-of_parameters!(LayerNorm: weight, bias);
 
 impl LayerNorm {
     /// A norm that starts with a weight of ones and a bias of zeros.
@@ -46,13 +44,12 @@ impl LayerNorm {
 }
 
 /// [`Tensor::rms_norm`] with its weight.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Module)]
 pub struct RmsNorm {
     weight: Parameter,
+    #[module(skip)]
     eps: f64,
 }
-
-of_parameters!(RmsNorm: weight);
 
 impl RmsNorm {
     /// A norm that starts with a weight of ones.

@@ -2,7 +2,9 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod autodiff;
+mod composite_values;
 mod composites;
+mod derive;
 mod devices;
 mod gpu;
 mod gpu_sequences;
@@ -10,6 +12,7 @@ mod long_rows;
 mod long_sums;
 mod misuse;
 mod optimizers;
+mod reference;
 mod tensors;
 mod training;
 mod weights;
