@@ -25,6 +25,7 @@ mod own_network;
 #[cfg(target_os = "linux")]
 mod owner;
 mod profiling;
+mod released;
 mod resuming;
 mod sessions;
 mod shares;

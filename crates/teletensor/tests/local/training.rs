@@ -3,7 +3,7 @@
 use teletensor::ErrorKind::{InvalidUse, Io};
 use teletensor::nn::{
     AdamW, Checkpoint, Dropout, Embedding, Linear, Members, Module, Optimizer, Parameter, Sgd,
-    cross_entropy, save_safetensors,
+    WeightFiles, cross_entropy, save_safetensors,
 };
 use teletensor::{CpuOptions, DType, Device, Result, Tensor};
 
@@ -165,6 +165,14 @@ fn a_checkpoint_of_version_1_opens_and_one_that_does_not_fit_names_the_tensor() 
         (optimizer.state().steps(), optimizer.state().learning_rate(), device.rng_state()),
         (6, 0.25, serde_json::from_str("[11, 12]").unwrap())
     );
+    let folder = tempfile::tempdir().unwrap();
+    let again = folder.path().join("again.safetensors");
+    Checkpoint::new(7).save(&again, &model, &optimizer)?;
+    for slot in ["optimizer.table.weight.sum", "optimizer.table.weight.sum_of_squares"] {
+        let stored = WeightFiles::open(path)?.load(slot, &device)?.to_vec::<f32>()?;
+        assert!(stored.iter().any(|&value| value != 0.0));
+        assert_eq!(WeightFiles::open(&again)?.load(slot, &device)?.to_vec::<f32>()?, stored);
+    }
 
     let wider = Tied::new(3, &device)?;
     assert_fails(
