@@ -5,6 +5,7 @@ mod gpu_check;
 mod peers;
 mod release;
 mod served;
+mod tests;
 
 use std::env::consts::EXE_SUFFIX;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,9 @@ use std::process::{Command, ExitCode};
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "usage: cargo xtask CHORE
-  test [FILTER]         every test, and each of the library's features alone
+  test [FILTER]         every test but those of the next two chores
+  test-browser [FILTER] the client and both pages, in headless Chromium
+  test-features         each of the library's features alone
   test-remote [FILTER]  the conformance suite and the session scenarios, against server processes
   bench [OPTIONS]       the benchmarks beside their peers; --help lists the options
   fractal [HOST:PORT]   builds the example page for a browser, and serves it
@@ -67,12 +70,23 @@ fn build_bench() -> Result<PathBuf> {
     Ok(target_folder()?.join(format!("release/bench{EXE_SUFFIX}")))
 }
 
+/// Builds the `teletensor` command with the features that it has in the tests.
+fn build_command() -> Result {
+    run(&mut cargo(&["build", "--workspace", "--test", "remote"]))
+}
+
 fn chore(name: &str, rest: &[String]) -> Result {
     // Selecting the whole workspace each time keeps the features, and so the build, the same.
     match name {
-        "test" => {
-            run(cargo(&["test", "--workspace", "--no-fail-fast"]).args(rest))?;
-            if rest.is_empty() { features::check() } else { Ok(()) }
+        "test" if rest.is_empty() => tests::run_all(),
+        "test" => run(cargo(&["test", "--workspace", "--no-fail-fast"]).args(rest)),
+        "test-browser" => {
+            build_command()?;
+            run(cargo(&["test", "--workspace", "--test", "browser"]).args(rest))
+        }
+        "test-features" => {
+            build_command()?;
+            features::check()
         }
         "test-remote" => run(cargo(&["test", "--workspace", "--test", "remote"]).args(rest)),
         "bench" => {

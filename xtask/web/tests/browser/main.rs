@@ -5,6 +5,9 @@ mod client;
 mod driver;
 mod fractal;
 mod operator;
+// As a library, `cargo test --doc` would build it, and wasm-bindgen's generator with it.
+#[path = "../../src/page.rs"]
+mod page;
 
 use std::sync::LazyLock;
 
@@ -16,12 +19,12 @@ const TOKEN: &str = "a-secret";
 
 /// Where the fractal's page and the probe's module are served.
 static ORIGIN: LazyLock<String> =
-    LazyLock::new(|| web::serve(&web::build(true).unwrap(), "127.0.0.1:0").unwrap());
+    LazyLock::new(|| page::serve(&page::build(true).unwrap(), "127.0.0.1:0").unwrap());
 
 /// A browser on the fractal's page, or none if this machine lacks what that takes.
 fn on_page() -> Option<Browser> {
     let can_build =
-        || web::check_tools().map_or_else(|why| !skips("REQUIRE_TOOLS", why), |()| true);
+        || page::check_tools().map_or_else(|why| !skips("REQUIRE_TOOLS", why), |()| true);
     let origin = (has_program("chromedriver") && can_build()).then(|| ORIGIN.as_str())?;
     Some(Browser::open(origin))
 }

@@ -1,0 +1,110 @@
+//! Runs the workspace's test binaries two at a time, so that one computes while the other waits.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Mutex;
+use std::time::Instant;
+
+use serde_json::Value;
+
+use crate::{Result, cargo, target_folder};
+
+/// The longest binary. Most of its tests wait for server processes.
+const REMOTE: &str = "remote";
+
+/// One test binary, or the doctests.
+struct Suite {
+    name: String,
+    command: Command,
+}
+
+struct Outcome {
+    name: String,
+    seconds: f64,
+    has_passed: bool,
+}
+
+pub fn run_all() -> Result {
+    let start = Instant::now();
+    let mut suites = build()?;
+    let build_seconds = start.elapsed().as_secs_f64();
+    let command = cargo(&["test", "--workspace", "--doc", "--no-fail-fast"]);
+    suites.push(Suite { name: "doctests".into(), command });
+
+    let logs = target_folder()?.join("test-logs");
+    std::fs::create_dir_all(&logs)?;
+    let queue = Mutex::new(suites.into_iter());
+    let next = || queue.lock().expect("taking a suite does not panic").next();
+    let work = || Vec::from_iter(std::iter::from_fn(next).map(|suite| suite.run(&logs)));
+    let outcomes = std::thread::scope(|scope| {
+        let other = scope.spawn(work);
+        let mut outcomes = work();
+        outcomes.extend(other.join().expect("running a suite does not panic"));
+        outcomes
+    });
+    let outcomes = outcomes.into_iter().collect::<std::io::Result<Vec<_>>>()?;
+
+    println!("{build_seconds:7.1} s  ok      the build");
+    for Outcome { name, seconds, has_passed } in &outcomes {
+        println!("{seconds:7.1} s  {:6}  {name}", if *has_passed { "ok" } else { "FAILED" });
+    }
+    println!("{:7.1} s in all", start.elapsed().as_secs_f64());
+    match outcomes.iter().filter(|it| !it.has_passed).count() {
+        0 => Ok(()),
+        failed => Err(format!("{failed} failed; their output is in {}", logs.display()).into()),
+    }
+}
+
+/// Builds the test binaries, and gives them with the long ones first.
+fn build() -> Result<Vec<Suite>> {
+    let mut build = cargo(&["test", "--workspace", "--no-run"]);
+    build.args(["--message-format", "json-render-diagnostics"]);
+    let output = build.stderr(Stdio::inherit()).output()?;
+    if !output.status.success() {
+        return Err("the tests did not build".into());
+    }
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    let mut binaries = messages.collect::<serde_json::Result<Vec<_>>>()?;
+    binaries.retain(|it| it["profile"]["test"] == true);
+    if !binaries.iter().any(|it| it["target"]["name"] == REMOTE) {
+        return Err(format!("cargo listed no test binary named {REMOTE}").into());
+    }
+    binaries.sort_by_key(|it| (it["target"]["name"] != REMOTE, it["target"]["kind"][0] != "test"));
+    binaries.iter().map(Suite::of_artifact).collect()
+}
+
+impl Suite {
+    /// What `cargo test` would run for one of its `compiler-artifact` messages.
+    fn of_artifact(message: &Value) -> Result<Self> {
+        let text = |pointer: &str| {
+            let found = message.pointer(pointer).and_then(Value::as_str);
+            found.ok_or_else(|| format!("cargo told no {pointer} in {message}"))
+        };
+        let mut package = PathBuf::from(text("/manifest_path")?);
+        package.pop();
+        let name = text("/target/name")?;
+        let mut command = Command::new(text("/executable")?);
+        command.current_dir(&package).env("CARGO_MANIFEST_DIR", &package);
+        if name == REMOTE && std::env::var_os("RUST_TEST_THREADS").is_none() {
+            let threads = std::thread::available_parallelism()?.get().max(4);
+            command.arg(format!("--test-threads={threads}"));
+        }
+        let package = package.file_name().unwrap_or_default().display();
+        Ok(Self { name: format!("{package}.{name}.{}", text("/target/kind/0")?), command })
+    }
+
+    /// Its output goes to a file, and is shown in one piece at its end.
+    fn run(mut self, logs: &Path) -> std::io::Result<Outcome> {
+        let path = logs.join(format!("{}.log", self.name));
+        println!("Running {}, into {}", self.name, path.display());
+        let log = File::create(&path)?;
+        let start = Instant::now();
+        let status =
+            self.command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).status()?;
+        let seconds = start.elapsed().as_secs_f64();
+        let said = std::fs::read(&path)?;
+        println!("\n{} ended with {status}:\n{}", self.name, String::from_utf8_lossy(&said));
+        Ok(Outcome { name: self.name, seconds, has_passed: status.success() })
+    }
+}
