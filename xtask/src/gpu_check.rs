@@ -5,9 +5,9 @@ use std::env::consts::EXE_SUFFIX;
 use crate::{Result, build_bench, target_folder};
 
 const LIMIT: u64 = 60 << 20;
-const GUIDE: &str = "Run ./gpu-check, or ./gpu-check wgpu:1 for another card.
+const GUIDE: &str = "Run ./gpu-check, or ./gpu-check wgpu:1 for another GPU.
 
-It needs the card's Vulkan or Metal driver, 300 MB of temporary space, and no network. It runs the
+It needs the GPU's Vulkan or Metal driver, 300 MB of temporary space, and no network. It runs the
 conformance suite in process and through a server, and then times three workloads. The language
 model has SmolLM2-135M's shapes and random weights, and its logits are checked against the CPU's.
 ";
@@ -26,7 +26,7 @@ pub fn pack() -> Result {
         .into());
     }
     println!(
-        "{} holds {} MiB. Copy it to the machine with the card.",
+        "{} holds {} MiB. Copy it to the machine with the GPU.",
         folder.display(),
         bytes >> 20
     );

@@ -16,7 +16,7 @@ use crate::{Figures, ours};
 const PREFILL_FLOP: f64 = 2.0 * 106.2e6;
 /// Its keys and values for 2,048 tokens: 30 layers of 3 heads of 64, as `f32`.
 const CACHE_BYTES: usize = 2 * 2048 * 30 * 3 * 64 * 4;
-/// Three products with each matrix of [`ours::TRAINED_MODEL`], for 4 rows of 128 tokens.
+/// Three matmuls with each matrix of [`ours::TRAINED_MODEL`], for 4 rows of 128 tokens.
 const FINETUNE_FLOP: f64 = 3.0 * 2.0 * 81.1e6 * 512.0;
 
 pub fn measure(workload: &str, transport: Transport) -> Result<Figures> {

@@ -1,8 +1,8 @@
 //! Times Teletensor, through a server process on loopback, beside its peers in the same run.
 
-mod card_check;
 mod chart;
 mod far;
+mod gpu_check;
 mod machine;
 mod ours;
 mod peers;
@@ -64,9 +64,9 @@ fn median_seconds(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<f
 }
 
 fn main() -> Result<()> {
-    // The folder for a machine with a card holds this one program, under that name.
+    // The folder for a machine with a GPU holds this one program, under that name.
     if std::env::current_exe()?.file_stem().is_some_and(|name| name == "gpu-check") {
-        return card_check::main();
+        return gpu_check::main();
     }
     let arguments = Arguments::parse();
     let device: Device = arguments.device.parse()?;

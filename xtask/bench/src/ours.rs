@@ -74,7 +74,7 @@ pub fn bulk(device: &Device, mebibytes: u32) -> Result<Figures> {
 fn matmul(device: &Device) -> Result<f64> {
     let random = || Tensor::randn([1024, 1024], DType::F32, device);
     let (a, b) = (random()?, random()?);
-    // The sum of a product is the dot product of one side's column sums and the other's row sums.
+    // The sum of a matmul is the dot product of one side's column sums and the other's row sums.
     let expected: f32 = a.sum_dim(0, false)?.mul(&b.sum_dim(1, false)?)?.sum()?.item()?;
     median_seconds(15, || {
         ensure!((a.matmul(&b)?.sum()?.item::<f32>()? - expected).abs() < 1.0);

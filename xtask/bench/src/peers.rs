@@ -29,7 +29,7 @@ impl Peers {
         let device = match adapter {
             None => "cpu".into(),
             Some(index) if GpuAdapter::all()[index].is_software() => "Cpu".into(),
-            // Both libraries put the strongest first, and number separate cards alike.
+            // Both libraries put the strongest first, and number discrete GPUs alike.
             Some(0) => "DefaultDevice".into(),
             Some(index) => format!("DiscreteGpu({index})"),
         };

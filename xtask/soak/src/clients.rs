@@ -120,7 +120,7 @@ pub fn connect(spec: &str, token: &str) -> Result<Device, ConnectError> {
     options(spec, token)?.init()
 }
 
-/// Loads a weight that others have too, or a new one, and checks products with it on the host.
+/// Loads a weight that others have too, or a new one, and checks matmuls with it on the host.
 pub fn work(device: &Device, most_steps: usize, random: &mut Rng) -> Result<()> {
     let mut numbers = Rng::with_seed(if random.bool() { random.u64(..8) } else { random.u64(..) });
     let weight: Vec<f32> = (0..SIZE * SIZE).map(|_| numbers.i8(-9..10).into()).collect();

@@ -1,5 +1,5 @@
 //! What `cargo xtask gpu-check` packs: the conformance suite and the GPU benchmarks, for a machine
-//! with a card and no network.
+//! with a GPU and no network.
 
 use std::path::Path;
 
@@ -39,7 +39,7 @@ pub fn main() -> Result<()> {
     println!("{local}: {}", local.name()?);
     println!("conformance in process: {} cases pass", conformance::run(&local)?);
     println!("conformance through a server: {} cases pass", conformance::run(&served)?);
-    check_large_half_product(&served)?;
+    check_large_f16_matmul(&served)?;
 
     for (workload, unit) in [("stream", "k ops/s"), ("matmul", "GFLOP/s")] {
         println!("{workload}: {:.2} {unit}", ours::measure(workload, &served)?[0].1);
@@ -60,15 +60,12 @@ pub fn main() -> Result<()> {
     Ok(())
 }
 
-/// The suite's products are too small for a card's matrix units.
-fn check_large_half_product(device: &Device) -> Result<()> {
+/// The suite's matmuls are too small for a GPU's tensor cores.
+fn check_large_f16_matmul(device: &Device) -> Result<()> {
     let a = Tensor::rand([300, 520], DType::F32, device)?.mul(2)?.floor()?;
-    let half = a.to_dtype(DType::F16)?;
-    let product = half.matmul(&half.t()?)?.to_dtype(DType::F32)?;
-    ensure!(
-        product.eq(&a.matmul(&a.t()?)?)?.all()?.item::<bool>()?,
-        "a large product of f16 is wrong"
-    );
+    let a_f16 = a.to_dtype(DType::F16)?;
+    let found = a_f16.matmul(&a_f16.t()?)?.to_dtype(DType::F32)?;
+    ensure!(found.eq(&a.matmul(&a.t()?)?)?.all()?.item::<bool>()?, "a large f16 matmul is wrong");
     Ok(())
 }
 
