@@ -28,6 +28,12 @@ pub enum Transport {
 }
 
 impl Transport {
+    /// Whether it only wraps the links of another, in TLS or in a relay. That takes several times
+    /// the CPU for each byte, so a test of sheer size or number is smaller on it.
+    pub fn is_layered(self) -> bool {
+        !matches!(self, Self::Ws | Self::Iroh)
+    }
+
     fn flags(self) -> Vec<&'static str> {
         match self {
             Self::Ws => Vec::new(),

@@ -30,7 +30,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-/// Both ends of a WebSocket in this process, which send no signs of life meanwhile.
+/// Both ends of a WebSocket in this process, which send no keep-alives meanwhile.
 fn both_ends() -> (RunningServer, Device) {
     let mut limits = Limits::default();
     limits.keep_alive = Duration::from_secs(3600);

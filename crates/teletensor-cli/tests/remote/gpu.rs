@@ -70,9 +70,9 @@ fn devices_lists_each_adapter_and_serve_hosts_the_real_ones_before_the_cpu() {
     let server =
         Server::from_command(command.args(["serve", "--listen", "127.0.0.1:0"]), Transport::Ws);
     let kinds = server.host().devices().unwrap().into_iter().map(|device| device.kind().unwrap());
-    let cards =
+    let gpus =
         GpuAdapter::all().iter().filter(|adapter| !adapter.is_software()).map(|_| DeviceKind::Gpu);
-    assert!(kinds.eq(cards.chain([DeviceKind::Cpu])));
+    assert!(kinds.eq(gpus.chain([DeviceKind::Cpu])));
 }
 
 #[test]

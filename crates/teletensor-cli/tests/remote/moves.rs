@@ -8,7 +8,7 @@ use tensor_testkit::{DelayProxy, Server, Transport, eventually};
 use crate::{assert_fails, assert_works};
 
 tensor_testkit::on_every_transport!(
-    tensors_of_5_and_of_300_mib_arrive_whole_over_one_link,
+    small_and_large_tensors_arrive_whole_over_one_link,
     three_servers_pass_tensors_round_a_ring_both_ways_at_once,
     on_one_server_a_tensor_moves_in_process,
     a_source_that_the_destination_may_not_dial_goes_through_the_client,
@@ -39,13 +39,14 @@ fn client_bytes(devices: &[&Device]) -> u64 {
         .sum()
 }
 
-fn tensors_of_5_and_of_300_mib_arrive_whole_over_one_link(transport: Transport) {
+fn small_and_large_tensors_arrive_whole_over_one_link(transport: Transport) {
     let (source, destination) = (
         Server::with_token(transport, "one", &[]),
         Server::with_token(Transport::Ws, "other", &[]),
     );
     let (from, to) = (source.connect(), destination.connect());
-    for bytes in [0, 4, 5 << 20, 300 << 20] {
+    let large = if transport.is_layered() { 40 << 20 } else { 300 << 20 };
+    for bytes in [0, 4, 5 << 20, large] {
         assert!(is_counting(&counting(bytes / 4, &from).to_device(&to).unwrap()));
     }
     assert_eq!((moves(&to), source.status().server_links), ([0, 4, 0], 1));
@@ -145,7 +146,7 @@ fn a_move_stays_direct_though_its_export_comes_late() {
 }
 
 #[test]
-fn a_capability_that_has_expired_opens_nothing_and_the_client_steps_in() {
+fn a_transfer_token_that_has_expired_opens_nothing_and_the_client_steps_in() {
     let source = RemoteServer::new([Device::cpu()]).with_websocket("127.0.0.1:0");
     let source = source.with_capability_lifetime(Duration::ZERO).start().unwrap();
     let (from, destination) =

@@ -61,24 +61,28 @@ fn a_profile_within_a_profile_or_past_the_quota_is_refused_and_a_panic_ends_one(
     assert_works(&device);
 }
 
+/// The client of the next test.
+#[test]
+#[ignore = "a helper process, and no test by itself"]
+fn reading_client() {
+    let Ok(how) = std::env::var("READS") else { return };
+    let server = Server::start(Transport::Ws, &[]);
+    let x = Tensor::ones([1], DType::U8, &server.connect_far(TRIP).unwrap()).unwrap();
+    let mut reads = std::collections::VecDeque::new();
+    for _ in 0..if how == "blocking" { 110 } else { 500 } {
+        reads.push_back(x.to_vec_async::<u8>());
+        if how == "blocking" || reads.len() == 8 {
+            assert_eq!(reads.pop_front().unwrap().wait().unwrap(), [1]);
+        }
+    }
+}
+
 /// It is told once in a process, so each case runs in one of its own.
 #[test]
 fn a_program_that_stalls_on_blocking_reads_is_told_once_and_one_that_queues_them_is_not() {
-    if let Ok(how) = std::env::var("READS") {
-        let server = Server::start(Transport::Ws, &[]);
-        let x = Tensor::ones([1], DType::U8, &server.connect_far(TRIP).unwrap()).unwrap();
-        let mut reads = std::collections::VecDeque::new();
-        for _ in 0..if how == "blocking" { 110 } else { 500 } {
-            reads.push_back(x.to_vec_async::<u8>());
-            if how == "blocking" || reads.len() == 8 {
-                assert_eq!(reads.pop_front().unwrap().wait().unwrap(), [1]);
-            }
-        }
-        return;
-    }
     for (how, times) in [("blocking", 1), ("queued", 0)] {
         let mut this = clean_command(std::env::current_exe().unwrap());
-        let output = this.args(["--nocapture", "a_program_that_stalls"]).env("READS", how);
+        let output = this.args(["--ignored", "--nocapture", "reading_client"]).env("READS", how);
         let output = output.output().unwrap();
         let said = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success(), "{said}");

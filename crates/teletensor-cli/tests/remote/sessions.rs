@@ -15,7 +15,7 @@ use crate::assert_works;
 tensor_testkit::on_every_transport!(
     a_server_passes_the_conformance_suite,
     eight_threads_share_tensors_and_leave_no_memory_in_use,
-    a_thousand_sessions_and_killed_clients_leave_nothing_behind,
+    many_sessions_and_killed_clients_leave_nothing_behind,
     a_failed_op_fails_only_the_reads_that_depend_on_it,
     a_second_client_is_served_while_the_first_runs_a_long_job,
     an_async_service_answers_200_requests_of_which_some_are_cancelled,
@@ -74,7 +74,7 @@ fn doomed_client() {
     while x.exp().is_ok() {}
 }
 
-fn a_thousand_sessions_and_killed_clients_leave_nothing_behind(transport: Transport) {
+fn many_sessions_and_killed_clients_leave_nothing_behind(transport: Transport) {
     let server = Server::start(transport, &["--max-grace", "1s"]);
     let round = |sessions: usize| {
         let mut command = clean_command(std::env::current_exe().unwrap());
@@ -102,7 +102,8 @@ fn a_thousand_sessions_and_killed_clients_leave_nothing_behind(transport: Transp
     round(20);
     eventually("the server is idle", idle);
     let (threads, memory) = (measure("Threads"), measure("VmRSS"));
-    (0..5).for_each(|_| round(200));
+    let sessions = if transport.is_layered() { 20 } else { 200 };
+    (0..5).for_each(|_| round(sessions));
     eventually("all is as it was", || {
         idle() && measure("Threads") <= threads && measure("VmRSS") <= memory + (32 << 20)
     });
@@ -127,7 +128,7 @@ fn a_failed_op_fails_only_the_reads_that_depend_on_it(transport: Transport) {
 
 fn a_second_client_is_served_while_the_first_runs_a_long_job(transport: Transport) {
     let server = Server::start(transport, &[]);
-    let product = |device: &Device, size: usize, times: usize| {
+    let matmuls = |device: &Device, size: usize, times: usize| {
         let x = Tensor::ones([size, size], DType::F32, device).unwrap();
         (0..times)
             .fold(x.clone(), |y, _| y.matmul(&x).unwrap().div(size).unwrap())
@@ -136,9 +137,9 @@ fn a_second_client_is_served_while_the_first_runs_a_long_job(transport: Transpor
             .to_vec_async::<f32>()
     };
     // Many minutes of work, which ends with its session.
-    let mut long_job = product(&server.connect(), 2048, 5000);
+    let mut long_job = matmuls(&server.connect(), 2048, 5000);
     eventually("the long job runs", || server.status().memory_used_bytes > 0);
-    assert_eq!(product(&server.connect(), 256, 3).wait().unwrap(), [1.0]);
+    assert_eq!(matmuls(&server.connect(), 256, 3).wait().unwrap(), [1.0]);
     assert!((&mut long_job).now_or_never().is_none());
     drop(long_job);
     eventually("its queued work is dropped", || server.status().memory_used_bytes == 0);
@@ -221,13 +222,14 @@ fn decoding_never_copies_the_cache(transport: Transport) {
 fn a_tensor_larger_than_the_window_goes_up_and_comes_down_whole(transport: Transport) {
     let server = Server::start(transport, &[]);
     let device = server.connect();
-    let values: Vec<u32> = (0..20_000_003).collect();
+    // The window is 32 MiB.
+    let values: Vec<u32> = (0..10_000_003).collect();
     assert!(
         Tensor::from_slice(&values, [values.len()], &device).unwrap().to_vec::<u32>().unwrap()
             == values
     );
     let stats = device.stats().unwrap();
     for bytes in [stats.bytes_sent, stats.bytes_received] {
-        assert!((80_000_012..80_010_000).contains(&bytes), "{stats:?}");
+        assert!((40_000_012..40_010_000).contains(&bytes), "{stats:?}");
     }
 }

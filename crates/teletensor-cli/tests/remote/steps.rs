@@ -67,7 +67,7 @@ fn a_new_shape_at_each_of_100_000_steps_makes_no_cache_grow() {
 fn quic_lets_15_mib_leave_within_one_round_trip() {
     let server = Server::start(Transport::Iroh, &["--keep-alive", "100ms"]);
     let (mut link, _) = greet(&server, "", new_session(None));
-    // The wider window was announced before this sign of life.
+    // The wider window was announced before this keep-alive.
     crate::block_on(link.receive(1 << 10)).unwrap();
     server.signal("STOP");
     let send = async {

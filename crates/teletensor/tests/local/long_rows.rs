@@ -54,10 +54,10 @@ fn each_part_of_a_long_row_meets_its_own_angles_weights_and_mask() -> Result<()>
 
     let (a, b) = (random(&[2, LEN])?, random(&[2, LEN])?);
     let (cos, sin) = (random(&[LEN])?, random(&[2, LEN])?);
-    let turned = [a.mul(&cos)?.sub(&b.mul(&sin)?)?, b.mul(&cos)?.add(&a.mul(&sin)?)?];
-    assert_close(Tensor::cat(&[&a, &b], 1)?.rope(&cos, &sin)?, Tensor::cat(&turned, 1)?)?;
+    let rotated = [a.mul(&cos)?.sub(&b.mul(&sin)?)?, b.mul(&cos)?.add(&a.mul(&sin)?)?];
+    assert_close(Tensor::cat(&[&a, &b], 1)?.rope(&cos, &sin)?, Tensor::cat(&rotated, 1)?)?;
     let pairs = Tensor::stack(&[&a, &b], 2)?.flatten(1, 2)?;
-    assert_close(pairs.rope_interleaved(&cos, &sin)?, Tensor::stack(&turned, 2)?.flatten(1, 2)?)?;
+    assert_close(pairs.rope_interleaved(&cos, &sin)?, Tensor::stack(&rotated, 2)?.flatten(1, 2)?)?;
 
     let (weight, bias) = (random(&[LEN])?, random(&[LEN])?);
     let normal = a.sub(&a.mean_dim(1, true)?)?.div(&a.var_dim(1, 0, true)?.sqrt()?)?;
