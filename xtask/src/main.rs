@@ -14,16 +14,16 @@ use std::process::{Command, ExitCode};
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "usage: cargo xtask CHORE
-  test [FILTER]         every test but those of the next two chores
-  test-browser [FILTER] the client and both pages, in headless Chromium
-  test-features         each of the library's features alone
-  test-remote [FILTER]  the conformance suite and the session scenarios, against server processes
-  bench [OPTIONS]       the benchmarks beside their peers; --help lists the options
-  fractal [HOST:PORT]   builds the example page for a browser, and serves it
-  soak [OPTIONS]        200 clients, good and bad, on one server for ten minutes
-  gpu-check             packs a folder that checks and times a GPU on a machine with no network
-  release-check         packages the crates, and tries them as a new user would
-  install-peers         builds Burn, PyTorch and llama.cpp for the benchmarks (an hour)";
+  test [FILTER]          every test but those of the next two chores
+  test-browser [FILTER]  the client and both pages, in headless Chromium
+  test-features          each of the library's features alone
+  test-remote [FILTER]   the conformance suite and the session scenarios, against server processes
+  bench [OPTIONS]        the benchmarks beside their peers; --help lists the options
+  fractal [HOST:PORT]    builds the example page for a browser, and serves it
+  soak [OPTIONS]         200 clients, good and bad, on one server for ten minutes
+  gpu-check              packs a folder that checks and times a GPU on a machine with no network
+  release-check          packages the crates, and tries them as a new user would
+  install-peers          builds Burn, PyTorch and llama.cpp for the benchmarks (an hour)";
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap_or(Path::new("."))
