@@ -40,4 +40,7 @@ pub use parameter::Parameter;
 pub use rotary::RotaryEmbedding;
 pub use schedule::Schedule;
 pub use tensor_derive::NnModule as Module;
-pub use weights::{StoredTensor, WeightFiles, save_safetensors, save_safetensors_with};
+pub use weights::{
+    LoadOptions, LoadReport, Misshapen, StoredTensor, WeightFiles, save_safetensors,
+    save_safetensors_with,
+};

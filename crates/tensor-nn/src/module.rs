@@ -5,7 +5,9 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::Parameter;
+use tensor_core::Result;
+
+use crate::{LoadOptions, LoadReport, Parameter, WeightFiles};
 
 /// A layer or a model, which says what it is made of. Derive it, or write [`members`](Self::members).
 ///
@@ -48,6 +50,24 @@ pub trait Module: Send + Sync {
         let mut all = self.members().parameters;
         all.retain(|(_, parameter)| seen.insert(parameter.clone()));
         all
+    }
+
+    /// Gives each parameter the stored tensor of its name, in its own dtype and on its own device.
+    ///
+    /// One error names all that is missing, unexpected or of another shape. A load that fails changes
+    /// nothing, so a device holds the old values beside the new until it is done. PyTorch's
+    /// `num_batches_tracked`, `position_ids` and `rotary_emb.inv_freq` may be on one side only.
+    fn load_state_dict(&self, weights: &WeightFiles) -> Result<()> {
+        self.load_state_dict_with(weights, &LoadOptions::default()).map(drop)
+    }
+
+    /// As [`load_state_dict`](Self::load_state_dict), with renames, in half precision, or not strictly.
+    fn load_state_dict_with(
+        &self,
+        weights: &WeightFiles,
+        options: &LoadOptions,
+    ) -> Result<LoadReport> {
+        crate::weights::load_state_dict(&self.members().parameters, weights, options)
     }
 
     /// Puts it in training mode, in which modules start.

@@ -2,16 +2,21 @@
 
 mod header;
 mod load;
+mod report;
 mod save;
+mod state_dict;
 
 use std::fmt::Display;
 use std::path::Path;
 
 pub use header::StoredTensor;
 pub use load::WeightFiles;
+pub use report::{LoadReport, Misshapen};
 use safetensors::Dtype;
 pub(crate) use save::save_with_metadata;
 pub use save::{save_safetensors, save_safetensors_with};
+pub use state_dict::LoadOptions;
+pub(crate) use state_dict::load_state_dict;
 use tensor_core::{DType, Error, ErrorKind};
 
 const DTYPES: [(DType, Dtype); 9] = [

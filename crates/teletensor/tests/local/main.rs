@@ -13,6 +13,7 @@ mod long_sums;
 mod misuse;
 mod optimizers;
 mod reference;
+mod state_dict;
 mod tensors;
 mod training;
 mod weights;

@@ -13,6 +13,8 @@ const INDEX: &str = "model.safetensors.index.json";
 
 /// The tensors of a safetensors file, or of a model folder, sharded or not.
 ///
+/// For a model on the Hugging Face hub, see `teletensor::models::Repository`.
+///
 /// Opening reads the headers and checks that each file is whole. A load streams from the file to
 /// the device, so this process needs little memory however large the tensor is. The first load on a
 /// server with a store offers it every tensor's hashes, and then only what it lacks is sent.
@@ -92,6 +94,11 @@ impl WeightFiles {
     pub fn on_progress(mut self, progress: impl Fn(u64) + Send + Sync + 'static) -> Self {
         self.progress = Box::new(progress);
         self
+    }
+
+    /// What errors call it.
+    pub(super) fn path(&self) -> &Path {
+        &self.path
     }
 
     /// Every tensor with its name, in the order of the names.
