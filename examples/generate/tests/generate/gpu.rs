@@ -5,9 +5,9 @@ use teletensor::models::unstable::Checkpoint;
 use teletensor::{Device, GpuAdapter, GpuOptions, Tensor};
 use tensor_testkit::{Server, Transport, has_gpu, hub_model};
 
-use crate::reference::{SMOL, cases};
+use crate::reference::{SMOL, cases, generate_cached};
 use crate::tiny::{expected, run};
-use crate::{fixture, generate, report};
+use crate::{fixture, report};
 
 #[test]
 fn the_reference_tokens_come_from_a_gpu_in_process_and_through_a_server() {
@@ -27,8 +27,10 @@ fn the_reference_tokens_come_from_a_gpu_in_process_and_through_a_server() {
         {
             let mut want = list(case, "token_ids");
             want.truncate(if whole { usize::MAX } else { 4 });
-            let mut command =
-                generate(model, &["--device", device, "--max-tokens", &want.len().to_string()]);
+            let mut command = generate_cached(
+                model,
+                &["--device", device, "--max-tokens", &want.len().to_string()],
+            );
             command
                 .args(["--prompt", case["prompt"].as_str().unwrap()])
                 .args((case["raw"] == true).then_some("--raw"));

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod cache;
+mod repository;
 mod stand_in;
 mod transfers;
 
@@ -177,7 +178,7 @@ fn the_files_of_the_tokenizer_and_of_an_adapter_are_fetched() {
         let names = wanted.split_whitespace().chain(unwanted.split(' '));
         let files = names.map(|name| (name.into(), name.into())).collect();
         let hub = StandIn::serving(&Commit { hash: "a".repeat(40), files });
-        // This command does not vet a model, so any bytes do.
+        // This command does not check a model, so any bytes do.
         let home = Home::new();
         let mut add = home
             .isolate(tensor_testkit::clean_command(tensor_testkit::built("teletensor")), &hub.url);

@@ -6,6 +6,7 @@ mod bad_input;
 mod faults;
 mod gpu;
 mod hub;
+mod library;
 mod memory;
 mod own_server;
 mod pipes;

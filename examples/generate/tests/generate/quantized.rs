@@ -5,8 +5,8 @@ use teletensor::models::unstable::{Checkpoint, Generation, GenerationConfig};
 use teletensor::{CpuOptions, Device, Quantization, Tensor, nn};
 use tensor_testkit::{Server, Transport, built, clean_command, hub_model};
 
-use crate::reference::{SMOL, cases};
-use crate::{fixture, generate, read_json, report};
+use crate::reference::{SMOL, cases, generate_cached};
+use crate::{fixture, read_json, report};
 
 /// The perplexity of the text at once, and a token at a time, which takes the integer kernels.
 fn perplexities(model: &str, format: Quantization) -> [f64; 2] {
@@ -63,7 +63,7 @@ fn only_the_blocks_cross_the_wire_and_a_published_model_is_quantized_by_its_serv
     assert!(add.output().unwrap().status.success());
     let flags = ["--dtype", "q4_0", "--max-tokens", "8", "--device", &server.spec];
     let [first, again, published] =
-        [SMOL, SMOL, "smol"].map(|model| report(&mut generate(model, &flags)));
+        [SMOL, SMOL, "smol"].map(|model| report(&mut generate_cached(model, &flags)));
     let sent = [&first, &again, &published].map(|it| it["bytes_sent"].as_u64().unwrap());
     assert!(
         (75_000_000..77_000_000).contains(&sent[0]) && sent[1].max(sent[2]) < 500_000,

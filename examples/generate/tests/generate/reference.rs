@@ -1,5 +1,7 @@
 //! Real models give the tokens that transformers gives.
 
+use std::process::Command;
+
 use serde_json::Value;
 use tensor_testkit::{Server, Transport, hub_model};
 
@@ -24,9 +26,16 @@ pub fn cases(model: &str) -> Vec<Value> {
     cases
 }
 
+/// `generate` on a model that [`cases`] has fetched. Looking it up again would take a dozen round trips.
+pub fn generate_cached(model: &str, arguments: &[&str]) -> Command {
+    let mut command = generate(model, arguments);
+    command.env("HF_HUB_OFFLINE", "1");
+    command
+}
+
 /// Runs a case with more `arguments`, checks it, and gives the report.
 pub fn check(case: &Value, arguments: &[&str]) -> Value {
-    let mut command = generate(case["model"].as_str().unwrap(), arguments);
+    let mut command = generate_cached(case["model"].as_str().unwrap(), arguments);
     command.args([
         "--prompt",
         case["prompt"].as_str().unwrap(),
@@ -40,10 +49,10 @@ pub fn check(case: &Value, arguments: &[&str]) -> Value {
     got
 }
 
-fn check_model(model: &str) {
+fn check_model(model: &str, dtypes: &[&[&str]]) {
     let server = Server::start(Transport::Ws, &["--no-store"]);
     for case in cases(model) {
-        for dtype in [&[][..], &["--dtype", "f32"]] {
+        for &dtype in dtypes {
             assert_eq!(check(&case, &[&["--device", "cpu"], dtype].concat())["bytes_sent"], 0);
             let served = check(&case, &[&["--device", &server.spec], dtype].concat());
             assert!(served["bytes_sent"].as_u64().unwrap() > 250_000_000);
@@ -54,12 +63,13 @@ fn check_model(model: &str) {
 
 #[test]
 fn smollm2_gives_the_reference_tokens_in_process_and_through_a_server() {
-    check_model(SMOL);
+    check_model(SMOL, &[&[], &["--dtype", "f32"]]);
 }
 
 #[test]
 fn distilgpt2_gives_the_reference_tokens_in_process_and_through_a_server() {
-    check_model("distilbert/distilgpt2");
+    // It is stored as f32.
+    check_model("distilbert/distilgpt2", &[&[]]);
 }
 
 #[test]
