@@ -32,15 +32,15 @@ pub fn parse(mut words: Vec<OsString>) -> Result<Command> {
         |flag: &Arg| given.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
     let excludes = |one: &Arg, other: &Arg| command.get_arg_conflicts_with(one).contains(&other);
     // A flag wins over the setting of its own name, and over any that it cannot go with.
-    let is_overridden = |own: &Arg| {
+    let is_overridden = |setting: &Arg| {
         let mut typed = command.get_arguments().filter(|it| is_given(it));
-        typed.any(|it| it == own || excludes(it, own) || excludes(own, it))
+        typed.any(|it| it == setting || excludes(it, setting) || excludes(setting, it))
     };
     let is_open = |flag: &Arg| {
         command
             .get_arguments()
-            .find(|own| own.get_id() == flag.get_id() && own.get_long() == flag.get_long())
-            .is_some_and(|own| !is_overridden(own))
+            .find(|it| it.get_id() == flag.get_id() && it.get_long() == flag.get_long())
+            .is_some_and(|it| !is_overridden(it))
     };
     let text = tensor_platform::files::read_text(path)?;
     let settings = flags(&text, serve, path.parent().unwrap_or(Path::new("")), is_open);

@@ -36,7 +36,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     for (index, adapter) in GpuAdapter::all().iter().enumerate() {
         let note = match adapter.cuda_index() {
             Some(number) => format!("also cuda:{number}"),
-            None if adapter.is_software() => "software: it runs on the processor".into(),
+            None if adapter.is_software() => "software: it runs on the CPU".into(),
             None => String::new(),
         };
         rows.push([

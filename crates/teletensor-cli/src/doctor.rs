@@ -55,7 +55,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     }
     writeln!(out, "round trip  {round_trip:.2?}")?;
     writeln!(out, "upload      {}/s\ndownload    {}/s", bytes(up as u64), bytes(down as u64))?;
-    Ok(writeln!(out, "\n{}", findings.verdict())?)
+    Ok(writeln!(out, "\n{}", findings.diagnosis())?)
 }
 
 fn timed<T>(work: impl FnOnce() -> teletensor::Result<T>) -> Result<(T, Duration)> {
@@ -93,7 +93,7 @@ fn bandwidth(device: &Device, round_trip: Duration) -> Result<(f64, f64)> {
 }
 
 impl Findings {
-    fn verdict(&self) -> String {
+    fn diagnosis(&self) -> String {
         let (trip, gibibyte) = (self.round_trip.as_secs_f64(), (1u64 << 30) as f64 / self.up);
         let load =
             format!("a GiB of weights loads in {gibibyte:.*} s", usize::from(gibibyte < 10.0));
@@ -116,7 +116,7 @@ impl Findings {
             )
         } else if gibibyte > 2.0 {
             format!(
-                "Bandwidth limits this link, the network's or what the processors can encrypt: {load}."
+                "Bandwidth limits this link, the network's or what the CPUs can encrypt: {load}."
             )
         } else {
             format!("Only the two machines' own speed limits this link: {load}.")
@@ -129,7 +129,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_verdict_names_what_the_figures_point_to() {
+    fn the_diagnosis_names_what_the_figures_point_to() {
         let cases = [
             (0, 2e9, 2e9, "own speed"),
             (1, 1e8, 1e8, "Bandwidth"),
@@ -138,10 +138,10 @@ mod tests {
             (100, 1.6e8, 1.6e8, "in flight"),
         ];
         for (millis, up, down, words) in cases {
-            let verdict =
+            let diagnosis =
                 Findings { path: None, round_trip: Duration::from_millis(millis), up, down }
-                    .verdict();
-            assert!(verdict.contains(words), "{verdict}");
+                    .diagnosis();
+            assert!(diagnosis.contains(words), "{diagnosis}");
         }
     }
 }

@@ -57,7 +57,7 @@ pub fn run(arguments: &Arguments, families: &[DeviceFamily]) -> Result<()> {
         Some(Err(error)) => tracing::warn!("weights are not kept: {error:#}"),
         None => {}
     }
-    let name = arguments.name.as_deref().or(arguments.transports.own_port());
+    let name = arguments.name.as_deref().or(arguments.transports.distinct_port());
     let (server, _identity_lock) = arguments.transports.configure(server, name)?;
     let (server, made_token) =
         arguments.access.configure(server, arguments.transports.reach_beyond_loopback())?;

@@ -1,4 +1,4 @@
-//! A tensor library whose [`Device`] may be this machine's processor, its GPU, or another machine's.
+//! A tensor library whose [`Device`] may be this machine's CPU, its GPU, or another machine's.
 //!
 //! A program does not change when its device does:
 //!

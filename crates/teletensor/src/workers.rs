@@ -123,7 +123,7 @@ impl Workers {
     /// The local device that `device` stands for, if it is a worker's.
     fn home_of(&self, device: &Device) -> Result<Option<DeviceName>> {
         let home = |(name, worker): (&String, &Worker)| {
-            let index = worker.devices.iter().position(|own| own == device)?;
+            let index = worker.devices.iter().position(|it| it == device)?;
             Some(
                 worker
                     .placement

@@ -74,10 +74,12 @@ impl<'a> RemoteStore<'a> {
     /// Whether that is known already, of all of `weights`.
     pub fn was_offered(&self, weights: &[WeightData]) -> Result<bool> {
         let Held(held) = &*self.held.lock();
-        let mut own = weights.iter().filter(|weight| weight.publication().is_none());
-        own.try_fold(true, |all, weight| {
-            Ok(all && blocks(weight)?.all(|(_, block)| held.contains_key(&block)))
-        })
+        for weight in weights.iter().filter(|weight| weight.publication().is_none()) {
+            if !blocks(weight)?.all(|(_, block)| held.contains_key(&block)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// A tensor of `meta`, whose elements are those of `parts` in turn. `progress` is told of each
@@ -118,10 +120,9 @@ impl<'a> RemoteStore<'a> {
         // A load that stops halfway is ended too, which frees its memory.
         let mut reply = Some(reply);
         let end = |id| {
-            reply
-                .take()
-                .into_iter()
-                .for_each(|it| self.session.ask(it, |request| Message::Loaded { request, id }))
+            if let Some(reply) = reply.take() {
+                self.session.ask(reply, |request| Message::Loaded { request, id });
+            }
         };
         let made = self.client.make(meta, end);
         if let Some((reply, cause)) = reply.zip(made.as_ref().err()) {

@@ -36,7 +36,7 @@ pub trait FrameSource: Send {
     fn poll_frame(&mut self, cx: &mut Context<'_>, limit: usize)
     -> Poll<io::Result<Option<Bytes>>>;
 
-    /// How many bytes of the next frame have come. On a slow link this is the sign of life.
+    /// How many bytes of the next frame have come. On a slow link this counts as a keep-alive.
     fn partial(&self) -> usize {
         0
     }

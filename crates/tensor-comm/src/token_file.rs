@@ -101,7 +101,7 @@ impl TokenFile {
     /// The token for a server.
     #[doc(hidden)]
     pub fn token_for(&self, address: &Address) -> Option<&Credential> {
-        let own = self.by_server.iter().find(|(known, _)| known.same_server(address));
-        own.map(|(_, token)| token).or(self.fallback.as_ref())
+        let listed = self.by_server.iter().find(|(known, _)| known.same_server(address));
+        listed.map(|(_, token)| token).or(self.fallback.as_ref())
     }
 }

@@ -22,7 +22,7 @@ use tensor_router::{RunnerClient, wait};
 
 use crate::{DType, DeviceKind, Pending, Result};
 
-/// A session on a processor, here or on another machine. Clones share the session.
+/// A session on a CPU or a GPU, here or on another machine. Clones share the session.
 ///
 /// A device parses from its string, and displays as it: `cpu`, `wgpu:0`, `ws://host:port?device=1`,
 /// `wss://host:port?pin=…` or `iroh://TICKET`.
@@ -86,7 +86,7 @@ impl Device {
     }
 }
 
-/// A place in a sequence of random numbers. It can be stored with `serde`.
+/// A position in a sequence of random numbers. It can be stored with `serde`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RngState([u64; 2]);
 

@@ -32,7 +32,7 @@ pub struct Delta {
 pub struct History {
     bytes: Vec<u8>,
     /// For the sender: by a key's hash, where in `bytes` it last began.
-    places: Vec<u32>,
+    positions: Vec<u32>,
 }
 
 fn slot(bytes: &[u8], at: usize) -> Option<usize> {
@@ -53,15 +53,17 @@ impl History {
     fn forget(&mut self) {
         if self.bytes.len() > 2 * REACH {
             let gone = self.bytes.drain(..self.bytes.len() - REACH).len();
-            self.places.iter_mut().for_each(|place| *place = place.saturating_sub(gone as u32));
+            self.positions
+                .iter_mut()
+                .for_each(|position| *position = position.saturating_sub(gone as u32));
         }
     }
 
     /// Adds `batch`, and gives it as the other end's [`decode`](Self::decode) takes it.
     pub fn encode(&mut self, batch: &[u8]) -> Delta {
         self.forget();
-        let (Self { bytes, places }, mut delta) = (self, Delta::default());
-        places.resize(SLOTS, 0);
+        let (Self { bytes, positions }, mut delta) = (self, Delta::default());
+        positions.resize(SLOTS, 0);
         let (mut at, mut distance) = (bytes.len(), 0);
         let (mut unmatched, mut indexed) = (at, at);
         bytes.extend_from_slice(batch);
@@ -70,7 +72,8 @@ impl History {
                 1..=REACH if distance <= at => common(&bytes[at..], &bytes[at - distance..]),
                 _ => 0,
             };
-            let found = slot(bytes, at).map_or(0, |slot| at.saturating_sub(places[slot] as usize));
+            let found =
+                slot(bytes, at).map_or(0, |slot| at.saturating_sub(positions[slot] as usize));
             let (mut len, same) = (length(found), length(distance));
             if len >= KEY && len > same {
                 distance = found;
@@ -92,7 +95,7 @@ impl History {
             while indexed < at
                 && let Some(slot) = slot(bytes, indexed)
             {
-                places[slot] = indexed as u32;
+                positions[slot] = indexed as u32;
                 indexed += STEP;
             }
         }

@@ -145,7 +145,7 @@ impl Message {
 /// A message with the numbers that every frame carries.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Head {
-    /// This message's place in its direction, from 1; or 0 for a control message.
+    /// This message's number in its direction, from 1; or 0 for a control message.
     pub sequence: u64,
     /// The last sequence number that the sender has received.
     pub ack: u64,

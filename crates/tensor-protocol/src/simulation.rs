@@ -143,7 +143,7 @@ fn run(seed: u64, faulty: bool, bug: Option<Bug>) -> Result<(Results, usize)> {
         ([CLIENT, SERVER].map(Side::new), script(seed));
     let (mut results, mut work, mut state) =
         (Results::new(), VecDeque::new(), blake3::Hasher::new());
-    let (mut greeting, mut server_received) = (Vec::new(), None);
+    let (mut handshaking, mut server_received) = (Vec::new(), None);
     while unanswered > 0 {
         network.advance();
         if network.now > 200_000 {
@@ -157,7 +157,7 @@ fn run(seed: u64, faulty: bool, bug: Option<Bug>) -> Result<(Results, usize)> {
             network.send(link, CLIENT, &Hello { credential: None, purpose }.encode(Versions::OURS));
             client.link = Some((link, false));
             client.flow.reset_silence();
-            greeting.push(link);
+            handshaking.push(link);
         } else if let Some((link, false)) = client.link
             && let Some(HandshakeReply::Resumed { received }) =
                 network.receive(link, CLIENT).and_then(|it| HandshakeReply::decode(&it))
@@ -184,16 +184,16 @@ fn run(seed: u64, faulty: bool, bug: Option<Bug>) -> Result<(Results, usize)> {
         if server.link.is_some() && server.finds_link_dead(&network) {
             server_received = Some(server.detach(bug));
         }
-        greeting.retain(|link| !network.is_spent(*link));
-        for link in greeting.clone() {
+        handshaking.retain(|link| !network.is_spent(*link));
+        for link in handshaking.clone() {
             let Some(frame) = network.receive(link, SERVER) else { continue };
-            greeting.retain(|other| *other != link);
+            handshaking.retain(|other| *other != link);
             if let Ok(Hello { purpose: Purpose::Resume { attempt, received, .. }, .. }) =
                 Hello::decode(&frame)
                 && (attempt > server.attempt || bug == Some(Bug::TakesALateAttempt))
             {
-                let own = server_received.take().unwrap_or_else(|| server.detach(bug));
-                network.send(link, SERVER, &HandshakeReply::Resumed { received: own }.encode());
+                let last = server_received.take().unwrap_or_else(|| server.detach(bug));
+                network.send(link, SERVER, &HandshakeReply::Resumed { received: last }.encode());
                 server.flow.resume(received)?;
                 (server.link, server.attempt) = (Some((link, true)), attempt);
             }

@@ -74,7 +74,7 @@ impl RemoteServer {
     /// Where a server that is given no transport takes WebSocket links.
     pub const DEFAULT_ADDRESS: &str = "127.0.0.1:3000";
 
-    /// A server for `devices`, which clients name by their place in this list. Each is a `Device`
+    /// A server for `devices`, which clients name by their index in this list. Each is a `Device`
     /// of this process, or a reference to one.
     pub fn new(devices: impl IntoIterator<Item = impl Hosted>) -> Self {
         Self {

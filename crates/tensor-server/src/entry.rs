@@ -1,4 +1,4 @@
-//! One session's place on a server.
+//! One session's entry in a server's registry.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -51,7 +51,7 @@ pub struct NewLink {
     pub received: u64,
 }
 
-/// A place on the server, given up on drop.
+/// Keeps an entry in the registry, and so its slot taken, until it is dropped.
 pub struct SessionGuard {
     pub registry: Arc<Registry>,
     pub entry: Arc<Entry>,

@@ -84,12 +84,12 @@ impl ErrorLog {
         Self { state: self.state.clone(), origin: Some(Arc::new(origin)) }
     }
 
-    /// Adds an error. One that is repeated takes a single place.
+    /// Adds an error. One that is repeated takes a single entry.
     pub fn add(&self, cause: impl Display) {
         self.keep(&cause, false);
     }
 
-    /// Adds a failed request. A run of them that lack memory takes one place, with the first's text.
+    /// Adds a failed request. A run of them that lack memory takes one entry, with the first's text.
     pub fn add_failure(&self, cause: &Error) {
         self.keep(cause, cause.kind() == ErrorKind::OutOfMemory);
     }
@@ -103,8 +103,8 @@ impl ErrorLog {
             count: 1,
         };
         let mut state = self.state.lock();
-        let place = state.latest.iter().position(|it| it.is_repeated_by(&new));
-        if let Some(earlier) = place.and_then(|place| state.latest.remove(place)) {
+        let index = state.latest.iter().position(|it| it.is_repeated_by(&new));
+        if let Some(earlier) = index.and_then(|index| state.latest.remove(index)) {
             new.count += earlier.count;
             new.message = earlier.message;
         }
@@ -114,7 +114,7 @@ impl ErrorLog {
             // Whoever has the most loses the oldest, so one user cannot push out the others'.
             let mut shares = HashMap::<_, usize>::new();
             state.latest.iter().for_each(|it| *shares.entry(it.user()).or_default() += 1);
-            let last = (0..=KEPT).max_by_key(|place| shares[&state.latest[*place].user()]);
+            let last = (0..=KEPT).max_by_key(|index| shares[&state.latest[*index].user()]);
             state.latest.remove(last.unwrap_or(KEPT));
         }
     }

@@ -46,14 +46,14 @@ impl EvictableSessions {
         self.all.lock().retain(|it| it.entry.id != entry.id || it.ended.is_some());
     }
 
-    /// Says that its place and its memory are free.
+    /// Says that its slot and its memory are free.
     pub fn remove(&self, entry: &Entry) {
         self.all.lock().retain(|it| it.entry.id != entry.id);
         self.left.notify(usize::MAX);
     }
 
     /// Ends the oldest sessions that are `enough` to give up their `room`, and resolves when they are
-    /// gone. Ends none if all together are not enough. Gives whether any has made way.
+    /// gone. Ends none if all together are not enough. Gives whether any was evicted.
     pub async fn evict(&self, room: &str, enough: impl Fn(&[&Entry]) -> bool) -> bool {
         let leaving = self.end_enough(room, enough);
         let gone = async {
@@ -102,10 +102,10 @@ fn first_enough<T: Copy>(all: &[T], enough: impl Fn(&[T]) -> bool) -> Vec<T> {
     }
     let count = (0..all.len()).find(|count| enough(&all[..*count])).unwrap_or(all.len());
     let mut chosen = all[..count].to_vec();
-    for place in (0..count).rev() {
-        let spared = chosen.remove(place);
+    for index in (0..count).rev() {
+        let spared = chosen.remove(index);
         if !enough(&chosen) {
-            chosen.insert(place, spared);
+            chosen.insert(index, spared);
         }
     }
     chosen

@@ -86,8 +86,8 @@ impl Sources {
             self.ticket.as_ref().filter(|_| !self.relaying.load(Ordering::Relaxed))
         {
             let mut direct = self.by_ticket(ticket, offset, len).await;
-            // The source waits only briefly for a stranger's export, which may be behind a long
-            // upload. For its own client it waits until the export has come.
+            // The source waits only briefly for an export that another server asks for, which may be
+            // behind a long upload. For its own client it waits until the export has come.
             if direct == Err(no_such_transfer()) && self.by_client(0, 0).await.is_ok() {
                 direct = self.by_ticket(ticket, offset, len).await;
             }

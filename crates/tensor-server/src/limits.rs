@@ -25,12 +25,12 @@ pub struct Limits {
     pub max_queued: u64,
     /// The bytes of one message on a link: 1 MiB, and at least 256 KiB. Tensors are cut to fit.
     pub max_message: u64,
-    /// The links that may be short of a session at once: 512. The oldest silent ones make way for more.
+    /// The links that may be short of a session at once: 512. The oldest silent ones are evicted for more.
     pub max_handshakes: usize,
     /// How long a session is sure to outlive its link, unless its client asks for another time: 60 s.
     pub grace: Duration,
     /// The longest that any session outlives its link: an hour. Past its grace period, a session is
-    /// kept only until its memory or its place is needed.
+    /// kept only until its memory or its slot is needed.
     pub max_grace: Duration,
     /// How often each side of a link sends a keep-alive: 5 s. After four periods without one, the
     /// link is given up.

@@ -1,4 +1,4 @@
-//! The connections that are not let in yet. When there are too many, the oldest silent ones make way.
+//! The connections that are not let in yet. When there are too many, the oldest silent ones are evicted.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use event_listener::Event;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-/// How long a connection may be silent before it has to make way. So a crowd of real clients takes
+/// How long a connection may be silent before it can be evicted. So a crowd of real clients takes
 /// turns, and does not push each other out.
 const MIN_SILENCE: Duration = Duration::from_millis(250);
 
@@ -54,7 +54,7 @@ pub struct PendingSlot {
 }
 
 impl State {
-    /// Displaces the longest silent connection of the most crowded stage, so that a flood pushes out
+    /// Evicts the longest silent connection of the most crowded stage, so that a flood pushes out
     /// nobody who has come further, or less far. Gives how long that one may still stay, if it may.
     fn evict(&mut self) -> Result<(), Duration> {
         let Some(crowd) = self.stages.iter_mut().max_by_key(|it| it.len()) else { return Ok(()) };
@@ -117,7 +117,7 @@ impl PendingConnections {
 }
 
 impl PendingSlot {
-    /// The output of `work`, unless the connection has to make way first.
+    /// The output of `work`, unless the connection is evicted first.
     pub async fn unless_evicted<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let evicted = async {
             self.evicted.notified().await;
@@ -129,7 +129,7 @@ impl PendingSlot {
             biased;
             output = work => Some(output),
             () = evicted => {
-                tracing::debug!("a silent connection has made way");
+                tracing::debug!("a silent connection was evicted");
                 None
             }
         }
@@ -145,7 +145,7 @@ impl PendingSlot {
         }
     }
 
-    /// Gives the slot up, so that the connection never has to make way.
+    /// Gives the slot up, so that the connection is never evicted.
     pub fn release(&self) {
         self.is_released.store(true, Relaxed);
         self.evicted.notify_one();
@@ -167,7 +167,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_flood_displaces_its_own_oldest_and_nobody_at_another_stage() {
+    fn a_flood_evicts_its_own_oldest_and_nobody_at_another_stage() {
         let enter = |pending: &Arc<PendingConnections>| {
             tensor_platform::block_on(pending.enter(), None, "").unwrap()
         };

@@ -116,7 +116,7 @@ impl Registry {
         self.state.lock().draining_since.is_some()
     }
 
-    /// Seats a session on `device`. The second result gives the links on which it goes on.
+    /// Admits a session on `device`. The second result gives the links on which it goes on.
     pub async fn admit_session(
         self: &Arc<Self>,
         device: usize,
@@ -174,8 +174,8 @@ impl Registry {
         Ok((self.admit(&mut state, Some(session), grant, peer)?, links))
     }
 
-    /// Seats a link from another server, which has a transfer token of the session `exporter` and ends
-    /// with that one's token. Such links have places of their own, by the rules for sessions.
+    /// Admits a link from another server, which has a transfer token of the session `exporter` and ends
+    /// with that one's token. Such links have slots of their own, by the rules for sessions.
     pub fn admit_server(
         self: &Arc<Self>,
         peer: Peer,

@@ -17,7 +17,7 @@ pub struct Loads {
     grant: Grant,
     replies: Replies,
     /// When the latest offers began. Blocks used since then are of the checkpoint that is being
-    /// loaded, and do not make way for the rest of it.
+    /// loaded, and are not evicted for the rest of it.
     offered_at: SystemTime,
     is_offering: bool,
     has_warned: bool,

@@ -18,7 +18,7 @@ use tensor_protocol::Block;
 
 const FORMAT: &str = "teletensor store, format 1\n";
 
-/// Weights on a server's disk: those that clients have sent, which make way for newer ones, and
+/// Weights on a server's disk: those that clients have sent, which are evicted for newer ones, and
 /// the checkpoints that the operator has published. Several processes may have one store open.
 #[derive(Clone, Debug)]
 pub struct WeightStore {
@@ -116,7 +116,7 @@ impl WeightStore {
             }
         };
         let remove = || {
-            let (_turn, mut ledger) = (self.publishers_turn()?, self.ledger()?);
+            let (_lock, mut ledger) = (self.lock_publishing()?, self.ledger()?);
             self.replace(&folder, None)?;
             self.recount(&mut ledger)
         };

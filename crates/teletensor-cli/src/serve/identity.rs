@@ -7,7 +7,7 @@ use teletensor::IrohIdentity;
 use tensor_platform::home;
 
 /// The Iroh key for the server called `name`, with the lock that says that it runs. Two servers
-/// under one key would take each other's place at a relay, so a second gets a passing one.
+/// under one key would take each other's place at a relay, so a second gets a temporary one.
 pub fn take(name: Option<&str>) -> Result<(IrohIdentity, Option<File>)> {
     let plain =
         |name: &str| name.replace(|c: char| !c.is_alphanumeric() && !"-_.".contains(c), "_");

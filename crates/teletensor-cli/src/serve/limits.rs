@@ -26,13 +26,13 @@ pub struct LimitFlags {
     /// The largest message on a link, from 256KiB; tensors are cut to fit [default: 1MiB]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     max_message: Option<u64>,
-    /// The links that may be waiting to be let in; the oldest silent ones make way [default: 512]
+    /// The links that may be waiting to be let in; the oldest silent ones are evicted [default: 512]
     #[arg(long, value_name = "N")]
     max_handshakes: Option<usize>,
     /// How long a session is sure to outlive its link, unless its client asks for another time [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = time)]
     grace: Option<Duration>,
-    /// The longest that a session outlives its link, while nobody needs its memory or its place [default: 1h]
+    /// The longest that a session outlives its link, while nobody needs its memory or its slot [default: 1h]
     #[arg(long, value_name = "TIME", value_parser = time)]
     max_grace: Option<Duration>,
     /// The time between keep-alives on a link; after four without one it is replaced [default: 5s]

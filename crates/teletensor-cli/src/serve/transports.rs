@@ -78,7 +78,7 @@ impl Transports {
     }
 
     /// The port, if it tells this server from others on the machine, whichever of them starts first.
-    pub fn own_port(&self) -> Option<&str> {
+    pub fn distinct_port(&self) -> Option<&str> {
         self.listen.rsplit(':').next().filter(|port| !["0", "3000"].contains(port))
     }
 

@@ -29,7 +29,7 @@ impl DeviceMap {
         for (source, target) in &self.0 {
             placement.map.insert(*source, DeviceName::Index(placement.index_of(*target)?))?;
         }
-        // Processors stand for each other, unless the map has another use for either.
+        // CPUs stand for each other, unless the map has another use for either.
         if let Ok(index) = placement.index_of(DeviceName::Cpu) {
             let _ = placement.map.insert(DeviceName::Cpu, DeviceName::Index(index));
         }

@@ -22,7 +22,7 @@ pub enum TensorChannel {
 /// The settings of [`Workers`](super::Workers). A setter that refuses its value changes nothing.
 ///
 /// Devices are written `cpu`, `wgpu:0`, `cuda:1` or as a bare index. On this machine an index is
-/// a GPU's number. On a worker it is a place in the worker's list of devices.
+/// a GPU's number. On a worker it is an index into the worker's list of devices.
 #[derive(Clone, Debug)]
 pub struct RpcOptions {
     pub(super) num_worker_threads: usize,

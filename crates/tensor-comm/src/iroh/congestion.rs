@@ -14,18 +14,21 @@ pub struct Factory;
 
 impl ControllerFactory for Factory {
     fn build(self: Arc<Self>, now: Instant, mtu: u16) -> Box<dyn Controller> {
-        Box::new(Patient { cubic: Arc::new(CubicConfig::default()).build(now, mtu), busy_at: None })
+        Box::new(IdleTolerantCubic {
+            cubic: Arc::new(CubicConfig::default()).build(now, mtu),
+            busy_at: None,
+        })
     }
 }
 
 #[derive(Debug)]
-struct Patient {
+struct IdleTolerantCubic {
     cubic: Box<dyn Controller>,
     /// When half of its window, or of a new connection's, was last on its way.
     busy_at: Option<Instant>,
 }
 
-impl Controller for Patient {
+impl Controller for IdleTolerantCubic {
     fn on_end_acks(&mut self, now: Instant, in_flight: u64, is_limited: bool, last: Option<u64>) {
         if in_flight >= self.cubic.initial_window().min(self.cubic.window()) / 2 {
             self.busy_at = Some(now);

@@ -52,7 +52,7 @@ impl Forwarder {
                 Ok((socket, _)) if streams.len() < MAX_STREAMS => {
                     streams.spawn(forward(socket, password.clone(), self.secure));
                 }
-                // No place or no file descriptor is left, which passes as streams close.
+                // No slot or no file descriptor is left, which passes as streams close.
                 _ => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }

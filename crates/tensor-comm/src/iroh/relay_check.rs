@@ -12,7 +12,7 @@ use crate::tcp::{self, race, tls};
 use crate::{DialRule, LinkError};
 
 /// How long a connect has before the relays are checked. A direct path is open well within this.
-const PATIENCE: Duration = Duration::from_secs(3);
+const CHECK_AFTER: Duration = Duration::from_secs(3);
 
 /// Awaits `connecting`, but gives up with the obstacle if that is slow and `relays` are blocked.
 pub(super) async fn unless_blocked<T>(
@@ -21,7 +21,7 @@ pub(super) async fn unless_blocked<T>(
     relays: &[RelayUrl],
 ) -> Result<T, LinkError> {
     let blocked = async {
-        tokio::time::sleep(PATIENCE).await;
+        tokio::time::sleep(CHECK_AFTER).await;
         match relay_obstacle(endpoint, relays).await {
             Some(obstacle) => Err(obstacle),
             None => std::future::pending().await,

@@ -12,7 +12,7 @@ const DEVICE_VARIABLE: &str = "TELETENSOR_DEVICE";
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceType {
-    /// This machine's processor.
+    /// This machine's CPU.
     Cpu,
     /// This machine's GPU adapters that open.
     Wgpu,

@@ -23,10 +23,15 @@ pub fn has_gpu() -> bool {
 
 /// The `wgpu` index of NVIDIA GPU number `number`.
 pub fn index_of_cuda(number: usize) -> Result<usize> {
-    let cards = || adapters().into_iter().map(|(_, cuda)| cuda);
-    cards().position(|cuda| cuda == Some(number)).ok_or_else(|| match cfg!(feature = "wgpu") {
-        true => Error::invalid(format!("there is no cuda:{number}: this machine has {} NVIDIA cards; `teletensor devices` lists its GPUs", cards().flatten().count())),
-        false => feature_off(&DeviceName::Cuda(number).to_string(), "wgpu"),
+    if !cfg!(feature = "wgpu") {
+        return Err(feature_off(&DeviceName::Cuda(number).to_string(), "wgpu"));
+    }
+    let numbers: Vec<_> = adapters().into_iter().map(|(_, cuda)| cuda).collect();
+    numbers.iter().position(|cuda| *cuda == Some(number)).ok_or_else(|| {
+        let count = numbers.iter().flatten().count();
+        Error::invalid(format!(
+            "there is no cuda:{number}: this machine has {count} NVIDIA GPUs; `teletensor devices` lists its GPUs"
+        ))
     })
 }
 

@@ -35,7 +35,7 @@ impl Device {
         Ok(device)
     }
 
-    /// This machine's processor. Every call gives the same device.
+    /// This machine's CPU. Every call gives the same device.
     #[cfg(feature = "cpu")]
     pub fn cpu() -> Self {
         let Ok(device) = Self::shared::<std::convert::Infallible>("cpu", || {
@@ -44,7 +44,7 @@ impl Device {
         device
     }
 
-    /// This machine's processor, as a separate device with its own threads and memory limit.
+    /// This machine's CPU, as a separate device with its own threads and memory limit.
     #[cfg(feature = "cpu")]
     pub fn cpu_with(options: &crate::CpuOptions) -> Self {
         Self::from_backend("cpu", options.build())

@@ -13,7 +13,7 @@ pub enum DeviceName {
     Wgpu(usize),
     /// `cuda:N`.
     Cuda(usize),
-    /// On this machine a GPU's number; on a worker, a place in its list of devices.
+    /// On this machine a GPU's number; on a worker, an index into its list of devices.
     Index(usize),
 }
 

@@ -14,7 +14,7 @@ use crate::{
     TokenFile,
 };
 
-/// The place of a device in its server's list.
+/// The index of a device in its server's list.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct DeviceIndex(usize);
 

@@ -83,7 +83,7 @@ impl Network {
             (&mut pipes[1 - from], [&(frame.len() as u32).to_le_bytes(), frame].concat());
         let mut due = self.now + 1;
         if let Some(random) = &mut self.faults {
-            // A stall may outlast a side's patience, and the bytes then come after all.
+            // A stall may outlast a side's keep-alive timeout, and the bytes then come after all.
             due += if random.u8(..60) == 0 { random.u64(..300) } else { random.u64(..8) };
             if *is_cut {
                 return;

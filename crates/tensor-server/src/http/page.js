@@ -135,10 +135,10 @@ const main = document.querySelector("main");
 // The latest status, and when it came.
 let last;
 // Counts sign-ins and sign-outs, so that an answer to an earlier one is dropped.
-let turn = 0;
+let generation = 0;
 
 function signOut(why, isBad) {
-  turn += 1;
+  generation += 1;
   last = undefined;
   sessionStorage.removeItem("token");
   main.querySelectorAll("table").forEach((table) => table.replaceChildren());
@@ -187,9 +187,9 @@ function unanswered() {
 }
 
 async function follow(token) {
-  for (const own = ++turn; own === turn; await new Promise((done) => setTimeout(done, 1000))) {
+  for (const started = ++generation; started === generation; await new Promise((done) => setTimeout(done, 1000))) {
     const status = await ask(token).catch(() => null);
-    if (own !== turn) return;
+    if (started !== generation) return;
     if (status === null) unanswered();
     else if (status) answered(token, status);
     else refused(token);

@@ -8,7 +8,7 @@ use super::{Registry, State};
 use crate::Grant;
 use crate::entry::Entry;
 
-/// The places that each admin of a shared server has beside the limit.
+/// The slots that each admin of a shared server has beside the limit.
 const ADMIN_SLOTS: u64 = 8;
 
 /// How much a token may have of the `room` that the others leave.
@@ -16,7 +16,7 @@ fn share(room: u64) -> u64 {
     room - room.div_ceil(16)
 }
 
-/// Who asks for a place, and of how many.
+/// Who asks for a slot, and of how many.
 pub struct Claim {
     grant: Grant,
     limit: u64,
@@ -24,7 +24,7 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Whether there is a place for it beside these.
+    /// Whether there is a slot for it beside these.
     pub fn fits<'a>(&'a self, holders: impl Iterator<Item = &'a Grant>) -> bool {
         if !self.is_shared {
             return (holders.count() as u64) < self.limit;
@@ -33,19 +33,19 @@ impl Claim {
         for grant in holders.chain([&self.grant]) {
             *held.entry((&grant.user, grant.admin)).or_default() += 1;
         }
-        let mut own = 0;
+        let mut claimed = 0;
         let mut others = 0;
         for ((user, admin), count) in held {
             let counted = if admin { count.saturating_sub(ADMIN_SLOTS) } else { count };
             if (user, admin) == (self.grant.user.as_str(), self.grant.admin) {
-                own = counted;
+                claimed = counted;
             } else {
                 others += counted;
             }
         }
-        // The very last place is for a token that has none.
+        // The very last slot is for a token that has none.
         let room = self.limit.saturating_sub(others);
-        own <= share(room).max(room.min(1))
+        claimed <= share(room).max(room.min(1))
     }
 }
 
@@ -65,7 +65,7 @@ impl Registry {
     }
 
     /// Ends sessions that are past their grace period so that `grant` can have one more, if they
-    /// are enough. Gives whether any has made way.
+    /// are enough. Gives whether any was evicted.
     pub(super) async fn free_a_slot(&self, grant: &Grant) -> bool {
         let claim = self.claim(grant);
         let sessions =
@@ -74,7 +74,7 @@ impl Registry {
             let left = sessions.iter().filter(|(id, _)| gone.iter().all(|it| it.id != *id));
             claim.fits(left.map(|(_, grant)| grant))
         };
-        self.evictable.evict("place", enough).await
+        self.evictable.evict("slot", enough).await
     }
 
     /// The budget of `grant` on a device, unless it has that to itself or has a limit of its own.

@@ -20,7 +20,7 @@ impl TokenAuthorizer {
                 line.error("write NAME TOKEN, NAME TOKEN admin or NAME TOKEN devices=0,2; a token alone must be all of the file")
             };
             // Taking a name or a limit for a token would let in whoever guesses it.
-            let is_mark = |(place, word): &(usize, &&str)| *place >= 2 && **word == "admin";
+            let is_mark = |(index, word): &(usize, &&str)| *index >= 2 && **word == "admin";
             let (marks, rest): (Vec<_>, Vec<_>) = line.words.iter().enumerate().partition(is_mark);
             let rest: Vec<&str> = rest.into_iter().map(|(_, word)| *word).collect();
             let (words, limit) =

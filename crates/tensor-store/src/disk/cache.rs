@@ -73,7 +73,7 @@ impl WeightStore {
         write().inspect_err(|cause| {
             let _ = fs::remove_file(&draft);
             let _ = ledger.set(ledger.used - size);
-            // Older blocks make way on a full disk as they do at the limit.
+            // Older blocks are evicted on a full disk as they are at the limit.
             if matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {
                 let room = (self.limit - ledger.used).saturating_add(HEADROOM);
                 let _ = self.make_room(&mut ledger, room, spare_since);

@@ -114,8 +114,8 @@ impl WeightStore {
         let bytes = 8192 + on_disk(tensors.iter().chain(&files).map(size).sum());
         let entry = Entry { name: name.clone(), tokens: token_names.clone(), bytes };
 
-        let (_turn, draft) =
-            (self.publishers_turn().map_err(|e| self.error(e))?, self.root.join(DRAFT));
+        let (_lock, draft) =
+            (self.lock_publishing().map_err(|e| self.error(e))?, self.root.join(DRAFT));
         let written = self.begin(&entry, &draft).and_then(|()| {
             let catalogue = Catalogue {
                 tensors: self.write_items(tensors, &draft, &progress)?,
@@ -176,7 +176,7 @@ impl WeightStore {
     }
 
     /// Waits until no other process publishes or removes.
-    pub(super) fn publishers_turn(&self) -> io::Result<File> {
+    pub(super) fn lock_publishing(&self) -> io::Result<File> {
         let lock = ledger::open(&self.root.join("publishing.lock"))?;
         lock.lock().map(|()| lock)
     }
