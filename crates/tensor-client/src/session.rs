@@ -179,6 +179,8 @@ impl Session {
                 }
             }
             Message::Done { request, answer } => self.take(request)?.finish(answer),
+            // The connection has acknowledged it.
+            Message::AckRequest => {}
             Message::Draining { millis } => {
                 let deadline = Instant::now() + Duration::from_millis(millis.min(u32::MAX.into()));
                 self.state.set(ConnectionState::Draining { deadline });

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
 /// What is read ahead, and the size from which a frame is written from where it lies.
-const SMALL: usize = 8 << 10;
+const SMALL: usize = crate::COPIED_PER_FRAME;
 /// How much is masked or gathered before a write: it stays in the cache until the kernel copies it.
 const STAGE: usize = 256 << 10;
 /// Frames of this size and more get a recycled buffer, which spares its page faults.
@@ -121,8 +121,12 @@ pub struct Outgoing {
     pub mask: Option<[u8; 4]>,
 }
 
+/// Writes the start of a large body, and gives how many bytes that was.
+pub type WriteBody<W> = fn(&mut W, &mut Context<'_>, &Bytes) -> Poll<io::Result<usize>>;
+
 pub struct Writer<W> {
     stream: W,
+    write_body: WriteBody<W>,
     queue: VecDeque<Outgoing>,
     staged: Vec<u8>,
     /// How much of `staged` was written.
@@ -131,7 +135,11 @@ pub struct Writer<W> {
 
 impl<W: AsyncWrite + Unpin> Writer<W> {
     pub fn new(stream: W) -> Self {
-        Self { stream, queue: VecDeque::new(), staged: Vec::new(), written: 0 }
+        Self::with_body_writer(stream, |stream, cx, body| Pin::new(stream).poll_write(cx, body))
+    }
+
+    pub fn with_body_writer(stream: W, write_body: WriteBody<W>) -> Self {
+        Self { stream, write_body, queue: VecDeque::new(), staged: Vec::new(), written: 0 }
     }
 
     pub fn push(&mut self, frame: Outgoing) {
@@ -171,7 +179,7 @@ impl<W: AsyncWrite + Unpin> Writer<W> {
                 self.written += count;
                 count
             } else if let Some(frame) = self.queue.front_mut() {
-                let count = ready!(stream.poll_write(cx, &frame.body))?;
+                let count = ready!((self.write_body)(stream.get_mut(), cx, &frame.body))?;
                 frame.body.advance(count);
                 count
             } else {

@@ -29,7 +29,8 @@ pub use address::{Address, Transport};
 pub use credential::Credential;
 pub use dial_rule::DialRule;
 pub use link::{
-    Connector, FrameSink, FrameSource, Link, LinkError, LinkPath, Listener, Opening, Peer,
+    COPIED_PER_FRAME, Connector, FrameSink, FrameSource, Link, LinkError, LinkPath, Listener,
+    Opening, Peer,
 };
 pub use server_hint::server_hint;
 #[cfg(feature = "credentials")]

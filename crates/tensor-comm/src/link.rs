@@ -9,6 +9,10 @@ use futures_util::future::{BoxFuture, poll_fn};
 
 use crate::DialRule;
 
+/// A link of this crate keeps a copy of fewer bytes than this of each frame that it has sent. The
+/// rest stays in the frame's own buffer.
+pub const COPIED_PER_FRAME: usize = 8 << 10;
+
 /// The sending half of a link.
 pub trait FrameSink: Send {
     /// Queues a frame. The caller bounds the queue, by flushing before it adds much more.

@@ -177,6 +177,16 @@ impl MemoryBudget {
         self.0.iter().map(spare).min().unwrap_or(0)
     }
 
+    /// How far overhead that could not be refused has taken this budget, or one around it, past its
+    /// limit and its allowance.
+    #[doc(hidden)]
+    pub fn overdraft(&self) -> u64 {
+        let past = |it: &Arc<Account>| {
+            it.taken(Kind::Overhead).saturating_sub(it.most(Kind::Overhead, &[]))
+        };
+        self.0.iter().map(past).max().unwrap_or(0)
+    }
+
     /// Whether nothing else refers to it: no clone, no reservation and no budget within it.
     #[doc(hidden)]
     pub fn is_alone(&self) -> bool {

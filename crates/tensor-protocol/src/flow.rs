@@ -239,8 +239,8 @@ impl Flow {
             (Message::WindowUpdate { window }, Some(pacing)) => pacing.granted(*window),
             _ => {}
         }
-        self.ack_due |=
-            self.bytes_unacked >= ACK_BYTES || matches!(head.message, Message::Chunk { .. });
+        self.ack_due |= self.bytes_unacked >= ACK_BYTES
+            || matches!(head.message, Message::Chunk { .. } | Message::AckRequest);
         self.reset_silence();
         Ok(())
     }

@@ -67,6 +67,8 @@ Import { request: u64, id: TensorId, dims: Dims, dtype: DType, ticket: Option<Ti
         WindowRequest { window: u64 } = 22,
         /// The `window` that the server grants for a `WindowRequest`.
         WindowUpdate { window: u64 } = 23,
+        /// The server keeps no more replies until those before this are acknowledged.
+        AckRequest = 24,
     }
 }
 
@@ -207,7 +209,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
-        fn whatever_decodes_encodes_to_the_same_message(tag in 0u8..24, body in prop::collection::vec(0u8..6, 0..10)) {
+        fn whatever_decodes_encodes_to_the_same_message(tag in 0u8..25, body in prop::collection::vec(0u8..6, 0..10)) {
             if let Ok(head) = Head::decode(&[&[1, 0, 0, tag], &body[..]].concat()) {
                 prop_assert_eq!(Head::decode(&head.encode()).unwrap(), head);
             }

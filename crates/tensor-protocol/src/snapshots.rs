@@ -144,6 +144,7 @@ fn messages_keep_their_bytes_and_their_costs() {
         ExecuteDelta { delta },
         WindowRequest { window: 300 },
         WindowUpdate { window: 300 },
+        AckRequest,
     ];
     pin_all("Message", &messages);
     for message in &messages {

@@ -19,7 +19,10 @@ const SESSION: u64 = 128 << 10;
 const HISTORY: u64 = 512 << 10;
 const CODED: u64 = 8;
 /// What it may hold in replies, and as much in transfers, however full the memory is.
-const LEAST_HELD: u64 = 512 << 10;
+const LEAST_HELD: u64 = 32 << 10;
+/// What it may hold of each, until all sessions together have taken the overdraft past the memory.
+const USUAL_HELD: u64 = 512 << 10;
+const OVERDRAFT: u64 = 8 << 20;
 /// The count moves in steps of this, so that few messages change it.
 const STEP: u64 = 64 << 10;
 
@@ -153,7 +156,7 @@ impl Queues {
     /// Counts an export or a fetch. Past the first few, it fails if the memory has no room.
     pub fn hold_transfer(self: &Arc<Self>, bytes: u64) -> Result<Held> {
         let mut state = self.state.lock();
-        if state.held[Use::Transfer as usize] > LEAST_HELD {
+        if !self.may_hold(state.held[Use::Transfer as usize]) {
             let needed = state.needed() + bytes;
             let remedy = "session lost: it moves too many tensors at once";
             state.counted.try_resize(needed).map_err(|cause| cause.context(remedy))?;
@@ -180,7 +183,17 @@ impl Queues {
 
     pub fn has_room_to_reply(&self) -> bool {
         let replies = self.state.lock().held[Use::Reply as usize];
-        replies <= LEAST_HELD || replies <= self.budget.spare_overhead()
+        self.may_hold(replies) || replies <= self.budget.spare_overhead()
+    }
+
+    /// Whether a session that has `held` so much may go on though the memory has no room.
+    fn may_hold(&self, held: u64) -> bool {
+        held <= LEAST_HELD || (held <= USUAL_HELD && self.budget.overdraft() < OVERDRAFT)
+    }
+
+    /// Fails unless a reply of `bytes` that are no tensor's fits the memory, or is small.
+    pub fn check_reply(&self, bytes: u64) -> Result<()> {
+        if self.may_hold(bytes) { Ok(()) } else { self.budget.overhead().try_resize(bytes) }
     }
 
     pub async fn room_to_reply(&self) {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tensor_comm::COPIED_PER_FRAME;
 use tensor_compute::{Answer, Reply, Request};
 use tensor_ir::Result;
 use tensor_protocol::{ACK_BYTES, Exchange, Message};
@@ -28,7 +29,7 @@ pub struct WireReply {
     replies: Replies,
     request: u64,
     admitted: bool,
-    /// The bytes that the link keeps a copy of.
+    /// The bytes that the connection and its link keep copies of.
     copied: u64,
 }
 
@@ -47,7 +48,13 @@ impl WireReply {
         }
         let Replies { exchange, queues, .. } = &self.replies;
         let connection = &exchange.connection;
-        if connection.has_room() == Ok(false) || !queues.has_room_to_reply() {
+        let is_short_of_memory = !queues.has_room_to_reply();
+        if is_short_of_memory {
+            // A client that only waits would acknowledge a few small replies at its next keep-alive.
+            connection.queue(Message::AckRequest, Bytes::new());
+            connection.flush();
+        }
+        if is_short_of_memory || connection.has_room() == Ok(false) {
             let room = async {
                 queues.room_to_reply().await;
                 connection.room().await
@@ -57,10 +64,12 @@ impl WireReply {
     }
 
     /// As [`data`](Reply::data), for bytes that are no tensor's and so do not count yet.
-    pub fn uncounted_data(&mut self, bytes: Vec<u8>) {
+    pub fn uncounted_data(&mut self, bytes: Vec<u8>) -> Result<()> {
         self.wait_for_room();
         let len = bytes.len() as u64;
+        self.replies.queues.check_reply(len)?;
         self.data(self.replies.queues.counting(bytes.into(), len));
+        Ok(())
     }
 }
 
@@ -69,6 +78,7 @@ impl Reply for WireReply {
         self.wait_for_room();
         while !bytes.is_empty() {
             let chunk = bytes.split_to(bytes.len().min(Request::CHUNK));
+            self.copied += chunk.len().min(COPIED_PER_FRAME) as u64;
             if chunk.len() < ACK_BYTES {
                 self.copied += chunk.len() as u64;
             }

@@ -133,7 +133,7 @@ impl Loads {
 
     fn answer(&self, request: u64, bytes: Result<Vec<u8>>) {
         let mut reply = self.replies.to(request);
-        let answer = bytes.map(|bytes| reply.uncounted_data(bytes));
+        let answer = bytes.and_then(|bytes| reply.uncounted_data(bytes));
         reply.finish(answer.map(|()| Answer::Done));
     }
 }

@@ -30,6 +30,7 @@ mod resuming;
 mod sessions;
 mod shares;
 mod sleeping;
+mod stalling;
 mod steps;
 mod store;
 mod tls;

@@ -13,23 +13,23 @@ use tensor_testkit::{Server, Transport, eventually, status_field};
 use crate::resuming::{greet, new_session};
 use crate::{assert_fails, assert_works, block_on, file_with, is_alone_on_linux};
 
-const MIB: u64 = 1 << 20;
+pub const MIB: u64 = 1 << 20;
 /// What a process may grow by past a limit of up to 128 MiB, with a few sessions.
-const OVERHEAD: u64 = 32 * MIB;
+pub const OVERHEAD: u64 = 32 * MIB;
 
 /// Watches the most that a process has held.
-struct Peak {
+pub struct Peak {
     pid: u32,
     start: u64,
 }
 
 impl Peak {
-    fn of(pid: u32) -> Self {
+    pub fn of(pid: u32) -> Self {
         Self { pid, start: status_field(pid, "VmRSS").unwrap_or(0) }
     }
 
     #[track_caller]
-    fn assert_within(&self, bytes: u64) {
+    pub fn assert_within(&self, bytes: u64) {
         let grown = status_field(self.pid, "VmHWM").unwrap_or(0) - self.start;
         println!("from {} MiB, it has grown by {} MiB", self.start / MIB, grown / MIB);
         assert!(grown <= bytes, "it has grown by {} MiB, past {}", grown / MIB, bytes / MIB);
@@ -48,7 +48,7 @@ fn ones(bytes: usize, count: usize, device: &Device) -> Vec<Tensor> {
 }
 
 /// Tensors of `bytes`, until the device has no room for more.
-fn fill(bytes: usize, device: &Device) -> Vec<Tensor> {
+pub fn fill(bytes: usize, device: &Device) -> Vec<Tensor> {
     let mut held = Vec::new();
     loop {
         held.extend(ones(bytes, ((4 << 20) / bytes).clamp(1, 4096), device));

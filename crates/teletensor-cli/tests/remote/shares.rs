@@ -169,6 +169,6 @@ fn links_that_never_say_hello_make_way_on_each_transport() {
         };
         let _silent = Vec::from_iter((0..16).map(open));
         assert_works(&server.connect());
-        eventually("the oldest have made way", || server.log().matches("made way").count() >= 4);
+        eventually("the oldest were evicted", || server.log().matches("was evicted").count() >= 4);
     }
 }

@@ -1,6 +1,7 @@
 //! Frames on a QUIC stream: each is its length, as four little-endian bytes, and then its bytes.
 
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -12,7 +13,7 @@ use super::endpoint::WINDOW;
 use super::shared_endpoint::SharedEndpoint;
 use crate::byte_stream::{Outgoing, Reader, Writer};
 use crate::link::too_long;
-use crate::{FrameSink, FrameSource, Link, LinkPath, Peer};
+use crate::{COPIED_PER_FRAME, FrameSink, FrameSource, Link, LinkPath, Peer};
 
 /// The endpoint that a link was dialled from, which the link keeps open.
 pub enum Dialler {
@@ -26,10 +27,26 @@ pub fn link(
     (sender, receiver): (SendStream, RecvStream),
     dialler: Option<Dialler>,
 ) -> Link {
-    let (peer, writer) = (Peer::Iroh(connection.remote_id()), Writer::new(sender));
+    let peer = Peer::Iroh(connection.remote_id());
+    let writer = Writer::with_body_writer(sender, share_body);
     let sink = Sink { writer, connection: connection.clone(), dialler, is_closing: false };
     let source = Source { reader: Reader::new(receiver), connection, len: None, frame: Vec::new() };
     Link::new(Box::new(sink), Box::new(source), peer)
+}
+
+/// Gives QUIC the body's own buffer, which it keeps until the peer acknowledges it. A copy would be
+/// up to a window of memory that no limit counts.
+///
+/// The tail is left to be copied. A peer may delay the acknowledgement of the last packet, and a
+/// tensor must be free by the time that its reader's next op arrives.
+fn share_body(
+    stream: &mut SendStream,
+    cx: &mut Context<'_>,
+    body: &Bytes,
+) -> Poll<io::Result<usize>> {
+    let mut chunks = [body.slice(..=body.len() - COPIED_PER_FRAME)];
+    let mut chunks = &mut chunks[..];
+    pin!(stream.write_many_chunks(&mut chunks)).poll(cx).map_err(io::Error::from)
 }
 
 struct Sink {
