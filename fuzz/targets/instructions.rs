@@ -5,17 +5,19 @@ use std::sync::LazyLock;
 use std::sync::mpsc::{Sender, channel};
 
 use bytes::Bytes;
+use fastrand::Rng;
+use teletensor_fuzz::{is_small, random_call, random_input, rows};
 use tensor_compute::{Answer, Backend, ComputeChannel, Reply};
 use tensor_cpu::CpuOptions;
 use tensor_ir::{
-    DType, ErrorKind, Instruction, Meta, Op, Result, TensorId, TensorIr, TensorStatus, infer,
+    DType, ErrorKind, Instruction, Meta, Op, OpSpec, Result, TensorId, TensorIr, TensorStatus,
+    infer,
 };
-
-/// An op on more elements than this is valid, and only slow.
-const ELEMENTS: usize = 4096;
 
 static BACKEND: LazyLock<Backend> =
     LazyLock::new(|| CpuOptions::default().threads(1).memory_limit(8 << 20).build());
+
+static ROWS: LazyLock<Vec<OpSpec>> = LazyLock::new(rows);
 
 struct Checked(Sender<()>);
 
@@ -31,15 +33,25 @@ impl Reply for Checked {
     }
 }
 
-fn is_small(meta: &Meta) -> bool {
-    meta.shape
-        .iter()
-        .try_fold(1usize, |count, size| count.checked_mul(*size.max(&1)))
-        .is_some_and(|it| it <= ELEMENTS)
-}
-
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (session, (sender, answers), mut bytes) = (BACKEND.open(drop).unwrap(), channel(), input);
+    let Some((&[row, seed @ ..], mut bytes)) = input.split_first_chunk::<9>() else { return };
+    let session = BACKEND.open(drop).unwrap();
+    let (sender, answers) = channel();
+    let used = |id: usize, status| TensorIr { id: TensorId(id as u32), status };
+    // Runs an op on the tensors `ids`, if that is valid and quick. Its outputs take the next ids.
+    let run = |metas: &mut Vec<Meta>, op: Op, ids: &[usize]| {
+        let inputs = Vec::from_iter(ids.iter().map(|id| &metas[*id]));
+        let made = infer(&op, &inputs).map(|it| it.outputs().to_vec());
+        let Some(made) = made.ok().filter(|made| made.iter().all(is_small)) else { return };
+        let inputs = ids.iter().map(|id| used(*id, TensorStatus::ReadOnly)).collect();
+        let outputs =
+            (metas.len()..).take(made.len()).map(|id| used(id, TensorStatus::NotInit)).collect();
+        session.execute(vec![Instruction { op, inputs, outputs }]);
+        for meta in made {
+            session.read(TensorId(metas.len() as u32), Box::new(Checked(sender.clone())));
+            metas.push(meta);
+        }
+    };
     let shapes: [&[usize]; 8] =
         [&[], &[1], &[4], &[0, 4], &[4, 4], &[2, 4, 4], &[2, 2, 4, 4], &[1, 2, 1, 4]];
     let mut metas = Vec::new();
@@ -61,22 +73,25 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         metas.push(meta);
     }
 
-    // An op as on the wire, and a byte for each input. The outputs take the next ids.
+    // A row of the op table, on inputs that it accepts. They stay for the ops below.
+    let mut random = Rng::with_seed(u64::from_le_bytes(seed));
+    if let Some(call) = random_call(ROWS[usize::from(row) % ROWS.len()], &mut random, 1000) {
+        let mut ids = Vec::new();
+        for meta in &call.inputs {
+            let input = random_input(meta, &mut random, true);
+            let flat = metas.len();
+            session.create(TensorId(flat as u32), &input.flat, input.bytes.into());
+            metas.push(input.flat);
+            ids.push(metas.len());
+            run(&mut metas, input.view, &[flat]);
+        }
+        run(&mut metas, call.op, &ids);
+    }
+    // Ops as on the wire, with a byte for each input.
     while let Ok(((op, inputs), rest)) = postcard::take_from_bytes::<(Op, Vec<u8>)>(bytes) {
         bytes = rest;
         let ids: Vec<_> = inputs.iter().map(|it| usize::from(*it) % metas.len()).collect();
-        let made = infer(&op, &Vec::from_iter(ids.iter().map(|id| &metas[*id])))
-            .map(|it| it.outputs().to_vec());
-        let Some(made) = made.ok().filter(|made| made.iter().all(is_small)) else { continue };
-        let used = |id: usize, status| TensorIr { id: TensorId(id as u32), status };
-        let inputs = ids.iter().map(|id| used(*id, TensorStatus::ReadOnly)).collect();
-        let outputs =
-            (metas.len()..).take(made.len()).map(|id| used(id, TensorStatus::NotInit)).collect();
-        session.execute(vec![Instruction { op, inputs, outputs }]);
-        for meta in made {
-            session.read(TensorId(metas.len() as u32), Box::new(Checked(sender.clone())));
-            metas.push(meta);
-        }
+        run(&mut metas, op, &ids);
     }
     // Then one whose ids and statuses are anything, which may take its inputs' buffers.
     if let Ok(last) = postcard::from_bytes::<Instruction>(bytes.get(1..).unwrap_or_default()) {

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use tensor_ir::{DeviceInfo, Result, TensorId};
+use tensor_ir::{Capabilities, DeviceInfo, Result, TensorId};
 
 use crate::channel::{Job, Worker};
 use crate::custom::CustomHandlers;
@@ -56,6 +56,13 @@ impl Backend {
     #[doc(hidden)]
     pub fn limited(&self, budget: MemoryBudget, max_tensors: u32) -> Self {
         Self { budget, max_tensors, ..self.clone() }
+    }
+
+    /// The same device, listing only the core ops, so that clients decompose the others.
+    #[doc(hidden)]
+    pub fn core_only(self) -> Self {
+        let core = Capabilities::core(self.info.dtypes());
+        Self { info: Arc::new(DeviceInfo::new(self.info.name(), self.info.kind(), core)), ..self }
     }
 
     /// What the device is and what it runs.

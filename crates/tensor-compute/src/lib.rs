@@ -16,6 +16,8 @@ mod custom;
 #[doc(hidden)]
 pub mod heap;
 #[cfg(feature = "runner")]
+mod kernel_table;
+#[cfg(feature = "runner")]
 mod loader;
 mod pinned;
 mod request;
@@ -40,6 +42,7 @@ pub use {
     budget::{Cache, MemoryBudget, Reclaim, Reservation, SharedReservation},
     channel::{ComputeChannel, MpscComputeChannel},
     custom::CustomHandler,
+    kernel_table::{KernelOutputs, unlisted},
     loader::Loader,
     server::{ComputeServer, SharedData},
     stop::StopFlag,

@@ -135,13 +135,12 @@ impl<S: ComputeServer> Runner<S> {
     #[inline]
     fn execute(&mut self, instruction: &Instruction) -> Result<()> {
         let Instruction { op, inputs, outputs } = instruction;
-        let well_formed = outputs.len() == op.output_count()
-            && outputs.iter().all(|output| output.status == TensorStatus::NotInit)
+        let well_formed = outputs.iter().all(|output| output.status == TensorStatus::NotInit)
             && inputs.iter().all(|input| input.status != TensorStatus::NotInit);
         if !well_formed {
-            return Err(Error::invalid(format!("{}: malformed instruction", op.spec())));
+            return Err(malformed(op));
         }
-        if let (Op::Drop, [input]) = (op, &inputs[..]) {
+        if let (Op::Drop, [input], []) = (op, &inputs[..], &outputs[..]) {
             return self.table.discard(input.id);
         }
 
@@ -150,6 +149,9 @@ impl<S: ComputeServer> Runner<S> {
             metas.push(&self.table.get(input.id)?.meta);
         }
         let checked = infer(op, &metas)?;
+        if checked.outputs().len() != outputs.len() {
+            return Err(malformed(op));
+        }
         self.backend.info().check_op(&checked, &metas)?;
         let custom = match op {
             Op::Custom { call } => {
@@ -266,6 +268,11 @@ impl<S: ComputeServer> Runner<S> {
             }
         }
     }
+}
+
+#[cold]
+fn malformed(op: &Op) -> Error {
+    Error::invalid(format!("{}: malformed instruction", op.spec()))
 }
 
 /// Runs code of a backend or an application, turning a panic into an error.

@@ -1,7 +1,7 @@
 //! Reverse-mode differentiation. It is recorded here, on the client, and the backward pass is
 //! ordinary ops, so a device knows nothing of it.
 
-mod composite;
+mod decomposed;
 mod elementwise;
 mod graph;
 mod mode;
@@ -9,9 +9,10 @@ mod rules;
 
 use std::sync::Arc;
 
-pub(crate) use graph::Edge;
 use graph::Node;
+pub(crate) use graph::{Backward, Edge};
 pub use mode::{no_grad, no_grad_async};
+pub(crate) use rules::{Derivative, each_input, keeping, upcasting};
 use tensor_ir::Op;
 
 use crate::{Result, Tensor};
@@ -144,12 +145,12 @@ impl Tensor {
         inputs.iter().any(|input| input.requires_grad()) && mode::is_recording()
     }
 
-    /// This tensor, as what `op` has made of `inputs`, with its other output if it has one.
-    pub(crate) fn recorded(self, op: &Op, inputs: &[&Self], second: Option<&Self>) -> Result<Self> {
+    /// This tensor, as what `op` has made of `inputs` beside its `other` outputs.
+    pub(crate) fn recorded(self, op: &Op, inputs: &[&Self], others: &[Self]) -> Result<Self> {
         if !(Self::are_recorded(inputs) && self.dtype().is_float()) {
             return Ok(self);
         }
-        let backward = rules::rule(op, inputs, &self, second)?;
+        let backward = rules::rule(op, inputs, &self, others)?;
         Ok(Self(
             self.0,
             Some(Edge::new(Node::op(inputs, rules::is_transposition(op), backward), 0)),

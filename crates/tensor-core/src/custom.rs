@@ -77,7 +77,11 @@ impl CustomOpClient {
         let outputs = outputs.iter().map(|spec| (spec.shape().into(), spec.dtype)).collect();
         let call = Box::new(CustomCall { name: name.into(), arguments, outputs });
         let handles: Vec<_> = inputs.iter().map(|input| &input.0).collect();
-        let outputs = self.0.0.run_many(Op::Custom { call }, &handles).map_err(named)?;
+        let outputs = self
+            .0
+            .0
+            .run_many(Op::Custom { call }, &handles, crate::ops::decompose)
+            .map_err(named)?;
         let name = name.to_owned();
         let none = move |_| {
             Err(Error::new(

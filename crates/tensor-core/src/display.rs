@@ -58,6 +58,8 @@ fn words(tensor: &Tensor, precision: Option<usize>) -> Result<Vec<String>> {
         DType::BF16 => floats(read::<crate::bf16, _>(tensor)?),
         DType::I32 => numbers::integers(&read::<i32, _>(tensor)?),
         DType::U32 => numbers::integers(&read::<u32, _>(tensor)?),
+        DType::I16 => numbers::integers(&read::<i16, _>(tensor)?),
+        DType::I8 => numbers::integers(&read::<i8, _>(tensor)?),
         DType::U8 => numbers::integers(&read::<u8, _>(tensor)?),
         DType::Bool => tensor
             .to_vec()?

@@ -38,6 +38,8 @@ element! {
     i64 => I64, i64::from_le_bytes;
     i32 => I32, i32::from_le_bytes;
     u32 => U32, u32::from_le_bytes;
+    i16 => I16, i16::from_le_bytes;
+    i8 => I8, i8::from_le_bytes;
     u8 => U8, u8::from_le_bytes;
     bool => Bool, |[byte]: [u8; 1]| byte != 0;
 }

@@ -6,6 +6,7 @@ mod device;
 mod dim;
 mod display;
 mod element;
+mod ops;
 mod tensor;
 
 pub use autodiff::{no_grad, no_grad_async};
@@ -23,7 +24,8 @@ pub use device::{
 pub use dim::{Dim, DimList};
 pub use element::Element;
 pub use half::{bf16, f16};
-pub use tensor::{AttentionOptions, ConvOptions, Operand, PoolOptions, Tensor};
+pub use ops::*;
+pub use tensor::{Operand, Tensor};
 #[cfg(feature = "remote")]
 pub use tensor_client::{Admin, ConnectionState, ConnectionWatch, Published};
 #[cfg(feature = "remote-iroh")]
@@ -39,7 +41,7 @@ pub use tensor_comm::{Credential, LinkPath, Peer, TokenFile, Transport};
 pub use tensor_cpu::CpuOptions;
 #[cfg(feature = "wgpu")]
 pub use tensor_gpu::{GpuAdapter, GpuOptions};
-pub use tensor_ir::{DType, DeviceKind, Error, ErrorKind, Quantization, Result, Scalar};
+pub use tensor_ir::{DType, DeviceKind, Error, ErrorKind, Precision, Quantization, Result, Scalar};
 #[doc(hidden)]
 pub use tensor_platform::text;
 #[cfg(feature = "remote")]
@@ -66,8 +68,10 @@ pub mod backend {
         Backend, ComputeServer, Counters, MemoryBudget, Reservation, SharedData, StopFlag,
     };
     pub use tensor_ir::{
-        ArgReduceOp, BinaryOp, Capabilities, CheckedOp, CompareOp, DTypeSet, DeviceInfo, Dims,
-        Meta, NormOp, Op, OpSpec, PoolOp, RandomOp, ReduceOp, Shape, SoftmaxOp, UnaryOp, Window,
+        AdamParams, ArgReduceOp, AttentionParams, BinaryOp, Capabilities, CheckedOp, CompareOp,
+        ConvParams, CoreOp, DTypeSet, DeviceInfo, Dims, GridPadding, Interpolation, MathOp, Meta,
+        NormOp, Op, OpSpec, PoolOp, RandomOp, RangeSubject, ReduceOp, ResizeParams, ScatterOp,
+        SgdParams, Shape, SoftmaxOp, Taps, UnaryOp, Window,
     };
 }
 

@@ -1,16 +1,14 @@
 //! The tensor type. Its ops are in the modules below, by family.
 
 mod activations;
-mod convolution;
 mod create;
 mod einsum;
 mod elementwise;
 mod floats;
 mod index;
-mod layers;
+mod matmul;
 mod matrix;
 mod operators;
-mod quantized;
 mod read;
 mod rearrange;
 mod reduce;
@@ -21,15 +19,14 @@ mod weights;
 
 use std::fmt;
 
-pub use convolution::{ConvOptions, PoolOptions};
 pub use elementwise::Operand;
-pub use layers::AttentionOptions;
 use smallvec::SmallVec;
 use tensor_ir::Op;
 use tensor_router::RouterTensor;
 
 use crate::autodiff::Edge;
 use crate::dim::resolve;
+use crate::ops::decompose;
 use crate::{DType, Device, Dim, Error, Result};
 
 /// An array of up to eight dimensions on a [`Device`].
@@ -85,15 +82,36 @@ impl Tensor {
         let inputs: SmallVec<[_; 5]> = [self].into_iter().chain(rest.iter().copied()).collect();
         let handles: SmallVec<[_; 5]> = inputs.iter().map(|input| &input.0).collect();
         if Self::are_recorded(&inputs) {
-            return Self::untracked(self.0.client().run(op.clone(), &handles)?)
-                .recorded(&op, &inputs, None);
+            return Self::untracked(self.0.client().run(op.clone(), &handles, decompose)?)
+                .recorded(&op, &inputs, &[]);
         }
-        self.0.client().run(op, &handles).map(Self::untracked)
+        self.0.client().run(op, &handles, decompose).map(Self::untracked)
+    }
+
+    /// Queues `op(self, rest...)`, which has any number of outputs. A gradient flows through the
+    /// first alone.
+    #[doc(hidden)]
+    pub fn apply_many(&self, op: Op, rest: &[&Self]) -> Result<Vec<Self>> {
+        let inputs: Vec<_> = [self].into_iter().chain(rest.iter().copied()).collect();
+        let handles: Vec<_> = inputs.iter().map(|input| &input.0).collect();
+        let made = self.0.client().run_many(op.clone(), &handles, decompose)?;
+        let mut outputs: Vec<_> = made.into_iter().map(Self::untracked).collect();
+        if let Some((first, others)) = outputs.split_first_mut() {
+            *first = first.clone().recorded(&op, &inputs, others)?;
+        }
+        Ok(outputs)
+    }
+
+    /// As [`apply_many`](Self::apply_many), for an op of `N` outputs.
+    pub(crate) fn apply_n<const N: usize>(&self, op: Op, rest: &[&Self]) -> Result<[Self; N]> {
+        let spec = op.spec();
+        let outputs = self.apply_many(op, rest)?.try_into();
+        outputs.map_err(|_| Error::invalid(format!("{spec} does not have {N} outputs")))
     }
 
     /// Replaces `self` with `op(self, rest...)`, in the same buffer if nothing else holds it. An
     /// op that is not recorded leaves a leaf a leaf.
-    fn update(&mut self, op: Op, rest: &[&Self]) -> Result<()> {
+    pub(crate) fn update(&mut self, op: Op, rest: &[&Self]) -> Result<()> {
         if Self::are_recorded(&[self]) || Self::are_recorded(rest) {
             if self.1.as_ref().is_some_and(Edge::is_last_of_leaf) {
                 return Err(self.misuse(&op.spec().to_string(), "in place, this would lose the leaf and its gradient; change a leaf inside no_grad"));
@@ -102,7 +120,7 @@ impl Tensor {
             return Ok(());
         }
         let rest: SmallVec<[_; 2]> = rest.iter().map(|input| &input.0).collect();
-        self.0.client().clone().update(op, &mut self.0, &rest)
+        self.0.client().clone().update(op, [&mut self.0], &rest, decompose)
     }
 
     /// The error for a call of `op` on this tensor.
@@ -111,11 +129,11 @@ impl Tensor {
         Error::invalid(format_args!("{op}({}): {why}", self.0.meta()))
     }
 
-    fn dim(&self, op: &str, dim: impl Dim) -> Result<usize> {
+    pub(crate) fn dim(&self, op: &str, dim: impl Dim) -> Result<usize> {
         self.dim_among(op, dim, self.rank())
     }
 
-    fn dim_among(&self, op: &str, dim: impl Dim, count: usize) -> Result<usize> {
+    pub(crate) fn dim_among(&self, op: &str, dim: impl Dim, count: usize) -> Result<usize> {
         let dim = dim.signed();
         resolve(dim, count)
             .ok_or_else(|| self.misuse(op, format_args!("there is no dimension {dim}")))

@@ -13,10 +13,3 @@ pub mod quantized;
 pub mod reduce;
 pub mod rowwise;
 pub mod sort;
-
-use tensor_ir::{Error, ErrorKind};
-
-/// The error for a member of an op family that has no kernel here.
-fn no_kernel(op: impl std::fmt::Debug) -> Error {
-    Error::new(ErrorKind::Unsupported, format!("the CPU backend has no kernel for {op:?}"))
-}

@@ -1,6 +1,6 @@
 //! The three types that kernels compute in, and conversion between them and stored dtypes.
 
-use std::ops::{Add, Mul, Sub};
+use std::ops::{Add, Mul};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
@@ -29,7 +29,6 @@ pub trait Lane: Pod + PartialOrd + Send + Sync {
     fn from_total(total: Self::Total) -> Self;
     fn into_total(self) -> Self::Total;
     fn plus(self, other: Self) -> Self;
-    fn minus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
 
     fn from_scalar(scalar: Scalar) -> Self {
@@ -63,7 +62,7 @@ pub trait Lane: Pod + PartialOrd + Send + Sync {
 }
 
 macro_rules! lane {
-    ($ty:ty, $total:ty, $dtype:ident, $least:ident, $greatest:ident, $add:path, $sub:path, $mul:path) => {
+    ($ty:ty, $total:ty, $dtype:ident, $least:ident, $greatest:ident, $add:path, $mul:path) => {
         #[allow(clippy::unnecessary_cast, reason = "one of the three is the type itself")]
         impl Lane for $ty {
             type Total = $total;
@@ -79,7 +78,6 @@ macro_rules! lane {
             lane!(@convert i64, from_i64, into_i64);
             lane!(@convert $total, from_total, into_total);
             lane!(@binary plus, $add);
-            lane!(@binary minus, $sub);
             lane!(@binary times, $mul);
         }
     };
@@ -101,9 +99,9 @@ macro_rules! lane {
         }
     };
 }
-lane!(f32, f64, F32, NEG_INFINITY, INFINITY, Add::add, Sub::sub, Mul::mul);
-lane!(f64, f64, F64, NEG_INFINITY, INFINITY, Add::add, Sub::sub, Mul::mul);
-lane!(i64, i64, I64, MIN, MAX, i64::wrapping_add, i64::wrapping_sub, i64::wrapping_mul);
+lane!(f32, f64, F32, NEG_INFINITY, INFINITY, Add::add, Mul::mul);
+lane!(f64, f64, F64, NEG_INFINITY, INFINITY, Add::add, Mul::mul);
+lane!(i64, i64, I64, MIN, MAX, i64::wrapping_add, i64::wrapping_mul);
 
 /// Evaluates `$body` with `$lane` as the type that `$dtype` is computed in.
 macro_rules! with_lane {
@@ -187,6 +185,8 @@ pub fn load<C: Lane>(dtype: DType, bytes: &[u8], run: Run, out: &mut [C]) {
         DType::I64 => gather_run(cast_slice(bytes), run, out, C::from_i64),
         DType::I32 => gather_run(cast_slice(bytes), run, out, |x: i32| C::from_i64(x.into())),
         DType::U32 => gather_run(cast_slice(bytes), run, out, |x: u32| C::from_i64(x.into())),
+        DType::I16 => gather_run(cast_slice(bytes), run, out, |x: i16| C::from_i64(x.into())),
+        DType::I8 => gather_run(cast_slice(bytes), run, out, |x: i8| C::from_i64(x.into())),
         _ => gather_run(bytes, run, out, |x| C::from_i64(x.into())),
     }
 }
@@ -207,7 +207,8 @@ pub fn store<C: Lane>(values: &[C], dtype: DType, bytes: &mut [u8]) {
         DType::I32 | DType::U32 => {
             gather_run(values, all, cast_slice_mut(bytes), |x| x.into_i64() as u32)
         }
-        DType::U8 => gather_run(values, all, bytes, |x| x.into_i64() as u8),
+        DType::I16 => gather_run(values, all, cast_slice_mut(bytes), |x| x.into_i64() as i16),
+        DType::I8 | DType::U8 => gather_run(values, all, bytes, |x| x.into_i64() as u8),
         _ => gather_run(values, all, bytes, |x| u8::from(x != C::ZERO)),
     }
 }

@@ -6,6 +6,7 @@
 mod buffer;
 mod cgroup;
 mod context;
+mod dispatch;
 mod kernels;
 mod lane;
 mod mapping;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 use tensor_compute::{Backend, MemoryBudget};
-use tensor_ir::{Capabilities, DeviceInfo, DeviceKind};
+use tensor_ir::{Capabilities, DTypeSet, DeviceInfo, DeviceKind};
 
 use crate::buffer::{Allocator, Pools};
 use crate::cgroup;
@@ -65,7 +65,8 @@ impl CpuOptions {
         let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|b| !b.is_empty());
         let plural = if threads == 1 { "" } else { "s" };
         let name = format!("{} ({}, {threads} thread{plural})", brand.unwrap_or("CPU"), isa.name());
-        let info = DeviceInfo::new(&name, DeviceKind::Cpu, Capabilities::all());
+        let capabilities = Capabilities::core_and(DTypeSet::ALL, crate::dispatch::has_kernel);
+        let info = DeviceInfo::new(&name, DeviceKind::Cpu, capabilities);
         let pool = Arc::new(ThreadPool::new(threads));
         Backend::new(info, budget, move |budget| {
             Context::new(isa, pool.clone(), Allocator::new(budget, &pools))

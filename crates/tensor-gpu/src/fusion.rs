@@ -90,7 +90,7 @@ fn reach(node: &Rc<Node>, list: &mut Vec<Reached>) -> usize {
 /// If `node` is a deferred product with at most `depth` tensors added to it: its two sides, and those.
 fn as_product(node: &Rc<Node>, depth: usize) -> Option<SmallVec<[Rc<Node>; 4]>> {
     match (&*node.recipe()?, &*node.inputs()) {
-        (Op::Matmul, sides) => Some(sides.iter().cloned().collect()),
+        (Op::Matmul { .. }, sides) => Some(sides.iter().cloned().collect()),
         (Op::Binary { op: BinaryOp::Add }, [a, b]) if depth > 0 => {
             [(a, b), (b, a)].into_iter().find_map(|(inner, addend)| {
                 let mut all = (Rc::strong_count(inner) == 1 && inner.meta == node.meta)
@@ -181,7 +181,7 @@ impl Context {
             // What is held elsewhere, or is broadcast, would be computed more than once.
             let apart = |it: &&Reached| match it.node.recipe().as_deref() {
                 None => false,
-                Some(Op::Matmul) => true,
+                Some(Op::Matmul { .. }) => true,
                 Some(Op::Full { .. }) => it.outside > 0,
                 Some(_) => it.outside > 0 || it.node.meta.shape.numel() != root.meta.shape.numel(),
             };

@@ -124,8 +124,8 @@ impl Context {
         let views =
             inputs.iter().map(|input| self.store(input)).collect::<Result<SmallVec<[_; 4]>>>()?;
         // A bias and a residual are likely to follow, and can join its kernel.
-        if *op == Op::Matmul && matmul::is_thin(&out) {
-            return Ok(smallvec![self.defer(Op::Matmul, inputs, out)?]);
+        if matches!(op, Op::Matmul { .. }) && matmul::is_thin(&out) {
+            return Ok(smallvec![self.defer(op.clone(), inputs, out)?]);
         }
         // An input in its last use is now held by its view alone.
         drop(inputs);
@@ -164,7 +164,9 @@ fn run(cx: &mut Context, op: &Op, inputs: &[View], out: &Meta) -> Result<View> {
         }
         (Op::Gather { dim }, [x, at]) => index::gather(cx, x, at, *dim),
         (Op::IndexSelect { dim }, [x, at]) => index::select(cx, x, at, *dim),
-        (Op::ScatterAdd { dim }, [x, at, source]) => index::scatter_add(cx, x, at, source, *dim),
+        (Op::Scatter { op: tensor_ir::ScatterOp::Add, dim }, [x, at, source]) => {
+            index::scatter_add(cx, x, at, source, *dim)
+        }
         (Op::Reduce { op, dims, .. }, [x]) => reduce::reduce(cx, *op, x, *dims, out),
         (Op::ArgReduce { op, dim, .. }, [x]) => order::arg_reduce(cx, *op, x, *dim, out),
         (Op::Cumsum { dim }, [x]) => {
@@ -175,13 +177,14 @@ fn run(cx: &mut Context, op: &Op, inputs: &[View], out: &Meta) -> Result<View> {
             rowwise::norm(cx, *op, x, weight, bias.first(), *eps)
         }
         (Op::Rope { interleaved }, [x, cos, sin]) => rowwise::rope(cx, x, cos, sin, *interleaved),
-        (Op::Matmul, [a, b]) => matmul::matmul(cx, a, b, &[], out),
+        (Op::Matmul { .. }, [a, b]) => matmul::matmul(cx, a, b, &[], out),
         (Op::Quantize { format }, [x]) => quantized::quantize(cx, x, *format, out),
         (Op::Dequantize { format }, [x]) => quantized::dequantize(cx, x, *format, out),
         (Op::QuantizedMatmul { format }, [a, blocks]) => {
             quantized::matmul(cx, a, blocks, *format, out)
         }
-        (Op::Attention { scale, causal, masked, positioned }, [q, k, v, rest @ ..]) => {
+        (Op::Attention { params }, [q, k, v, rest @ ..]) => {
+            let tensor_ir::AttentionParams { scale, causal, masked, positioned, .. } = params;
             let visible = attention::Visible {
                 causal: *causal,
                 mask: rest.first().filter(|_| *masked),
@@ -189,7 +192,8 @@ fn run(cx: &mut Context, op: &Op, inputs: &[View], out: &Meta) -> Result<View> {
             };
             attention::attention(cx, [q, k, v], visible, *scale)
         }
-        (Op::Conv2d { stride, padding, dilation, groups }, [x, weight, bias @ ..]) => {
+        (Op::Conv2d { params }, [x, weight, bias @ ..]) => {
+            let tensor_ir::ConvParams { stride, padding, dilation, groups, .. } = params;
             window::conv2d(
                 cx,
                 [x, weight],
@@ -199,8 +203,7 @@ fn run(cx: &mut Context, op: &Op, inputs: &[View], out: &Meta) -> Result<View> {
                 out,
             )
         }
-        (Op::Pool2d { op, window }, [x]) => window::pool2d(cx, *op, x, Some(window), out),
-        (Op::AdaptivePool2d { op, .. }, [x]) => window::pool2d(cx, *op, x, None, out),
+        (Op::Pool2d { op, window }, [x]) => window::pool2d(cx, *op, x, window, out),
         _ => Err(Error::new(ErrorKind::Unsupported, "the GPU backend has no such kernel")),
     }
 }

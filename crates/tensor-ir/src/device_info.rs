@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CheckedOp, DType, DTypeSet, Error, ErrorKind, Meta, Op, OpSpec, Result, printable};
+use crate::{
+    CheckedOp, DType, DTypeSet, Error, ErrorKind, Meta, Op, OpSpec, Quantization, Result, printable,
+};
 
 /// What sort of hardware a device is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -54,7 +56,22 @@ impl Capabilities {
         (stored, OpSpec::all().into_iter().map(row).collect()).into()
     }
 
-    /// Whether the device runs `op` on `dtype`.
+    /// A device that stores `stored`, and runs the core ops and those for which `has_kernel` holds.
+    /// That is asked of one op of each row of the table, so it must not look at other fields than
+    /// the family's member.
+    pub fn core_and(stored: DTypeSet, has_kernel: impl Fn(&Op) -> bool) -> Self {
+        Self::new(stored, |spec| {
+            let op = spec.sample();
+            if op.core().is_some() || has_kernel(&op) { stored } else { DTypeSet::NONE }
+        })
+    }
+
+    /// A device that stores `stored`, and runs only the core ops. That is enough for every op.
+    pub fn core(stored: DTypeSet) -> Self {
+        Self::core_and(stored, |_| false)
+    }
+
+    /// Whether the device has a kernel for `op` on `dtype`.
     #[inline]
     pub fn runs(&self, op: OpSpec, dtype: DType) -> bool {
         self.stored.contains(dtype)
@@ -122,17 +139,36 @@ impl DeviceInfo {
         &self.capabilities
     }
 
+    /// The quantized formats that it multiplies as they are. It unpacks the others first.
+    pub fn quantizations(&self) -> impl Iterator<Item = Quantization> {
+        Quantization::ALL.iter().copied().filter(|&format| {
+            self.capabilities.runs(Op::QuantizedMatmul { format }.spec(), DType::F32)
+        })
+    }
+
+    /// Whether [`check_op`](Self::check_op) accepts the op.
+    #[doc(hidden)]
+    #[inline]
+    pub fn has_kernel(&self, checked: &CheckedOp, inputs: &[&Meta]) -> bool {
+        let outputs = checked.outputs();
+        let is_listed = match (checked.op(), inputs.first().copied().or(outputs.first())) {
+            (Op::Custom { .. } | Op::Drop, _) | (_, None) => true,
+            (op, Some(first)) => self.capabilities.runs(op.spec(), first.dtype),
+        };
+        is_listed && outputs.iter().all(|meta| self.dtypes().contains(meta.dtype))
+    }
+
     /// Refuses an op that the device lacks, naming the op, the dtype and the device.
     #[doc(hidden)]
     #[inline]
     pub fn check_op(&self, checked: &CheckedOp, inputs: &[&Meta]) -> Result<()> {
-        let spec = checked.op().spec();
-        let first = inputs.first().copied().or(checked.outputs().first());
-        let first = first.filter(|_| !matches!(checked.op(), Op::Custom { .. }));
-        if let Some(meta) = first.filter(|meta| !self.capabilities.runs(spec, meta.dtype)) {
-            return Err(self.lacks(&spec, meta.dtype));
+        if self.has_kernel(checked, inputs) {
+            return Ok(());
         }
-        checked.outputs().iter().try_for_each(|meta| self.check_dtype(&spec, meta.dtype))
+        let spec = checked.op().spec();
+        let all = || inputs.iter().copied().chain(checked.outputs()).map(|meta| meta.dtype);
+        all().try_for_each(|dtype| self.check_dtype(&spec, dtype))?;
+        all().next().map_or(Ok(()), |first| Err(self.lacks(&spec, first)))
     }
 
     /// Refuses a dtype that the device cannot store, for the action `doing`.

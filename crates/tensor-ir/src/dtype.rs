@@ -57,6 +57,10 @@ dtypes! {
     U8 = 7, "u8", 1;
     /// Truth value, one byte each.
     Bool = 8, "bool", 1;
+    /// 16-bit signed integer.
+    I16 = 9, "i16", 2;
+    /// 8-bit signed integer.
+    I8 = 10, "i8", 1;
 }
 
 impl DType {
@@ -96,7 +100,8 @@ impl DTypeSet {
     /// The floating-point dtypes.
     pub const FLOAT: Self = Self::of(&[DType::F64, DType::F32, DType::F16, DType::BF16]);
     /// The integer dtypes.
-    pub const INT: Self = Self::of(&[DType::I64, DType::I32, DType::U32, DType::U8]);
+    pub const INT: Self =
+        Self::of(&[DType::I64, DType::I32, DType::U32, DType::I16, DType::I8, DType::U8]);
     /// Floats and integers.
     pub const NUMBER: Self = Self(Self::FLOAT.0 | Self::INT.0);
     /// The dtypes that hold indices and positions.
@@ -104,9 +109,9 @@ impl DTypeSet {
     /// `bool` alone.
     pub const BOOL: Self = Self::of(&[DType::Bool]);
     /// `f32` alone.
-    pub(crate) const SINGLE: Self = Self::of(&[DType::F32]);
+    pub(crate) const F32: Self = Self::of(&[DType::F32]);
     /// `u8` alone.
-    pub(crate) const BYTE: Self = Self::of(&[DType::U8]);
+    pub(crate) const U8: Self = Self::of(&[DType::U8]);
 
     /// The set of the given dtypes.
     pub const fn of(dtypes: &[DType]) -> Self {

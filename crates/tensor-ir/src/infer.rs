@@ -1,8 +1,11 @@
-//! Every shape and dtype rule, in one pure function.
+//! Every shape and dtype rule, in one pure function. A row of the op table states its rule, from
+//! the parts here.
 
-mod indexing;
-mod layers;
-mod maths;
+pub mod attention;
+pub mod indexing;
+pub mod layers;
+pub mod maths;
+pub mod windows;
 
 use smallvec::SmallVec;
 
@@ -11,11 +14,38 @@ use crate::{CustomCall, DType, DTypeSet, Dims, Error, Meta, Op, Result, Scalar};
 /// The most inputs that one instruction has.
 pub const MAX_INPUTS: usize = 256;
 
+/// The outputs of an op.
+pub type Outputs = SmallVec<[Meta; 1]>;
+
+/// What a rule may give: one output, or several.
+pub trait IntoOutputs {
+    fn into_outputs(self) -> Outputs;
+}
+
+impl IntoOutputs for Meta {
+    #[inline]
+    fn into_outputs(self) -> Outputs {
+        SmallVec::from_buf([self])
+    }
+}
+
+impl<const N: usize> IntoOutputs for [Meta; N] {
+    fn into_outputs(self) -> Outputs {
+        self[..].into()
+    }
+}
+
+impl IntoOutputs for Outputs {
+    fn into_outputs(self) -> Outputs {
+        self
+    }
+}
+
 /// An op that [`infer`] has accepted, with the outputs that it makes. Backends take only this form.
 #[derive(Debug)]
 pub struct CheckedOp<'a> {
     op: &'a Op,
-    outputs: SmallVec<[Meta; 1]>,
+    outputs: Outputs,
 }
 
 impl<'a> CheckedOp<'a> {
@@ -41,19 +71,20 @@ macro_rules! require {
         }
     };
 }
-use require;
+pub(crate) use require;
 
 /// Checks `op` against its inputs and works out its outputs.
 ///
 /// The error names the op and the shape and dtype of each input.
 #[inline]
 pub fn infer<'a>(op: &'a Op, inputs: &[&Meta]) -> Result<CheckedOp<'a>> {
-    let outputs = match op {
-        Op::Custom { call } => custom(call, inputs),
-        Op::Drop => first_output(op, inputs).map(|_| SmallVec::new()),
-        Op::Sort { .. } => first_output(op, inputs)
-            .map(|meta| [meta, Meta { dtype: DType::I64, ..meta }][..].into()),
-        _ => first_output(op, inputs).map(|meta| SmallVec::from_buf([meta])),
+    let takes = op.spec().dtypes();
+    let outputs = match inputs.first() {
+        Some(first) => dtype_in(first.dtype, takes, "its input").and_then(|()| op.rule(inputs)),
+        None => op.rule(inputs).and_then(|outputs| {
+            outputs.iter().try_for_each(|made| dtype_in(made.dtype, takes, "its output"))?;
+            Ok(outputs)
+        }),
     };
     match outputs {
         Ok(outputs) => Ok(CheckedOp { op, outputs }),
@@ -62,7 +93,7 @@ pub fn infer<'a>(op: &'a Op, inputs: &[&Meta]) -> Result<CheckedOp<'a>> {
 }
 
 /// Only the limits are known here. The runner asks the op's own rule.
-fn custom(call: &CustomCall, inputs: &[&Meta]) -> Result<SmallVec<[Meta; 1]>> {
+pub fn custom(call: &CustomCall, inputs: &[&Meta]) -> Result<Outputs> {
     for (count, limit, what) in [
         (call.name.len(), CustomCall::MAX_NAME, "bytes of name"),
         (call.arguments.len(), CustomCall::MAX_ARGUMENTS, "bytes of arguments"),
@@ -79,78 +110,6 @@ fn describe(op: &Op, inputs: &[&Meta], why: &Error) -> Error {
     let shown: Vec<_> = inputs.iter().take(8).map(ToString::to_string).collect();
     let more = if inputs.len() > shown.len() { ", …" } else { "" };
     why.context(format_args!("{}({}{more})", op.spec(), shown.join(", ")))
-}
-
-fn first_output(op: &Op, inputs: &[&Meta]) -> Result<Meta> {
-    let takes = op.spec().dtypes();
-    if let Some(first) = inputs.first() {
-        dtype_in(first.dtype, takes, "its input")?;
-    }
-    let made = |dims: &[usize], dtype: DType| {
-        dtype_in(dtype, takes, "its output")?;
-        Meta::new(dims, dtype)
-    };
-    match (op, inputs) {
-        (Op::Drop | Op::Contiguous | Op::Unary { .. }, [x]) => Ok(**x),
-        (Op::Binary { .. }, [a, b]) => maths::binary(a, b),
-        (Op::BinaryScalar { scalar, .. }, [x]) => fits(*scalar, x.dtype).map(|()| **x),
-        (Op::Compare { .. }, [a, b]) => Ok(Meta { dtype: DType::Bool, ..maths::binary(a, b)? }),
-        (Op::CompareScalar { scalar, .. }, [x]) => {
-            fits(*scalar, if x.dtype.is_float() { x.dtype } else { DType::I64 })?;
-            Ok(Meta { dtype: DType::Bool, ..**x })
-        }
-        (Op::Full { dims, dtype, value }, []) => fits(*value, *dtype).and(made(dims, *dtype)),
-        (Op::Arange { len, dtype, start, step }, []) => {
-            maths::arange(*len, *dtype, *start, *step).and(made(&[*len], *dtype))
-        }
-        (Op::Random { dims, dtype, .. }, []) => made(dims, *dtype),
-        (Op::Cast { dtype }, [x]) => Ok(Meta { dtype: *dtype, ..**x }),
-        (Op::Where, [a, b, condition]) => maths::select(a, b, condition),
-        (Op::Reduce { op, dims, keepdim }, [x]) => maths::reduce(x, *op, *dims, *keepdim),
-        (Op::ArgReduce { dim, keepdim, .. }, [x]) => maths::arg_reduce(x, *dim, *keepdim),
-        (Op::Cumsum { dim }, [x]) => {
-            size_of(x, *dim).map(|_| Meta { dtype: maths::sum_dtype(x.dtype), ..**x })
-        }
-        (Op::Sort { dim, k, .. }, [x]) => maths::sort(x, *dim, *k),
-        (Op::Matmul, [a, b]) => maths::matmul(a, b),
-        (Op::Quantize { format }, [x]) => format.blocks_of(&x.shape),
-        (Op::Dequantize { format }, [x]) => format.values_of(&x.shape),
-        (Op::QuantizedMatmul { format }, [a, blocks]) => {
-            maths::quantized_matmul(a, blocks, *format)
-        }
-        (Op::Reshape { dims }, [x]) => indexing::reshape(x, dims),
-        (Op::Permute { order }, [x]) => indexing::permute(x, order),
-        (Op::Expand { dims }, [x]) => indexing::expand(x, dims),
-        (Op::Slice { dim, start, len, step }, [x]) => indexing::slice(x, *dim, *start, *len, *step),
-        (Op::SliceAssign { starts }, [x, source]) => indexing::slice_assign(x, source, starts),
-        (Op::SliceAssignAt { dim }, [x, source, at]) => indexing::assign_at(x, source, at, *dim),
-        (Op::Concat { dim }, [first, rest @ ..]) => indexing::concat(first, rest, *dim),
-        (Op::Pad { before, after, value }, [x]) => {
-            fits(*value, x.dtype).and(indexing::pad(x, before, after))
-        }
-        (Op::Gather { dim }, [x, index]) => indexing::gather(x, index, *dim),
-        (Op::ScatterAdd { dim }, [x, index, source]) => indexing::scatter(x, index, source, *dim),
-        (Op::IndexSelect { dim }, [x, index]) => indexing::index_select(x, index, *dim),
-        (Op::Softmax { dim, .. }, [x]) => size_of(x, *dim).map(|_| **x),
-        (Op::Norm { eps, .. }, [x, _] | [x, _, _]) => layers::norm(x, &inputs[1..], *eps),
-        (Op::Rope { .. }, [x, cos, sin]) => layers::rope(x, cos, sin),
-        (Op::Attention { causal, masked, positioned, .. }, [q, k, v, rest @ ..])
-            if rest.len() == usize::from(*masked) + usize::from(*positioned) =>
-        {
-            if let Some(at) = rest.last().filter(|_| *positioned) {
-                require!(*causal, "a position needs causal attention");
-                position(at)?;
-            }
-            layers::attention(q, k, v, rest.first().copied().filter(|_| *masked))
-        }
-        (Op::Conv2d { stride, padding, dilation, groups }, [x, weight] | [x, weight, _]) => {
-            let geometry = [*stride, *padding, *dilation];
-            layers::conv2d(x, weight, inputs.get(2).copied(), geometry, *groups)
-        }
-        (Op::Pool2d { window, .. }, [x]) => layers::pool2d(x, window),
-        (Op::AdaptivePool2d { size, .. }, [x]) => layers::adaptive_pool2d(x, *size),
-        _ => Err(Error::invalid(format!("it does not take {} inputs", inputs.len()))),
-    }
 }
 
 #[inline]
@@ -173,12 +132,12 @@ fn weight_dtype(x: &Meta, weight: &Meta) -> Result<()> {
     }
 }
 
-fn fits(scalar: Scalar, dtype: DType) -> Result<()> {
+pub fn fits(scalar: Scalar, dtype: DType) -> Result<()> {
     require!(scalar.fits(dtype), "{scalar} is not a value of {dtype}");
     Ok(())
 }
 
-fn size_of(x: &Meta, dim: usize) -> Result<usize> {
+pub fn size_of(x: &Meta, dim: usize) -> Result<usize> {
     require!(dim < x.shape.len(), "there is no dimension {dim} at rank {}", x.shape.len());
     Ok(x.shape[dim])
 }
@@ -189,6 +148,25 @@ fn replace_dim(x: &Meta, dim: usize, with: &[usize]) -> Result<Meta> {
     let dims: SmallVec<[usize; 16]> =
         x.shape[..dim].iter().chain(with).chain(&x.shape[dim + 1..]).copied().collect();
     Meta::new(&dims, x.dtype)
+}
+
+/// `x` with elements of `dtype`.
+pub fn retyped(x: &Meta, dtype: DType) -> Meta {
+    Meta { dtype, ..*x }
+}
+
+/// Checks that `gradient` is that of an op's `output`.
+fn gradient_of(output: &Meta, gradient: &Meta) -> Result<()> {
+    require!(output == gradient, "the gradient must be {output}");
+    Ok(())
+}
+
+fn four_dims(x: &Meta, names: &str) -> Result<[usize; 4]> {
+    (*x.shape).try_into().map_err(|_| Error::invalid(format!("{x} is not [{names}]")))
+}
+
+fn last_dim(x: &Meta) -> Result<usize> {
+    x.shape.last().copied().ok_or_else(|| Error::invalid("its input has no dimension"))
 }
 
 fn position(at: &Meta) -> Result<()> {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use smallvec::SmallVec;
 
-use crate::{Dims, Error, ErrorKind, Op};
+use crate::{Error, ErrorKind, Op};
 
 /// A slot in a session's tensor table. Slots are reused, so ids stay small.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -76,28 +76,14 @@ impl Instruction {
     /// is part of the protocol, and depends on nothing but the instruction's value.
     #[inline]
     pub fn cost(&self) -> u64 {
-        let spilled = |dims: &Dims| if dims.len() > 4 { 8 * dims.len() } else { 0 };
-        let held = match &self.op {
-            Op::Custom { call } => {
-                let outputs = call.outputs.iter().map(|(dims, _)| 96 + spilled(dims));
-                call.name.len() + call.arguments.len() + outputs.sum::<usize>()
-            }
-            Op::Full { dims, .. }
-            | Op::Random { dims, .. }
-            | Op::Reshape { dims }
-            | Op::Expand { dims }
-            | Op::Permute { order: dims }
-            | Op::SliceAssign { starts: dims } => spilled(dims),
-            Op::Pad { before, after, .. } => spilled(before) + spilled(after),
-            _ => 0,
-        };
-        (128 + 8 * (self.inputs.len() + self.outputs.len()) + held) as u64
+        (128 + 8 * (self.inputs.len() + self.outputs.len()) + self.op.heap_bytes()) as u64
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Dims;
 
     #[test]
     fn the_cost_is_the_same_on_both_sides_of_the_wire() {

@@ -114,6 +114,14 @@ impl Layout {
         self
     }
 
+    /// The view of a tensor of rank 1 that has these sizes and strides, from element `offset`.
+    pub fn as_strided(&self, dims: &[usize], strides: &[usize], offset: usize) -> Self {
+        let step = self.strides[0];
+        // No element bounds the stride of a dimension of size 1.
+        let axis = |(&size, &stride)| (size, if size > 1 { stride * step } else { 0 });
+        Self::of(self.offset + offset * step, dims.iter().zip(strides).map(axis))
+    }
+
     /// The dimensions in `range` alone.
     pub fn only(&self, range: std::ops::Range<usize>) -> Self {
         self.permute(range)

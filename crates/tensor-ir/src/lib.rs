@@ -9,7 +9,6 @@ mod infer;
 mod instruction;
 mod layout;
 mod op;
-mod op_table;
 mod quantization;
 mod scalar;
 mod shape;
@@ -21,10 +20,11 @@ pub use infer::{CheckedOp, MAX_INPUTS, infer};
 pub use instruction::{Instruction, TensorId, TensorIr, TensorStatus};
 pub use layout::{Layout, Run};
 pub use op::{
-    ArgReduceOp, BinaryOp, CompareOp, CustomCall, NormOp, Op, PoolOp, RandomOp, ReduceOp,
-    SoftmaxOp, UnaryOp, Window,
+    AdamParams, ArgReduceOp, AttentionParams, BinaryOp, CompareOp, ConvParams, CoreOp, CustomCall,
+    FieldSource, GridPadding, Interpolation, MathOp, NormOp, Op, OpSpec, PoolOp, Precision,
+    RandomOp, RangeSubject, ReduceOp, ResizeParams, ScatterOp, SgdParams, SoftmaxOp, Taps, UnaryOp,
+    Window,
 };
-pub use op_table::OpSpec;
 pub use quantization::Quantization;
 pub use scalar::Scalar;
 pub use shape::{Dims, MAX_RANK, Meta, Shape};

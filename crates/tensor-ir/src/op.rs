@@ -1,250 +1,267 @@
-//! The op table: every primitive with its wire tag, its name and the dtypes it takes.
+//! The op table: every op with its wire tag, its name, the dtypes that it takes and its rule.
 
-use serde::{Deserialize, Serialize};
+mod custom;
+mod fields;
+mod members;
+mod params;
+#[cfg(test)]
+mod snapshots;
+mod spec;
+mod table;
+mod window;
 
-use crate::op_table::{members, op_table};
-use crate::{DType, DTypeSet, Dims, OpSpec, Quantization, Scalar};
+pub use self::custom::CustomCall;
+use self::fields::Field;
+pub use self::fields::FieldSource;
+pub use self::members::*;
+pub use self::params::*;
+pub use self::spec::OpSpec;
+use self::table::op_table;
+pub use self::window::{Taps, Window};
+use crate::infer::{
+    self, IntoOutputs, Outputs, attention, fits, indexing, layers, maths, retyped, size_of, windows,
+};
+use crate::{DType, DTypeSet, Dims, Error, Meta, Quantization, Result, Scalar};
 
 op_table! {
-    single {
-        /// `[x]`, no output: does nothing, so that its `ReadWrite` use frees `x`.
-        Drop = 0, "drop", ALL;
+    core {
         /// `[]`: every element is `value`.
-        Full { dims: Dims, dtype: DType, value: Scalar } = 1, "full", ALL;
+        Full { dims: Dims, dtype: DType, value: Scalar } = 1, "full", ALL,
+            [] => fits(*value, *dtype).and(Meta::new(dims, *dtype));
         /// `[]`: element `i` is `start + i * step`.
-        Arange { len: usize, dtype: DType, start: Scalar, step: Scalar } = 2, "arange", NUMBER;
-        /// `[x]`: converts each element to `dtype`.
-        Cast { dtype: DType } = 3, "cast", ALL;
-        /// `[x]`: the same values, packed in a buffer that holds nothing else.
-        Contiguous = 4, "contiguous", ALL;
-        /// `[if_true, if_false, condition]`, all broadcast.
-        Where = 5, "where", ALL;
-        /// `[x]`: running sums along `dim`; `i64` for integers and `bool`.
-        Cumsum { dim: usize } = 6, "cumsum", ALL;
-        /// `[x]` to `[values, i64 indices]`: the first `k` of a stable sort, with NaN largest.
-        Sort { dim: usize, descending: bool, k: usize } = 7, "sort", ALL;
-        /// `[a, b]`, both of rank 2 or more, with the leading dimensions broadcast. `b` may be
-        /// `f16` or `bf16` where `a` is `f32`. Sums of half-precision products are `f32`.
-        Matmul = 8, "matmul", NUMBER;
-        /// `[x]`: the same elements in another shape.
-        Reshape { dims: Dims } = 9, "reshape", ALL;
-        /// `[x]`: dimension `i` of the output is dimension `order[i]` of `x`.
-        Permute { order: Dims } = 10, "permute", ALL;
-        /// `[x]`: broadcasts to `dims`.
-        Expand { dims: Dims } = 11, "expand", ALL;
-        /// `[x]`: `len` elements along `dim`, from `start`, `step` apart.
-        Slice { dim: usize, start: usize, len: usize, step: usize } = 12, "slice", ALL;
-        /// `[x, source]`: `x` with `source` written at `starts`.
-        SliceAssign { starts: Dims } = 13, "slice_assign", ALL;
-        /// `[x, source, position]`: `x` with `source` written at `position` along `dim`.
-        SliceAssignAt { dim: usize } = 14, "slice_assign_at", ALL;
-        /// `[x, ...]`: joined along `dim`.
-        Concat { dim: usize } = 15, "concat", ALL;
-        /// `[x]`: each dimension grown at both ends with `value`.
-        Pad { before: Dims, after: Dims, value: Scalar } = 16, "pad", ALL;
-        /// `[x, index]`: the elements of `x` that `index` names along `dim`, in `index`'s shape.
-        Gather { dim: usize } = 17, "gather", ALL;
-        /// `[x, index, source]`: `x` with `source` added where `index` says along `dim`.
-        ScatterAdd { dim: usize } = 18, "scatter_add", NUMBER;
-        /// `[x, index]`: whole slices of `x`; the dimensions of `index` take the place of `dim`.
-        IndexSelect { dim: usize } = 19, "index_select", ALL;
-        /// `[x, cos, sin]`: rotates pairs along the last dimension, neighbours if `interleaved`
-        /// and else one from each half. `cos` and `sin` broadcast to `x` with that dimension halved.
-        Rope { interleaved: bool } = 20, "rope", FLOAT;
-        /// `[q, k, v, mask if masked, position if positioned]`, as `[batch, heads, length, size]`.
-        /// If `causal`, query `i` sees keys up to `position + i`. A `bool` mask says which keys
-        /// take part; a float mask is added to the scores. A query that sees no key gives zeros.
-        Attention { scale: f64, causal: bool, masked: bool, positioned: bool } = 21, "attention", FLOAT;
-        /// `[x, weight, optional bias]`, as `[batch, in, h, w]`, `[out, in / groups, h, w]`, `[out]`.
-        Conv2d { stride: [usize; 2], padding: [usize; 2], dilation: [usize; 2], groups: usize } = 22, "conv2d", FLOAT;
-        /// `[...]`: an op that the server has registered by name. No backend sees it.
-        Custom { call: Box<CustomCall> } = 23, "custom", ALL;
-        /// `[x]`: its rows as `u8` blocks.
-        Quantize { format: Quantization } = 24, "quantize", SINGLE;
-        /// `[blocks]`: their `f32` values.
-        Dequantize { format: Quantization } = 25, "dequantize", BYTE;
-        /// `[a, blocks]`: each row of `a` times each row of a matrix of blocks. `a` may be rounded to
-        /// blocks of eight bits first.
-        QuantizedMatmul { format: Quantization } = 26, "matmul_quantized", SINGLE;
-    }
-    families {
+        Arange { len: usize, dtype: DType, start: Scalar, step: Scalar } = 2, "arange", NUMBER,
+            [] => maths::arange(*len, *dtype, *start, *step).and(Meta::new(&[*len], *dtype));
         /// `[]`: element `i` is made from the Threefry-2x32-20 block of key `seed` and counter
         /// `counter + i`, so every backend draws the same numbers.
-        Random { op: RandomOp, dims: Dims, dtype: DType, seed: u64, counter: u64 } = 32, "";
+        Random { op: RandomOp, dims: Dims, dtype: DType, seed: u64, counter: u64 } = 32, op, "",
+            [] => Meta::new(dims, *dtype);
+
+        /// `[x]`: converts each element to `dtype`.
+        Cast { dtype: DType } = 3, "cast", ALL,
+            [x] => Ok(retyped(x, *dtype));
+        /// `[x]`: the same bytes as `dtype`. If its size differs, so does the last dimension.
+        Bitcast { dtype: DType } = 27, "bitcast", NUMBER,
+            [x] => maths::bitcast(x, *dtype);
         /// `[x]`: a function of each element.
-        Unary { op: UnaryOp } = 33, "";
+        Unary { op: UnaryOp } = 33, op, "",
+            [x] => Ok(**x);
         /// `[a, b]`, broadcast.
-        Binary { op: BinaryOp } = 34, "";
-        /// `[x]`: `x op scalar`, or `scalar op x` if `reversed`.
-        BinaryScalar { op: BinaryOp, scalar: Scalar, reversed: bool } = 35, "_scalar";
+        Binary { op: BinaryOp } = 34, op, "",
+            [a, b] => maths::binary(a, b);
         /// `[a, b]`, broadcast, to `bool`.
-        Compare { op: CompareOp } = 36, "";
-        /// `[x]`: `x op scalar`, to `bool`.
-        CompareScalar { op: CompareOp, scalar: Scalar } = 37, "_scalar";
+        Compare { op: CompareOp } = 36, op, "",
+            [a, b] => maths::binary(a, b).map(|out| retyped(&out, DType::Bool));
+        /// `[if_true, if_false, condition]`, all broadcast.
+        Where = 5, "where", ALL,
+            [a, b, condition] => maths::select(a, b, condition);
+        /// `[x]`: the same numbers as `i64`. One outside `start..end` is an error, which
+        /// [`RangeSubject::complaint`] words.
+        InRange { subject: RangeSubject, start: i64, end: i64 } = 28, "in_range", INDEX,
+            [x] => Ok(retyped(x, DType::I64));
+
         /// `[x]`: folds each dimension `i` whose bit `1 << i` is set in `dims`.
-        Reduce { op: ReduceOp, dims: u8, keepdim: bool } = 38, "";
+        Reduce { op: ReduceOp, dims: u8, keepdim: bool } = 38, op, "",
+            [x] => maths::reduce(x, *op, *dims, *keepdim);
+        /// `[x]`: running sums along `dim`; `i64` for integers and `bool`.
+        Cumsum { dim: usize } = 6, "cumsum", ALL,
+            [x] => size_of(x, *dim).map(|_| retyped(x, maths::sum_dtype(x.dtype)));
+        /// `[x]` to `[values, i64 indices]`: the first `k` of a stable sort, with NaN largest.
+        Sort { dim: usize, descending: bool, k: usize } = 7, "sort", ALL,
+            [x] => maths::sort(x, *dim, *k);
+        /// `[a, b]`, both of rank 2 or more, with the leading dimensions broadcast. `b` may be
+        /// `f16` or `bf16` where `a` is `f32`. Half precision is summed as `f32`.
+        Matmul { precision: Precision } = 8, "matmul", NUMBER,
+            [a, b] => maths::matmul(a, b);
+
+        /// `[x]`: the same elements in another shape.
+        Reshape { dims: Dims } = 9, "reshape", ALL,
+            [x] => indexing::reshape(x, dims);
+        /// `[x]`, of rank 1: the output's element `i` is `x[offset + i · strides]`.
+        AsStrided { dims: Dims, strides: Dims, offset: usize } = 29, "as_strided", ALL,
+            [x] => indexing::as_strided(x, dims, strides, *offset);
+        /// `[x, source]`: `x`, of rank 1, with `source` written where `AsStrided` would read it.
+        /// Each stride must step over all that the smaller ones reach.
+        StridedAssign { strides: Dims, offset: usize } = 30, "strided_assign", ALL,
+            [x, source] => indexing::strided_assign(x, source, strides, *offset);
+        /// `[x, index]`: the elements of `x` that `index` names along `dim`, in `index`'s shape.
+        Gather { dim: usize } = 17, "gather", ALL,
+            [x, index] => indexing::gather(x, index, *dim);
+        /// `[x, index, source]`: `x` with `source` joined in where `Gather` would read it.
+        Scatter { op: ScatterOp, dim: usize } = 18, op, "",
+            [x, index, source] => indexing::scatter(x, index, source, *dim);
+    }
+    others {
+        /// `[x]`, no output: does nothing, so that its last use frees `x`. No backend sees it.
+        Drop = 0, "drop", ALL,
+            [_] => Ok(Outputs::new());
+        /// `[...]`: an op that the server has registered by name. No backend sees it.
+        Custom { call: Box<CustomCall> } = 23, "custom", ALL,
+            inputs => infer::custom(call, inputs);
+
+        /// `[x]`: `x op scalar`, or `scalar op x` if `reversed`.
+        BinaryScalar { op: BinaryOp, scalar: Scalar, reversed: bool } = 35, op, "_scalar",
+            [x] => fits(*scalar, x.dtype).map(|()| **x);
+        /// `[x]`: `x op scalar`, to `bool`.
+        CompareScalar { op: CompareOp, scalar: Scalar } = 37, op, "_scalar",
+            [x] => maths::compare_scalar(x, *scalar);
+        /// `[x]`: a function of each element.
+        Math { op: MathOp } = 43, op, "",
+            [x] => Ok(**x);
+        /// `[y, x]`, broadcast: the angle of the point `(x, y)`.
+        Atan2 = 31, "atan2", FLOAT,
+            [y, x] => maths::binary(y, x);
         /// `[x]`: the `i64` index of the first extreme, or of the first NaN, along `dim`.
-        ArgReduce { op: ArgReduceOp, dim: usize, keepdim: bool } = 39, "";
+        ArgReduce { op: ArgReduceOp, dim: usize, keepdim: bool } = 39, op, "",
+            [x] => maths::arg_reduce(x, *dim, *keepdim);
         /// `[x]`: along `dim`.
-        Softmax { op: SoftmaxOp, dim: usize } = 40, "";
-        /// `[x, weight, optional bias]`: over the last dimension. Weight and bias may be `f16` or
-        /// `bf16` where `x` is `f32`.
-        Norm { op: NormOp, eps: f64 } = 41, "";
-        /// `[x]`: a sliding window over the last two dimensions. An average counts the padding.
-        Pool2d { op: PoolOp, window: Window } = 42, "";
-        /// `[x]`: the last two dimensions pooled to `size`.
-        AdaptivePool2d { op: PoolOp, size: [usize; 2] } = 43, "_adaptive";
-    }
-}
+        Softmax { op: SoftmaxOp, dim: usize } = 40, op, "",
+            [x] => size_of(x, *dim).map(|_| **x);
+        /// `[x]`, as `[..., length, 2]` of real and imaginary parts: the discrete Fourier
+        /// transform, or its `inverse`, neither scaled.
+        Fft { inverse: bool } = 44, "fft", FLOAT,
+            [x] => maths::fft(x);
 
-members! {
-    /// A distribution.
-    RandomOp {
-        /// Uniform on `[0, 1)`.
-        Uniform = 0, "rand", FLOAT;
-        /// Standard normal.
-        Normal = 1, "randn", FLOAT;
-    }
+        /// `[x]`: the same values, packed in a buffer that holds nothing else.
+        Contiguous = 4, "contiguous", ALL,
+            [x] => Ok(**x);
+        /// `[x]`: dimension `i` of the output is dimension `order[i]` of `x`.
+        Permute { order: Dims } = 10, "permute", ALL,
+            [x] => indexing::permute(x, order);
+        /// `[x]`: broadcasts to `dims`.
+        Expand { dims: Dims } = 11, "expand", ALL,
+            [x] => indexing::expand(x, dims);
+        /// `[x]`: `len` elements along `dim`, from `start`, `step` apart.
+        Slice { dim: usize, start: usize, len: usize, step: usize } = 12, "slice", ALL,
+            [x] => indexing::slice(x, *dim, *start, *len, *step);
+        /// `[x, source]`: `x` with `source` written at `starts`.
+        SliceAssign { starts: Dims } = 13, "slice_assign", ALL,
+            [x, source] => indexing::slice_assign(x, source, starts);
+        /// `[x, source, position]`: `x` with `source` written at `position` along `dim`.
+        SliceAssignAt { dim: usize } = 14, "slice_assign_at", ALL,
+            [x, source, at] => indexing::assign_at(x, source, at, *dim);
+        /// `[x, ...]`: joined along `dim`.
+        Concat { dim: usize } = 15, "concat", ALL,
+            [first, rest @ ..] => indexing::concat(first, rest, *dim);
+        /// `[x]`: each dimension grown at both ends with `value`.
+        Pad { before: Dims, after: Dims, value: Scalar } = 16, "pad", ALL,
+            [x] => fits(*value, x.dtype).and(indexing::pad(x, before, after));
 
-    /// A function of one element.
-    UnaryOp {
-        Neg = 0, "neg", NUMBER;
-        Abs = 1, "abs", NUMBER;
-        Sign = 2, "sign", NUMBER;
-        Relu = 3, "relu", NUMBER;
-        Floor = 4, "floor", FLOAT;
-        Ceil = 5, "ceil", FLOAT;
-        /// Halves go to the even neighbour.
-        Round = 6, "round", FLOAT;
-        Reciprocal = 7, "reciprocal", FLOAT;
-        Sqrt = 8, "sqrt", FLOAT;
-        Rsqrt = 9, "rsqrt", FLOAT;
-        Exp = 10, "exp", FLOAT;
-        Log = 11, "log", FLOAT;
-        Log1p = 12, "log1p", FLOAT;
-        Sin = 13, "sin", FLOAT;
-        Cos = 14, "cos", FLOAT;
-        Tanh = 15, "tanh", FLOAT;
-        Erf = 16, "erf", FLOAT;
-        Sigmoid = 17, "sigmoid", FLOAT;
-        Silu = 18, "silu", FLOAT;
-        Gelu = 19, "gelu", FLOAT;
-        GeluTanh = 20, "gelu_tanh", FLOAT;
-        Not = 21, "logical_not", BOOL;
-    }
+        /// `[x, index]`: whole slices of `x`; the dimensions of `index` take the place of `dim`.
+        IndexSelect { dim: usize } = 19, "index_select", ALL,
+            [x, index] => indexing::index_select(x, index, *dim);
+        /// `[x, index, source]`: `x` with `source` added where `IndexSelect` would read it. It is
+        /// an embedding's gradient.
+        IndexAdd { dim: usize } = 45, "index_add", NUMBER,
+            [x, index, source] => indexing::index_add(x, index, source, *dim);
+        /// `[x]` to `[count, rank]` of `i64`: the coordinates of the first `count` true elements,
+        /// and then rows of -1.
+        Nonzero { count: usize } = 46, "nonzero", BOOL,
+            [x] => indexing::nonzero(x, *count);
+        /// `[sorted, values]` to `i64`: how many of a sorted row are below each value, or not above
+        /// it if `right`. One row serves all values; else the leading dimensions agree.
+        SearchSorted { right: bool } = 47, "searchsorted", NUMBER,
+            [sorted, values] => indexing::search_sorted(sorted, values);
 
-    /// A function of two elements. Integers wrap on overflow.
-    BinaryOp {
-        Add = 0, "add", NUMBER;
-        Sub = 1, "sub", NUMBER;
-        Mul = 2, "mul", NUMBER;
-        Div = 3, "div", FLOAT;
-        /// Division by zero is an error.
-        FloorDivide = 4, "floor_divide", INT;
-        /// It has the divisor's sign. Integer division by zero is an error.
-        Remainder = 5, "remainder", NUMBER;
-        Pow = 6, "pow", NUMBER;
-        /// NaN wins.
-        Maximum = 7, "maximum", NUMBER;
-        /// NaN wins.
-        Minimum = 8, "minimum", NUMBER;
-        And = 9, "logical_and", BOOL;
-        Or = 10, "logical_or", BOOL;
-        Xor = 11, "logical_xor", BOOL;
-    }
+        /// `[x, weight, optional bias]`: over the last dimension. In every norm, either `x` or its
+        /// parameters may be half precision where the other is `f32`.
+        Norm { op: NormOp, eps: f64 } = 41, op, "",
+            all @ ([_, _] | [_, _, _]) => layers::norm(all[0], &all[1..], *eps);
+        /// `[x, weight, gradient]` to the gradients of `[x, weight, bias]`.
+        NormGrad { op: NormOp, eps: f64 } = 48, op, "_grad",
+            [x, weight, g] => layers::norm(x, &[weight], *eps).and(layers::norm_grad(x, weight, g));
+        /// `[x, weight, bias]`: over each group of channels of each item of `[batch, channels, ...]`.
+        GroupNorm { groups: usize, eps: f64 } = 49, "group_norm", FLOAT,
+            [x, weight, bias] => layers::group_norm(x, &[weight, bias], *groups, *eps);
+        /// `[x, weight, gradient]` to the gradients of `[x, weight, bias]`.
+        GroupNormGrad { groups: usize, eps: f64 } = 50, "group_norm_grad", FLOAT,
+            [x, weight, g] =>
+                layers::group_norm(x, &[weight], *groups, *eps).and(layers::norm_grad(x, weight, g));
+        /// `[x, weight, bias, mean, variance]`: each channel of `[batch, channels, ...]`.
+        BatchNorm { eps: f64 } = 51, "batch_norm", FLOAT,
+            [x, weight, bias, mean, var] => layers::batch_norm(x, &[weight, bias, mean, var], *eps);
+        /// `[x, weight, bias]` to `[y, mean, biased variance]`: the same by `x`'s own statistics,
+        /// which are at least `f32`.
+        BatchNormTrain { eps: f64 } = 52, "batch_norm_train", FLOAT,
+            [x, weight, bias] => layers::batch_norm_train(x, &[weight, bias], *eps);
+        /// `[x, weight, mean, variance, gradient]` to the gradients of `[x, weight, bias]`. If
+        /// `training`, the statistics are `x`'s own.
+        BatchNormGrad { eps: f64, training: bool } = 53, "batch_norm_grad", FLOAT,
+            [x, weight, mean, var, g] =>
+                layers::batch_norm(x, &[weight, mean, var], *eps).and(layers::norm_grad(x, weight, g));
 
-    /// A comparison.
-    CompareOp {
-        Eq = 0, "eq", ALL;
-        Ne = 1, "ne", ALL;
-        Lt = 2, "lt", ALL;
-        Le = 3, "le", ALL;
-        Gt = 4, "gt", ALL;
-        Ge = 5, "ge", ALL;
-    }
+        /// `[x, weight, optional bias]`, as `[batch, in, h, w]`, `[out, in / groups, h, w]`, `[out]`.
+        /// Weight and bias may be half precision where `x` is `f32`.
+        Conv2d { params: ConvParams } = 22, "conv2d", FLOAT,
+            all @ ([_, _] | [_, _, _]) => windows::conv2d(params, all[0], all[1], all.get(2));
+        /// `[x, weight, optional bias]`: the gradient of a convolution's input of `size`, where
+        /// `x` is that of its output.
+        ConvTranspose2d { params: ConvParams, size: [usize; 2] } = 54, "conv_transpose2d", FLOAT,
+            all @ ([_, _] | [_, _, _]) =>
+                windows::conv_transpose2d(params, *size, all[0], all[1], all.get(2));
+        /// `[x, gradient]`: the gradient of a convolution's weight, in `x`'s dtype.
+        Conv2dWeightGrad { params: ConvParams, kernel: [usize; 2] } = 55, "conv2d_weight_grad", FLOAT,
+            [x, gradient] => windows::conv2d_weight_grad(params, *kernel, x, gradient);
+        /// `[x]`: a window over the last two dimensions. In a maximum, NaN wins.
+        Pool2d { op: PoolOp, window: Window } = 42, op, "",
+            [x] => windows::pool2d(*op, window, x);
+        /// `[x]` to `[values, i64 indices]`: a maximum, and the place in its plane of the first
+        /// that has it.
+        MaxPool2dIndices { window: Window } = 56, "max_pool2d_with_indices", FLOAT,
+            [x] => windows::max_pool2d_indices(window, x);
+        /// `[gradient, indices]`: the gradient of that op's input of `size`.
+        MaxPool2dGrad { window: Window, size: [usize; 2] } = 57, "max_pool2d_grad", FLOAT,
+            [gradient, indices] => windows::max_pool2d_grad(window, *size, gradient, indices);
+        /// `[gradient]`: the gradient of an average pool's input of `size`.
+        AvgPool2dGrad { window: Window, size: [usize; 2] } = 58, "avg_pool2d_grad", FLOAT,
+            [gradient] => windows::pool2d_grad(PoolOp::Avg, window, *size, gradient);
+        /// `[x]`: the last two dimensions at another size.
+        Resize2d { params: ResizeParams } = 59, "resize2d", FLOAT,
+            [x] => windows::resize2d(params, x);
+        /// `[x, grid]`: `[batch, channels, h, w]` at the places `(x, y)`, from -1 to 1, that
+        /// `[batch, height, width, 2]` gives.
+        GridSample2d { mode: Interpolation, padding: GridPadding, align_corners: bool }
+            = 60, "grid_sample", FLOAT,
+            [x, grid] => windows::grid_sample2d(x, grid);
 
-    /// A fold of many elements into one.
-    ReduceOp {
-        /// `i64` for integers and `bool`.
-        Sum = 0, "sum", ALL;
-        Mean = 1, "mean", FLOAT;
-        /// `i64` for integers and `bool`.
-        Prod = 2, "prod", ALL;
-        /// NaN wins.
-        Max = 3, "max", ALL;
-        /// NaN wins.
-        Min = 4, "min", ALL;
-        Any = 5, "any", BOOL;
-        All = 6, "all", BOOL;
-    }
+        /// `[x, cos, sin]`: rotates pairs along the last dimension, neighbours if `interleaved`
+        /// and else one from each half. `cos` and `sin` broadcast to `x` with that dimension halved.
+        Rope { interleaved: bool } = 20, "rope", FLOAT,
+            [x, cos, sin] => layers::rope(x, cos, sin);
+        /// `[q, k, v, ...]`, as `[batch, heads, length, size]`. `k` and `v` may be half precision
+        /// where `q` is `f32`. A query that sees no key gives zeros.
+        Attention { params: AttentionParams } = 21, "attention", FLOAT,
+            [q, k, v, rest @ ..] => attention::attention(params, [q, k, v], rest);
+        /// `[q, k, v, gradient, ...]` to the gradients of `[q, k, v]`.
+        AttentionGrad { params: AttentionParams } = 61, "attention_grad", FLOAT,
+            [q, k, v, g, rest @ ..] => attention::attention_grad(params, [q, k, v], g, rest);
+        /// `[cache, source, position, optional block table]`: `cache`, laid out as attention's keys,
+        /// with each sequence of `source` written from its position. `source` may be `f32` where
+        /// `cache` is half precision. Where two sequences write one place, the later stays.
+        CacheWrite = 62, "cache_write", FLOAT,
+            all @ ([_, _, _] | [_, _, _, _]) =>
+                attention::cache_write(all[0], all[1], all[2], all.get(3).copied());
 
-    /// Which extreme to find.
-    ArgReduceOp {
-        Max = 0, "argmax", NUMBER;
-        Min = 1, "argmin", NUMBER;
-    }
+        /// `[x, weights, index]`, as `[tokens, slots or 1, in]`, `[experts, in, out]` and
+        /// `[tokens, slots]`: each row times the matrix that its index names.
+        ExpertMatmul { precision: Precision } = 63, "expert_matmul", FLOAT,
+            [x, weights, index] => maths::expert_matmul(x, weights, index);
+        /// `[x]`: its rows as `u8` blocks.
+        Quantize { format: Quantization } = 24, ["quantize_", format], F32,
+            [x] => format.blocks_of(&x.shape);
+        /// `[blocks]`: their `f32` values.
+        Dequantize { format: Quantization } = 25, ["dequantize_", format], U8,
+            [blocks] => format.values_of(&blocks.shape);
+        /// `[a, blocks]`: each row of `a` times each row of a matrix of blocks. `a` may be rounded to
+        /// blocks of eight bits first.
+        QuantizedMatmul { format: Quantization } = 26, ["matmul_", format], F32,
+            [a, blocks] => maths::quantized_matmul(a, blocks, *format);
 
-    /// A softmax or its logarithm.
-    SoftmaxOp {
-        Softmax = 0, "softmax", FLOAT;
-        LogSoftmax = 1, "log_softmax", FLOAT;
-    }
-
-    /// A normalisation.
-    NormOp {
-        Layer = 0, "layer_norm", FLOAT;
-        Rms = 1, "rms_norm", FLOAT;
-    }
-
-    /// What a pool takes from its window.
-    PoolOp {
-        Max = 0, "max_pool2d", FLOAT;
-        Avg = 1, "avg_pool2d", FLOAT;
-    }
-}
-
-/// A window that slides over two dimensions; each field is `[height, width]`. Like a variant of
-/// [`Op`], it never gains a field.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Window {
-    /// The window's size.
-    pub kernel: [usize; 2],
-    /// How far it moves.
-    pub stride: [usize; 2],
-    /// What is added at both ends.
-    pub padding: [usize; 2],
-}
-
-/// A call of a custom op.
-#[doc(hidden)]
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CustomCall {
-    /// The name that it is registered under.
-    pub name: String,
-    /// Its arguments, coded with postcard.
-    pub arguments: Vec<u8>,
-    /// The outputs that the caller expects. The op's own rule has to agree.
-    pub outputs: Vec<(Dims, DType)>,
-}
-
-impl CustomCall {
-    /// The most bytes of a name.
-    pub const MAX_NAME: usize = 128;
-    /// The most bytes of arguments.
-    pub const MAX_ARGUMENTS: usize = 64 << 10;
-    /// The most outputs.
-    pub const MAX_OUTPUTS: usize = 64;
-}
-
-impl Op {
-    /// How many tensors the op makes.
-    #[inline]
-    pub fn output_count(&self) -> usize {
-        match self {
-            Self::Drop => 0,
-            Self::Sort { .. } => 2,
-            Self::Custom { call } => call.outputs.len(),
-            _ => 1,
-        }
+        /// `[weight, optional velocity, gradient]` to all but the last, after the step.
+        SgdStep { params: SgdParams } = 64, "sgd_step", FLOAT,
+            all @ ([_, _] | [_, _, _]) =>
+                layers::optimizer_step(&all[..all.len() - 1], all[all.len() - 1]);
+        /// `[weight, first moment, second moment, gradient]` to all but the last, after the step.
+        AdamStep { params: AdamParams } = 65, "adam_step", FLOAT,
+            [weight, first, second, g] => layers::optimizer_step(&[weight, first, second], g);
     }
 }

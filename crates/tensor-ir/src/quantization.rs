@@ -22,6 +22,25 @@ wire_enum! {
 }
 
 impl Quantization {
+    /// Every format.
+    pub const ALL: &[Self] = &[Self::Q8_0, Self::Q4_0];
+
+    /// The format's name, such as `q4_0`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Q8_0 => "q8_0",
+            Self::Q4_0 => "q4_0",
+        }
+    }
+
+    /// The number that stands for the format on the wire.
+    pub(crate) const fn tag(self) -> u16 {
+        match self {
+            Self::Q8_0 => 0,
+            Self::Q4_0 => 1,
+        }
+    }
+
     /// The values in a block of each format so far.
     #[doc(hidden)]
     pub const BLOCK: usize = 32;
@@ -108,10 +127,7 @@ fn resized(shape: &[usize], [from, to]: [usize; 2], dtype: DType) -> Result<Meta
 
 impl fmt::Display for Quantization {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Q8_0 => "q8_0",
-            Self::Q4_0 => "q4_0",
-        })
+        f.pad(self.name())
     }
 }
 

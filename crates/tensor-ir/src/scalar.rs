@@ -41,6 +41,8 @@ impl Scalar {
             DType::I64 => i64::MIN..=i64::MAX,
             DType::I32 => i32::MIN.into()..=i32::MAX.into(),
             DType::U32 => 0..=u32::MAX.into(),
+            DType::I16 => i16::MIN.into()..=i16::MAX.into(),
+            DType::I8 => i8::MIN.into()..=i8::MAX.into(),
             DType::U8 => 0..=u8::MAX.into(),
             DType::Bool => 0..=1,
         };
@@ -57,7 +59,7 @@ macro_rules! scalar_from {
         }
     )*};
 }
-scalar_from!(Int: i64, i32, u32, u8, bool);
+scalar_from!(Int: i64, i32, u32, i16, i8, u8, bool);
 scalar_from!(Float: f64, f32);
 
 impl From<usize> for Scalar {

@@ -19,7 +19,7 @@ pub use state_dict::LoadOptions;
 pub(crate) use state_dict::load_state_dict;
 use tensor_core::{DType, Error, ErrorKind};
 
-const DTYPES: [(DType, Dtype); 9] = [
+const DTYPES: [(DType, Dtype); 11] = [
     (DType::F64, Dtype::F64),
     (DType::F32, Dtype::F32),
     (DType::F16, Dtype::F16),
@@ -27,6 +27,8 @@ const DTYPES: [(DType, Dtype); 9] = [
     (DType::I64, Dtype::I64),
     (DType::I32, Dtype::I32),
     (DType::U32, Dtype::U32),
+    (DType::I16, Dtype::I16),
+    (DType::I8, Dtype::I8),
     (DType::U8, Dtype::U8),
     (DType::Bool, Dtype::BOOL),
 ];

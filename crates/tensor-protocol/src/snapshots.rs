@@ -1,4 +1,5 @@
 //! Pins the bytes of version 2. `snapshots.txt` gains lines, and none of them ever changes.
+//! `tensor-ir` pins the ops.
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use crate::history::History;
 
 const KEY: SessionKey = SessionKey(*b"0123456789abcdef");
 const TRANSFER: TransferToken = TransferToken(*b"0123456789abcdef");
+const MATMUL: Op = Op::Matmul { precision: Precision::Highest };
 const ID: TensorId = TensorId(300);
 const BLOCK: Block = Block { hash: [9; 32], len: 200 };
 
@@ -88,7 +90,7 @@ fn the_handshake_keeps_its_bytes() {
             Refusal::Failed { cause: cause() },
         ],
     );
-    let runs = |op| if op == Op::Matmul.spec() { DTypeSet::FLOAT } else { DTypeSet::NONE };
+    let runs = |op| if op == MATMUL.spec() { DTypeSet::FLOAT } else { DTypeSet::NONE };
     let info = DeviceInfo::new("card", DeviceKind::Gpu, Capabilities::new(DTypeSet::FLOAT, runs));
     let devices = vec![name()];
     pin_all(
@@ -121,7 +123,7 @@ fn messages_keep_their_bytes_and_their_costs() {
     let messages = [
         Ack,
         Close { cause: cause() },
-        Execute { batch: vec![instruction(Op::Matmul)] },
+        Execute { batch: vec![instruction(MATMUL)] },
         Create { id, dims: dims(), dtype, len: 24 },
         Empty { id, dims: dims(), dtype },
         Write { id, offset: 4, len: 8 },
@@ -168,8 +170,7 @@ fn questions_and_answers_keep_their_bytes() {
     let moved = Answer::Moved { route: Route::Direct };
     pin_all("Answer", &[Answer::Done, Answer::Counters { counters }, moved]);
     pin_all("Route", &[Route::InServer, Route::Direct, Route::ThroughClient]);
-    for work in [Work::op(Op::Matmul.spec()), Work::Batch, Work::Read(ID), Work::Upload, Work::Move]
-    {
+    for work in [Work::op(MATMUL.spec()), Work::Batch, Work::Read(ID), Work::Upload, Work::Move] {
         pin(&name_of("Span", &work), &Vec::from_iter(Span { work, start: 1, end: 2 }.to_bytes()));
     }
     use ErrorKind::*;
@@ -189,66 +190,7 @@ fn questions_and_answers_keep_their_bytes() {
 }
 
 #[test]
-fn ops_keep_their_bytes_and_their_costs() {
-    use Op::*;
-    let (dims, dtype, dim, format) = (|| smallvec![2, 3], DType::F32, 1, Quantization::Q4_0);
-    let (value, scalar) = (Scalar::from(-2), Scalar::from(0.5));
-    let window = Window { kernel: [1, 2], stride: [3, 4], padding: [5, 6] };
-    let call = CustomCall { name: "op".into(), arguments: vec![7], outputs: vec![(dims(), dtype)] };
-    let ops = [
-        Drop,
-        Full { dims: dims(), dtype, value },
-        Arange { len: 9, dtype, start: value, step: scalar },
-        Cast { dtype },
-        Contiguous,
-        Where,
-        Cumsum { dim },
-        Sort { dim: 2, descending: true, k: 3 },
-        Matmul,
-        Reshape { dims: smallvec![1, 2, 3, 4, 5] },
-        Permute { order: dims() },
-        Expand { dims: dims() },
-        Slice { dim, start: 2, len: 3, step: 4 },
-        SliceAssign { starts: dims() },
-        SliceAssignAt { dim },
-        Concat { dim },
-        Pad { before: dims(), after: smallvec![4, 5], value },
-        Gather { dim },
-        ScatterAdd { dim },
-        IndexSelect { dim },
-        Rope { interleaved: true },
-        Attention { scale: 0.5, causal: true, masked: false, positioned: false },
-        Attention { scale: 0.5, causal: false, masked: true, positioned: false },
-        Conv2d { stride: [1, 2], padding: [3, 4], dilation: [5, 6], groups: 7 },
-        Custom { call: Box::new(call) },
-        Quantize { format },
-        Dequantize { format },
-        QuantizedMatmul { format },
-        Random { op: RandomOp::Normal, dims: dims(), dtype, seed: 4, counter: 5 },
-        Unary { op: UnaryOp::Exp },
-        Binary { op: BinaryOp::Mul },
-        BinaryScalar { op: BinaryOp::Mul, scalar, reversed: true },
-        Compare { op: CompareOp::Lt },
-        CompareScalar { op: CompareOp::Lt, scalar },
-        Reduce { op: ReduceOp::Max, dims: 5, keepdim: true },
-        ArgReduce { op: ArgReduceOp::Min, dim: 2, keepdim: false },
-        Softmax { op: SoftmaxOp::LogSoftmax, dim: 2 },
-        Norm { op: NormOp::Rms, eps: 0.5 },
-        Pool2d { op: PoolOp::Avg, window },
-        AdaptivePool2d { op: PoolOp::Avg, size: [2, 3] },
-    ];
-    pin_all("Op", &ops);
-    pin(
-        "costs of those ops",
-        &ops.map(|op| (instruction(op).cost() as u16).to_be_bytes()).concat(),
-    );
-    pin_all("Scalar", &[value, scalar]);
-    pin_all("Quantization", &[Quantization::Q8_0, Quantization::Q4_0]);
-    use DType::*;
-    pin_all("DType", &[F64, F32, F16, BF16, I64, I32, U32, U8, Bool]);
-    // A code has the tags of the family and of the member in it.
-    for spec in OpSpec::all() {
-        let Work::Op(code) = Work::op(spec) else { unreachable!() };
-        pin(&format!("code of {spec}"), &code.to_be_bytes());
-    }
+fn numbers_and_dtypes_keep_their_bytes() {
+    pin_all("Scalar", &[Scalar::from(-2), Scalar::from(0.5)]);
+    pin_all("DType", DType::ALL);
 }

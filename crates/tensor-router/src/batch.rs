@@ -68,11 +68,10 @@ impl Batch {
             self.last_use[tensor.id.0 as usize] = LastUse { batch, instruction: at, input };
         }
         for tensor in instruction.inputs.iter().filter(|it| it.status == TensorStatus::ReadWrite) {
-            match instruction.outputs.first() {
-                Some(output) if output.id == tensor.id => {
-                    self.last_use[tensor.id.0 as usize] = LastUse::default()
-                }
-                _ => self.recycle(tensor.id),
+            if instruction.outputs.iter().any(|output| output.id == tensor.id) {
+                self.last_use[tensor.id.0 as usize] = LastUse::default();
+            } else {
+                self.recycle(tensor.id);
             }
         }
         self.cost += instruction.cost();

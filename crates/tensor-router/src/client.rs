@@ -2,24 +2,23 @@
 
 mod idle;
 mod inherited;
+mod ops;
 mod profile;
 mod stalls;
 
 use std::any::Any;
 use std::fmt;
+use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use smallvec::SmallVec;
 use tensor_compute::{Counters, Query, Reply, Request};
-use tensor_ir::{
-    CheckedOp, Error, ErrorKind, Instruction, Meta, Op, Result, TensorId, TensorIr, TensorStatus,
-    infer,
-};
+use tensor_ir::{Error, ErrorKind, Meta, Result, TensorId};
 use tensor_platform::Process;
 
 use self::inherited::Inherited;
+pub use self::ops::Decompose;
 pub use self::profile::Recorded;
 use crate::batch::Batch;
 use crate::marks::{MarkedRead, SharedMarks};
@@ -44,6 +43,8 @@ struct Session {
     queue: Mutex<Queue>,
     /// The seed of random ops, and how many numbers they have drawn.
     random: Mutex<(u64, u64)>,
+    /// The tag of the precision that its matmuls ask for.
+    precision: AtomicU8,
     waiting: pending::Waiting,
     stalls: Mutex<stalls::Stalls>,
     timeout: Option<Duration>,
@@ -70,6 +71,7 @@ impl RunnerClient {
             channel: Box::new(channel),
             queue: Mutex::default(),
             random: Mutex::new((tensor_platform::random_seed(), 0)),
+            precision: AtomicU8::new(0),
             waiting: pending::Waiting::default(),
             stalls: Mutex::default(),
             timeout,
@@ -100,52 +102,6 @@ impl RunnerClient {
     /// A handle that does not keep the session alive.
     pub fn downgrade(&self) -> WeakClient {
         WeakClient(Arc::downgrade(&self.0))
-    }
-
-    /// Checks and queues an op that has one output.
-    pub fn run(&self, op: Op, inputs: &[&RouterTensor]) -> Result<RouterTensor> {
-        let meta = only_output(&self.check(&op, inputs)?)?;
-        let mut queue = self.queue_with_room(1)?;
-        let id = queue.batch.new_id();
-        self.push(&mut queue, op, inputs.iter().map(|input| input.to_ir()), &[id]);
-        Ok(RouterTensor::new(id, meta, self.clone()))
-    }
-
-    /// Checks and queues an op that has any number of outputs.
-    pub fn run_many(&self, op: Op, inputs: &[&RouterTensor]) -> Result<Vec<RouterTensor>> {
-        let metas = self.check(&op, inputs)?.outputs().to_vec();
-        let mut queue = self.queue_with_room(metas.len())?;
-        let ids: Vec<_> = metas.iter().map(|_| queue.batch.new_id()).collect();
-        self.push(&mut queue, op, inputs.iter().map(|input| input.to_ir()), &ids);
-        Ok(ids
-            .into_iter()
-            .zip(metas)
-            .map(|(id, meta)| RouterTensor::new(id, meta, self.clone()))
-            .collect())
-    }
-
-    /// Replaces `target` with `op(target, rest...)`. If `target` is the last handle, the runner
-    /// may overwrite its buffer, whenever the batch leaves. On an error `target` is unchanged.
-    pub fn update(&self, op: Op, target: &mut RouterTensor, rest: &[&RouterTensor]) -> Result<()> {
-        let all: SmallVec<[&RouterTensor; 4]> =
-            [&*target].into_iter().chain(rest.iter().copied()).collect();
-        let meta = only_output(&self.check(&op, &all)?)?;
-        drop(all);
-
-        let mut queue = self.queue_with_room(1)?;
-        // A tensor that is updated at each step keeps its id, and so the steps stay alike.
-        let id = if target.is_last() { target.id() } else { queue.batch.new_id() };
-        let (first, held) =
-            std::mem::replace(target, RouterTensor::new(id, meta, self.clone())).into_ir();
-        self.push(
-            &mut queue,
-            op,
-            [first].into_iter().chain(rest.iter().map(|input| input.to_ir())),
-            &[id],
-        );
-        drop(queue);
-        drop(held);
-        Ok(())
     }
 
     /// Queues a read of `tensor` into `collector`, which ends the batch.
@@ -217,26 +173,6 @@ impl RunnerClient {
         pending
     }
 
-    #[inline]
-    fn push(
-        &self,
-        queue: &mut Queue,
-        op: Op,
-        inputs: impl Iterator<Item = TensorIr>,
-        outputs: &[TensorId],
-    ) {
-        let mut instruction = Instruction { op, inputs: SmallVec::new(), outputs: SmallVec::new() };
-        inputs.for_each(|input| instruction.inputs.push(input));
-        outputs.iter().for_each(|&id| {
-            instruction.outputs.push(TensorIr { id, status: TensorStatus::NotInit })
-        });
-        queue.batch.push(instruction);
-        if let Some(marks) = &queue.marks {
-            marks.lock().op_queued();
-        }
-        self.set_timer(queue);
-    }
-
     /// Sends the batch, and with it what `submit` gives the channel.
     pub(crate) fn after_batch<T>(&self, submit: impl FnOnce(&dyn RunnerChannel) -> T) -> T {
         let mut queue = self.0.queue.lock();
@@ -284,23 +220,6 @@ impl RunnerClient {
         } else {
             self.set_timer(&mut queue);
         }
-    }
-
-    #[inline]
-    fn check<'a>(&self, op: &'a Op, inputs: &[&RouterTensor]) -> Result<CheckedOp<'a>> {
-        let mut metas = SmallVec::<[&Meta; 5]>::new();
-        for input in inputs {
-            if input.client() != self {
-                self.check_owner(&op.spec(), input)?;
-            }
-            metas.push(input.meta());
-        }
-        let checked = infer(op, &metas)?;
-        self.channel()
-            .info()?
-            .check_op(&checked, &metas)
-            .map_err(|error| Error::new(error.kind(), format_args!("{error} ({self})")))?;
-        Ok(checked)
     }
 
     fn check_owner(&self, doing: &dyn fmt::Display, tensor: &RouterTensor) -> Result<()> {
@@ -352,14 +271,6 @@ impl RunnerClient {
             queue.marks.iter().for_each(|marks| marks.lock().batch_sent());
             self.0.channel.submit(Request::Execute(queue.batch.take()));
         }
-    }
-}
-
-#[inline]
-fn only_output(checked: &CheckedOp) -> Result<Meta> {
-    match checked.outputs() {
-        [meta] => Ok(*meta),
-        _ => Err(Error::invalid(format!("{} does not have one output", checked.op().spec()))),
     }
 }
 

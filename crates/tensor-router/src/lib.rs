@@ -15,7 +15,7 @@ mod transfer;
 mod upload;
 
 pub use channel::{RunnerChannel, Traffic};
-pub use client::{Recorded, RunnerClient, WeakClient};
+pub use client::{Decompose, Recorded, RunnerClient, WeakClient};
 #[cfg(feature = "local")]
 pub use local::LocalChannel;
 pub use marks::Marks;

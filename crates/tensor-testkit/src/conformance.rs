@@ -2,6 +2,7 @@
 //! values and gradients that PyTorch computed.
 //! `fixtures/make_conformance.py` writes the cases.
 
+mod args;
 mod call;
 mod fixture;
 mod gradients;
@@ -27,34 +28,61 @@ enum Form {
     Strided,
 }
 
-/// Runs the suite on `device`, and gives the number of cases that passed. A case is left out only
-/// if the device does not store one of its dtypes. The error lists what failed.
+/// Runs the whole suite on `device`, and gives the number of cases that passed, which is [`count`].
+/// The error lists what failed.
 pub fn run(device: &Device) -> Result<usize> {
     let cases = fixture::cases()?;
     check_coverage(&cases).and(gradients::check_coverage(&cases))?;
-    let (mut passed, mut failures) = (0, Vec::new());
-    for (line, case) in (1..).zip(&cases) {
-        if case.inputs.iter().chain(&case.outputs).any(|it| device.supports(it.dtype) == Ok(false))
-        {
-            continue;
-        }
-        let forms = [Form::Kept, Form::GivenUp, Form::Transposed, Form::Strided];
-        match forms
+    let passed = run_cases(device, cases.iter())?;
+    large::check(device)?;
+    late_errors::check(device)?;
+    Ok(passed)
+}
+
+/// How many cases [`run`] has for `device`: all but those with a dtype that it does not store.
+pub fn count(device: &Device) -> Result<usize> {
+    Ok(fixture::cases()?.iter().filter(|case| is_stored(case, device)).count())
+}
+
+/// Runs one in [`SAMPLED`] of the cases, of `seed`'s choice, and the errors that come late.
+pub fn run_sample(device: &Device, seed: u64) -> Result<usize> {
+    let mut cases = fixture::cases()?;
+    cases.retain(|case| is_stored(case, device));
+    fastrand::Rng::with_seed(seed).shuffle(&mut cases);
+    let passed = run_cases(device, cases.iter().take(cases.len() / SAMPLED))?;
+    late_errors::check(device).map(|()| passed)
+}
+
+/// [`run_sample`] runs `count(device) / SAMPLED` cases.
+pub const SAMPLED: usize = 16;
+
+/// Runs the cases of the ops whose names are `wanted`.
+pub fn run_some(device: &Device, wanted: impl Fn(&str) -> bool) -> Result<usize> {
+    run_cases(device, fixture::cases()?.iter().filter(|case| wanted(&case.op)))
+}
+
+fn is_stored(case: &Case, device: &Device) -> bool {
+    case.inputs.iter().chain(&case.outputs).all(|it| device.supports(it.dtype) != Ok(false))
+}
+
+fn run_cases<'a>(device: &Device, cases: impl Iterator<Item = &'a Case>) -> Result<usize> {
+    let mut passed = 0;
+    let mut failures = Vec::new();
+    for case in cases.filter(|case| is_stored(case, device)) {
+        let checked = [Form::Kept, Form::GivenUp, Form::Transposed, Form::Strided]
             .into_iter()
             .try_for_each(|form| check(case, form, device).with_context(|| format!("{form:?}")))
-            .and_then(|()| gradients::check(case, device))
-        {
+            .and_then(|()| gradients::check(case, device));
+        match checked {
             Ok(()) => passed += 1,
             Err(error) => {
-                failures.push(format!("line {line}, {} on {}: {error:#}", case.op, case.dtype()))
+                failures.push(format!("{}, {} on {}: {error:#}", case.place, case.op, case.dtype()))
             }
         }
     }
     let shown = failures[..failures.len().min(40)].join("\n");
     ensure!(failures.is_empty(), "{} cases failed on {device}:\n{shown}", failures.len());
     device.sync()?;
-    large::check(device)?;
-    late_errors::check(device)?;
     Ok(passed)
 }
 
@@ -68,7 +96,7 @@ fn check_coverage(cases: &[Case]) -> Result<()> {
     {
         for dtype in spec.dtypes().iter() {
             let covered = cases.iter().any(|case| case.op == name && case.dtype() == dtype);
-            ensure!(covered, "{name} on {dtype} has no case; add one to make_conformance.py");
+            ensure!(covered, "{name} on {dtype} has no case; add one in fixtures/cases");
         }
     }
     Ok(())
@@ -77,7 +105,7 @@ fn check_coverage(cases: &[Case]) -> Result<()> {
 fn check(case: &Case, form: Form, device: &Device) -> Result<()> {
     let inputs = case.inputs.iter().map(|input| arrange(input.upload(device)?, form));
     let mut inputs = inputs.collect::<teletensor::Result<Vec<_>>>()?;
-    let outputs = call::call(case, &mut inputs, device)?;
+    let outputs = call::call(case, &inputs, device)?;
     if form != Form::Kept {
         inputs.clear();
     }

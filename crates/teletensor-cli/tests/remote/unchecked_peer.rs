@@ -12,10 +12,7 @@ use teletensor::{DType, ErrorKind, Result};
 use tensor_client::{RemoteChannel, SessionOptions, Target};
 use tensor_comm::Address;
 use tensor_compute::{Answer, Fetch, Query, Reply, Request, Routes, Source, Ticket, TransferToken};
-use tensor_ir::{
-    ArgReduceOp, BinaryOp, CompareOp, Dims, Instruction, Meta, NormOp, Op, PoolOp, ReduceOp,
-    SoftmaxOp, TensorId, TensorIr, TensorStatus, Window, infer,
-};
+use tensor_ir::{Instruction, Meta, Op, TensorId, TensorIr, TensorStatus, infer};
 use tensor_protocol::{Head, Hello, Message, Purpose, Versions, WINDOW};
 use tensor_router::RunnerChannel;
 use tensor_testkit::{Server, Transport, eventually};
@@ -173,62 +170,7 @@ impl Source for Claimed {
 }
 
 fn random_op(random: &mut Rng) -> Op {
-    let mut n = || {
-        if random.u8(..40) == 0 {
-            usize::MAX >> random.u32(..64)
-        } else {
-            [0, 1, 1, 1, 2, 2, 3][random.usize(..7)]
-        }
-    };
-    let [a, b, c, d, e, f, rank] = std::array::from_fn(|_| n());
-    let dims: Dims = (0..rank % 3 + a % 3).map(|_| n()).collect();
-    let (flag, other, value) = (random.bool(), random.bool(), 1.into());
-    let mut ops = vec![
-        Op::Cast {
-            dtype: random
-                .choice([DType::F32, DType::F32, DType::BF16, DType::F64, DType::I32])
-                .unwrap(),
-        },
-        Op::Binary { op: BinaryOp::Add },
-        Op::Compare { op: CompareOp::Lt },
-        Op::Where,
-        Op::Cumsum { dim: a },
-        Op::Sort { dim: a, descending: flag, k: b },
-        Op::Matmul,
-        Op::Reshape { dims: dims.clone() },
-        Op::Permute {
-            order: random
-                .choice([&[1, 0][..], &[2, 0, 1], &[3, 1, 0, 2], &[0, 1, 3, 2]])
-                .unwrap()
-                .into(),
-        },
-        Op::Expand { dims: dims.clone() },
-        Op::Slice { dim: a, start: b, len: c, step: d },
-        Op::SliceAssign { starts: dims.iter().map(|size| size / 2).collect() },
-        Op::SliceAssignAt { dim: a },
-        Op::Concat { dim: a },
-        Op::Pad { before: dims.clone(), after: dims, value },
-        Op::Gather { dim: a },
-        Op::ScatterAdd { dim: a },
-        Op::IndexSelect { dim: a },
-        Op::Rope { interleaved: flag },
-        Op::Attention { scale: 1.0, causal: flag, masked: other, positioned: a == 2 },
-        Op::Conv2d { stride: [a, b], padding: [c, d], dilation: [e, 1], groups: f },
-        Op::Reduce {
-            op: if other { ReduceOp::Mean } else { ReduceOp::Max },
-            dims: random.u8(..16),
-            keepdim: flag,
-        },
-        Op::ArgReduce { op: ArgReduceOp::Max, dim: a, keepdim: flag },
-        Op::Softmax { op: SoftmaxOp::Softmax, dim: a },
-        Op::Norm { op: NormOp::Layer, eps: 0.0 },
-        Op::Pool2d {
-            op: PoolOp::Avg,
-            window: Window { kernel: [a, b], stride: [c, d], padding: [e, f / 2] },
-        },
-        Op::AdaptivePool2d { op: PoolOp::Max, size: [a, b] },
-    ];
-    ops.swap_remove(random.usize(..ops.len()))
+    teletensor_fuzz::random_op(random.choice(teletensor_fuzz::rows()).unwrap(), random)
 }
 
 /// Whatever `infer` lets through, on views and empty tensors of every kind, a kernel must take.
@@ -245,11 +187,12 @@ fn the_gpu_and_the_cpu_agree_on_a_random_stream_of_instructions() {
 /// Whether two devices' bytes of one result differ only by rounding.
 fn are_close(dtype: DType, a: &[u8], b: &[u8]) -> bool {
     let number = |bytes: &[u8]| match *bytes {
+        [low, high] if dtype == DType::F16 => teletensor::f16::from_le_bytes([low, high]).into(),
         [low, high] => f64::from(f32::from_le_bytes([0, 0, low, high])),
         [a, b, c, d] => f32::from_le_bytes([a, b, c, d]).into(),
         _ => f64::from_le_bytes(bytes.try_into().unwrap()),
     };
-    let bound = if dtype == DType::BF16 { 1e-2 } else { 1e-4 };
+    let bound = if dtype.size() == 2 { 1e-2 } else { 1e-4 };
     let close = |(a, b): (f64, f64)| {
         a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= bound * b.abs().max(1.0)
     };
@@ -264,7 +207,6 @@ fn are_close(dtype: DType, a: &[u8], b: &[u8]) -> bool {
 /// Runs the same streams on each of a server's `devices`, the last of which is the reference.
 fn random_streams(server: &Server, devices: usize, streams: usize) {
     let mut random = Rng::with_seed(1);
-    let doubles = server.connect().supports(DType::F64).unwrap();
     for _ in 0..streams {
         let (peers, mut metas) =
             (Vec::from_iter((0..devices).map(|index| Peer::on(server, index))), Vec::new());
@@ -291,12 +233,11 @@ fn random_streams(server: &Server, devices: usize, streams: usize) {
             let op = random_op(&mut random);
             let attempt = |_| {
                 let ids: Vec<u32> =
-                    (0..random.usize(1..6)).map(|_| random.u32(..metas.len() as u32)).collect();
-                let made =
-                    infer(&op, &ids.iter().map(|&id| &metas[id as usize]).collect::<Vec<_>>())
-                        .ok()?;
-                let span: usize = made.outputs()[0].shape.iter().map(|size| size.max(&1)).product();
-                (span < 5000 && (doubles || made.outputs()[0].dtype != DType::F64))
+                    (0..random.usize(..6)).map(|_| random.u32(..metas.len() as u32)).collect();
+                let inputs: Vec<_> = ids.iter().map(|&id| &metas[id as usize]).collect();
+                let made = infer(&op, &inputs).ok()?;
+                let is_listed = peers[0].0.info().unwrap().has_kernel(&made, &inputs);
+                (is_listed && made.outputs().iter().all(teletensor_fuzz::is_small))
                     .then(|| (ids, made.outputs().to_vec()))
             };
             let Some((inputs, made)) = (0..200).find_map(attempt) else { continue };

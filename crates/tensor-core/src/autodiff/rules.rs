@@ -1,12 +1,12 @@
-//! Each primitive's gradient. A rule keeps only the tensors that it needs, and may give a gradient
+//! The gradients of the core ops and of the views. A rule keeps only the tensors that it needs, and may give a gradient
 //! in the broadcast shape or another float dtype: the backward pass sums and converts it.
 
 use smallvec::SmallVec;
-use tensor_ir::{Dims, Meta, Op, ReduceOp, SoftmaxOp};
+use tensor_ir::{Dims, Meta, Op, ReduceOp, ScatterOp};
 
 use super::graph::{Backward, Gradients};
-use super::{composite, elementwise};
-use crate::{DType, Error, ErrorKind, Result, Tensor};
+use super::{decomposed, elementwise};
+use crate::{DType, Error, ErrorKind, Result, Tensor, ops};
 
 /// From the output's gradient to that of one input.
 pub type Derivative = Box<dyn FnOnce(Tensor) -> Result<Tensor> + Send>;
@@ -15,41 +15,63 @@ pub type Derivative = Box<dyn FnOnce(Tensor) -> Result<Tensor> + Send>;
 macro_rules! keeping {
     ($($kept:ident),* => |$g:ident| $body:expr) => {{
         $(let $kept = $kept.detach();)*
-        Box::new(move |$g: Tensor| -> Result<Tensor> { $body }) as Derivative
+        Box::new(move |$g: Tensor| -> Result<Tensor> { $body }) as $crate::autodiff::Derivative
     }};
 }
-pub(super) use keeping;
+pub(crate) use keeping;
 
 /// As [`keeping`], for a derivative of several steps: half precision is computed in `f32`.
 macro_rules! upcasting {
     ($($kept:ident),* => |$g:ident| $body:expr) => {
-        keeping!($($kept),* => |$g| {
+        $crate::autodiff::keeping!($($kept),* => |$g| {
             $(let $kept = $kept.upcast()?;)*
             let $g = $g.upcast()?;
             $body
         })
     };
 }
-pub(super) use upcasting;
+pub(crate) use upcasting;
 
 pub fn is_transposition(op: &Op) -> bool {
     matches!(op, Op::Permute { order } if order.len() >= 2 && order[order.len() - 2..] == [order.len() - 1, order.len() - 2])
 }
 
-pub fn rule(
-    op: &Op,
-    inputs: &[&Tensor],
-    out: &Tensor,
-    second: Option<&Tensor>,
-) -> Result<Backward> {
-    if let Some(backward) = composite::rule(op, inputs) {
-        return Ok(backward);
+/// The backward pass of `op`, whose first output is `y`. No gradient flows through the `others`.
+pub fn rule(op: &Op, inputs: &[&Tensor], y: &Tensor, others: &[Tensor]) -> Result<Backward> {
+    if let Some(backward) = ops::gradient(op, inputs, y, others)? {
+        Ok(backward)
+    } else if op.core().is_some() || is_basic(op) {
+        each_input(inputs, |place| derivative(op, inputs, place, others.first().unwrap_or(y)))
+    } else {
+        Ok(decomposed::rule(op, inputs))
     }
+}
+
+/// Whether an op outside the core has its derivative here.
+fn is_basic(op: &Op) -> bool {
+    use Op::*;
+    matches!(
+        op,
+        BinaryScalar { .. }
+            | Contiguous
+            | Permute { .. }
+            | Expand { .. }
+            | Slice { .. }
+            | SliceAssign { .. }
+            | SliceAssignAt { .. }
+            | Concat { .. }
+            | Pad { .. }
+            | IndexSelect { .. }
+    )
+}
+
+/// A backward pass from the `derivative` by each input that needs one.
+pub fn each_input(
+    inputs: &[&Tensor],
+    derivative: impl Fn(usize) -> Result<Derivative>,
+) -> Result<Backward> {
     let each = |(place, input): (usize, &&Tensor)| {
-        input
-            .requires_grad()
-            .then(|| derivative(op, inputs, place, second.unwrap_or(out)))
-            .transpose()
+        input.requires_grad().then(|| derivative(place)).transpose()
     };
     let derivatives = inputs.iter().enumerate().map(each).collect::<Result<SmallVec<[_; 3]>>>()?;
     Ok(Box::new(move |mut given: Gradients| {
@@ -90,9 +112,8 @@ fn derivative(op: &Op, inputs: &[&Tensor], place: usize, y: &Tensor) -> Result<D
             elementwise::with_scalar(op, x, scalar, reversed, y)?
                 .ok_or_else(|| no_rule(&Op::Binary { op }))?
         }
-        (Op::Cast { .. } | Op::Contiguous | Op::Expand { .. }, _) | (Op::ScatterAdd { .. }, 0) => {
-            Box::new(Ok)
-        }
+        (Op::Cast { .. } | Op::Contiguous | Op::Expand { .. }, _)
+        | (Op::Scatter { op: ScatterOp::Add, .. }, 0) => Box::new(Ok),
         (Op::Where, _) => {
             let condition = inputs[2];
             keeping!(condition => |g| {
@@ -104,20 +125,11 @@ fn derivative(op: &Op, inputs: &[&Tensor], place: usize, y: &Tensor) -> Result<D
             .ok_or_else(|| no_rule(&Op::Reduce { op, dims, keepdim: false }))?,
         (Op::Cumsum { dim }, _) => keeping!(=> |g| g.flip(dim)?.cumsum(dim)?.flip(dim)),
         (Op::Sort { dim, .. }, _) => keeping!(y => |g| scattered(&meta, dim, &y, &g)),
-        (Op::Softmax { op: SoftmaxOp::Softmax, dim }, _) => {
-            upcasting!(y => |g| g.sub(&g.mul(&y)?.sum_dim(dim, true)?)?.mul(&y))
-        }
-        (Op::Softmax { dim, .. }, _) => {
-            upcasting!(y => |g| g.sub(&y.exp()?.mul(&g.sum_dim(dim, true)?)?))
-        }
-        (Op::QuantizedMatmul { format }, 0) => keeping!(other => |g| {
-            g.unsqueeze(0)?.matmul(&other.dequantize(format)?)?.squeeze(0)
-        }),
-        (Op::Matmul, 0) => keeping!(other => |g| g.matmul(&other.t()?)),
-        (Op::Matmul, _) => {
+        (Op::Matmul { .. }, 0) => keeping!(other => |g| g.matmul(&other.t()?)),
+        (Op::Matmul { .. }, _) => {
             let transposed = other.1.as_ref().is_some_and(|edge| edge.is_transposition());
             keeping!(x => |g| {
-                // For a weight that all of a batch shares, one product sums over the batch.
+                // For a weight that all of a batch shares, one matmul sums over the batch.
                 let rows = |it: Tensor| if meta.shape.len() == 2 { it.flatten(0, -2) } else { Ok(it) };
                 let (x, g) = (rows(x)?, rows(g)?);
                 // The gradient lies in memory as the weight does, so an update streams through both.
@@ -125,6 +137,18 @@ fn derivative(op: &Op, inputs: &[&Tensor], place: usize, y: &Tensor) -> Result<D
             })
         }
         (Op::Reshape { .. }, _) => keeping!(=> |g| g.reshape(&*meta.shape)),
+        (Op::AsStrided { dims, strides, offset }, _) => keeping!(=> |g| {
+            let places = Tensor::arange(0, meta.shape[0], 1, DType::I64, &g.device())?;
+            let places = places.as_strided(&dims, &strides, offset)?.reshape([g.numel()])?;
+            scattered(&meta, 0, &places, &g.reshape([g.numel()])?)
+        }),
+        (Op::StridedAssign { strides, offset }, _) => {
+            let shape = other.0.meta().shape;
+            keeping!(=> |g| match place {
+                0 => g.as_strided_assign(&strides, offset, &Tensor::zeros(&*shape, g.dtype(), &g.device())?),
+                _ => g.as_strided(&*shape, &strides, offset),
+            })
+        }
         (Op::Permute { order }, _) => {
             let back = Dims::from_iter(
                 (0..order.len()).filter_map(|dim| order.iter().position(|it| *it == dim)),
@@ -163,18 +187,10 @@ fn derivative(op: &Op, inputs: &[&Tensor], place: usize, y: &Tensor) -> Result<D
             keeping!(=> |g| g.narrow(dim, start, meta.shape[dim]))
         }
         (Op::Gather { dim }, _) => keeping!(other => |g| scattered(&meta, dim, &other, &g)),
-        (Op::ScatterAdd { dim }, _) => keeping!(other => |g| g.gather(dim, &other)),
-        (Op::IndexSelect { dim }, _) => keeping!(other => |g| unselected(&meta, dim, &other, &g)),
-        (Op::Rope { interleaved }, 0) => {
-            let (cos, sin) = (inputs[1], inputs[2]);
-            keeping!(cos, sin => |g| g.apply(Op::Rope { interleaved }, &[&cos, &sin.neg()?]))
+        (Op::Scatter { op: ScatterOp::Add, dim }, _) => {
+            keeping!(other => |g| g.gather(dim, &other))
         }
-        (Op::Rope { interleaved }, _) => upcasting!(x => |g| {
-            let half = x.size(-1)? / 2;
-            let side = |it: &Tensor, side: usize| if interleaved { it.slice_step(-1, side.min(2 * half).., 2) } else { it.narrow(-1, side * half, half) };
-            let product = |of_g, of_x| side(&g, of_g)?.mul(&side(&x, of_x)?);
-            if place == 1 { product(0, 0)?.add(&product(1, 1)?) } else { product(1, 0)?.sub(&product(0, 1)?) }
-        }),
+        (Op::IndexSelect { dim }, _) => keeping!(other => |g| unselected(&meta, dim, &other, &g)),
         (op, _) => return Err(no_rule(&op)),
     })
 }

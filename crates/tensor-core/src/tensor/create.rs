@@ -6,6 +6,7 @@ use bytes::Bytes;
 use tensor_compute::Request;
 use tensor_ir::{Dims, Meta, Op, RandomOp};
 
+use crate::ops::decompose;
 use crate::{DType, Device, Element, Error, ErrorKind, Result, Scalar, Tensor};
 
 const _: () = assert!(cfg!(target_endian = "little"), "elements are sent as they lie in memory");
@@ -85,7 +86,11 @@ impl Tensor {
     ) -> Result<Self> {
         device
             .0
-            .run(Op::Full { dims: shape.as_ref().into(), dtype, value: value.into() }, &[])
+            .run(
+                Op::Full { dims: shape.as_ref().into(), dtype, value: value.into() },
+                &[],
+                decompose,
+            )
             .map(Self::untracked)
     }
 
@@ -139,7 +144,10 @@ impl Tensor {
                 "arange: steps of {step} never lead from {start} to {end}"
             )));
         }
-        device.0.run(Op::Arange { len: len as usize, dtype, start, step }, &[]).map(Self::untracked)
+        device
+            .0
+            .run(Op::Arange { len: len as usize, dtype, start, step }, &[], decompose)
+            .map(Self::untracked)
     }
 
     /// Random numbers, uniform on `[0, 1)`. See [`Device::manual_seed`].
@@ -155,6 +163,9 @@ impl Tensor {
     fn random(op: RandomOp, dims: Dims, dtype: DType, device: &Device) -> Result<Self> {
         let (seed, counter) =
             device.0.draw(dims.iter().fold(1, |count, size| count.wrapping_mul(*size as u64)));
-        device.0.run(Op::Random { op, dims, dtype, seed, counter }, &[]).map(Self::untracked)
+        device
+            .0
+            .run(Op::Random { op, dims, dtype, seed, counter }, &[], decompose)
+            .map(Self::untracked)
     }
 }

@@ -140,6 +140,17 @@ impl Tensor {
         logical_or => Or;
         /// Exclusive or, for `bool`.
         logical_xor => Xor;
+        /// And of each bit, for integers.
+        bitwise_and => BitAnd;
+        /// Or of each bit, for integers.
+        bitwise_or => BitOr;
+        /// Exclusive or of each bit, for integers.
+        bitwise_xor => BitXor;
+        /// `self << other`. A count that is negative, or past the dtype's bits, gives 0.
+        bitwise_left_shift => ShiftLeft;
+        /// `self >> other`, filled with the sign. A count that is negative, or past the dtype's
+        /// bits, leaves only that.
+        bitwise_right_shift => ShiftRight;
     }
 
     with_operand! { compare, CompareOp:
@@ -162,6 +173,17 @@ impl Tensor {
         sub_ => Sub, "sub";
         mul_ => Mul, "mul";
         div_ => Div, "div";
+    }
+
+    /// Each bit flipped, for integers.
+    pub fn bitwise_not(&self) -> Result<Self> {
+        self.bitwise_xor(&Self::zeros([], self.dtype(), &self.device())?.sub(1)?)
+    }
+
+    /// The same bytes as `dtype`, with no gradient; PyTorch's `view(dtype)`. If the sizes of the
+    /// dtypes differ, the last dimension grows or shrinks.
+    pub fn bitcast(&self, dtype: DType) -> Result<Self> {
+        self.detach().apply(Op::Bitcast { dtype }, &[])
     }
 
     /// `x * x`.
@@ -215,9 +237,11 @@ impl Tensor {
             Side::Tensor(other) if Self::are_recorded(&[self, other]) => {
                 self.apply(Op::Binary { op }, &[other])
             }
-            Side::Tensor(other) => {
-                self.0.client().run(Op::Binary { op }, &[&self.0, &other.0]).map(Self::untracked)
-            }
+            Side::Tensor(other) => self
+                .0
+                .client()
+                .run(Op::Binary { op }, &[&self.0, &other.0], crate::ops::decompose)
+                .map(Self::untracked),
             Side::Scalar(scalar) => {
                 self.apply(Op::BinaryScalar { op, scalar, reversed: false }, &[])
             }

@@ -20,7 +20,11 @@ impl Tensor {
         let step = (end - start) / (steps.max(2) - 1) as f64;
         let ramp = |len, start: f64, step: f64| {
             let op = Op::Arange { len, dtype, start: start.into(), step: step.into() };
-            device.0.run(op, &[]).map(Self::untracked).map_err(|e| e.context("linspace"))
+            device
+                .0
+                .run(op, &[], crate::ops::decompose)
+                .map(Self::untracked)
+                .map_err(|e| e.context("linspace"))
         };
         // Each half counts from its own end, so both ends are exact.
         Self::cat(

@@ -2,7 +2,7 @@
 
 use std::ops::{Bound, RangeBounds};
 
-use tensor_ir::{Dims, Op};
+use tensor_ir::{Dims, Op, ScatterOp};
 
 use crate::dim::resolve;
 use crate::{DType, Dim, Result, Tensor};
@@ -107,12 +107,18 @@ impl Tensor {
 
     /// This tensor with each element of `source` added where [`gather`](Self::gather) would read it.
     pub fn scatter_add(&self, dim: impl Dim, index: &Self, source: &Self) -> Result<Self> {
-        self.apply(Op::ScatterAdd { dim: self.dim("scatter_add", dim)? }, &[index, source])
+        self.apply(
+            Op::Scatter { op: ScatterOp::Add, dim: self.dim("scatter_add", dim)? },
+            &[index, source],
+        )
     }
 
     /// [`scatter_add`](Self::scatter_add) in place: without a copy, unless the tensor is shared.
     pub fn scatter_add_(&mut self, dim: impl Dim, index: &Self, source: &Self) -> Result<()> {
-        self.update(Op::ScatterAdd { dim: self.dim("scatter_add", dim)? }, &[index, source])
+        self.update(
+            Op::Scatter { op: ScatterOp::Add, dim: self.dim("scatter_add", dim)? },
+            &[index, source],
+        )
     }
 
     /// The whole slices along `dim` that `index` names. The dimensions of `index` take the place

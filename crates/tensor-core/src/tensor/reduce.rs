@@ -77,11 +77,7 @@ impl Tensor {
     /// The first `k` of [`sort`](Self::sort): the `largest` values, or else the smallest.
     pub fn topk(&self, k: usize, dim: impl Dim, largest: bool) -> Result<(Self, Self)> {
         let op = Op::Sort { dim: self.dim("topk", dim)?, descending: largest, k };
-        let mut made =
-            self.0.client().run_many(op.clone(), &[&self.0])?.into_iter().map(Self::untracked);
-        let (values, indices) =
-            made.next().zip(made.next()).ok_or_else(|| self.misuse("topk", "it has no outputs"))?;
-        Ok((values.recorded(&op, &[self], Some(&indices))?, indices))
+        self.apply_n(op, &[]).map(|[values, indices]| (values, indices))
     }
 
     fn dim_mask(&self, op: &str, dims: &[isize]) -> Result<u8> {

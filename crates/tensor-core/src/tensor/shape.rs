@@ -26,7 +26,7 @@ impl Tensor {
         }
     }
 
-    pub(super) fn view_as(&self, dims: Dims) -> Result<Self> {
+    pub(crate) fn view_as(&self, dims: Dims) -> Result<Self> {
         if *dims == *self.shape() {
             Ok(self.clone())
         } else {

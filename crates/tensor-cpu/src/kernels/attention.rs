@@ -1,7 +1,7 @@
 //! Scaled dot-product attention, a block of queries at a time and over visible keys only.
 
 use half::{bf16, f16};
-use tensor_ir::{DType, Error, Meta, Result};
+use tensor_ir::{AttentionParams, DType, Error, Meta, Result};
 
 use super::matmul::{Factor, Matrix, MatrixMut, Tiles, as_right, as_rows, product};
 use super::rowwise::softmax_row;
@@ -23,10 +23,14 @@ pub struct Visible<'a> {
 pub fn attention(
     cx: &Context,
     qkv: [&CpuTensor; 3],
-    visible: Visible,
-    scale: f64,
+    rest: &[CpuTensor],
+    params: &AttentionParams,
     out: &Meta,
 ) -> Result<CpuTensor> {
+    let [mask, position, _] = params.optional(rest);
+    let position = position.map(super::index::position).transpose()?;
+    let visible = Visible { causal_from: params.causal.then(|| position.unwrap_or(0)), mask };
+    let scale = params.scale;
     match out.dtype {
         DType::F64 => attend::<f64>(cx, qkv, visible, scale, out),
         DType::F16 => attend::<f16>(cx, qkv, visible, scale, out),

@@ -1,6 +1,6 @@
 //! Convolution, as a matrix product of the weights with unfolded patches of the input.
 
-use tensor_ir::{Meta, Result};
+use tensor_ir::{ConvParams, Meta, Result};
 
 use super::matmul::{Factor, Matrix, Tiles, product};
 use super::{copy, elementwise};
@@ -11,21 +11,11 @@ use crate::tensor::CpuTensor;
 /// How many output places are unfolded at once.
 const PLACES: usize = 192;
 
-/// Each pair is `[height, width]`.
-pub struct Geometry {
-    pub stride: [usize; 2],
-    pub padding: [usize; 2],
-    pub dilation: [usize; 2],
-    pub groups: usize,
-}
-
-impl Geometry {
-    /// The input coordinate that kernel element `tap` reads for output coordinate `at`.
-    #[inline]
-    fn source(&self, axis: usize, at: usize, tap: usize, size: usize) -> Option<usize> {
-        let padded = at * self.stride[axis] + tap * self.dilation[axis];
-        padded.checked_sub(self.padding[axis]).filter(|inside| *inside < size)
-    }
+/// The input coordinate that kernel element `tap` reads for output coordinate `at`.
+#[inline]
+fn source(params: &ConvParams, axis: usize, at: usize, tap: usize, size: usize) -> Option<usize> {
+    let padded = at * params.stride[axis] + tap * params.dilation[axis];
+    padded.checked_sub(params.padding[axis]).filter(|inside| *inside < size)
 }
 
 pub fn conv2d<C: Real + Factor<Lane = C>>(
@@ -33,7 +23,7 @@ pub fn conv2d<C: Real + Factor<Lane = C>>(
     x: &CpuTensor,
     weight: &CpuTensor,
     bias: Option<&CpuTensor>,
-    geometry: &Geometry,
+    geometry: &ConvParams,
     out: &Meta,
 ) -> Result<CpuTensor> {
     let x = elementwise::cast(cx, x, C::DTYPE)?;
@@ -59,9 +49,8 @@ pub fn conv2d<C: Real + Factor<Lane = C>>(
             let (down, across) = (tap / kernel[1] % kernel[0], tap % kernel[1]);
             let (mut row, mut column) = (tile.column / width, tile.column % width);
             for value in unfolded {
-                let at = geometry
-                    .source(0, row, down, size[0])
-                    .zip(geometry.source(1, column, across, size[1]));
+                let at = source(geometry, 0, row, down, size[0])
+                    .zip(source(geometry, 1, column, across, size[1]));
                 *value =
                     at.map_or(C::ZERO, |(y, x)| input[plane + y * strides[2] + x * strides[3]]);
                 (row, column) = if column + 1 == width { (row + 1, 0) } else { (row, column + 1) };

@@ -72,6 +72,14 @@ pub fn reshape(cx: &Context, x: &CpuTensor, dims: &[usize]) -> Result<CpuTensor>
     }
 }
 
+pub fn bitcast(cx: &Context, x: &CpuTensor, out: &Meta) -> Result<CpuTensor> {
+    if x.dtype.size() == out.dtype.size() {
+        return Ok(CpuTensor::new(x.buffer.clone(), &[], out.dtype).view(x.layout));
+    }
+    let packed = if x.is_packed() { x.clone() } else { pack(cx, x)? };
+    Ok(CpuTensor::new(packed.buffer.clone(), &out.shape, out.dtype))
+}
+
 /// The packed bytes of `x`, to be changed in place. If anything else holds them, `x` becomes a copy.
 pub fn make_exclusive<'a>(cx: &Context, x: &'a mut CpuTensor) -> Result<&'a mut [u8]> {
     if x.exclusive().is_none() {
@@ -91,7 +99,17 @@ fn write_at(
 ) -> Result<()> {
     let narrowed =
         |layout: Layout, dim: usize| layout.slice(dim, starts[dim], source.dims()[dim], 1);
-    let target = (0..dims.len()).fold(Layout::packed(dims), narrowed).merged();
+    write_view(cx, bytes, &(0..dims.len()).fold(Layout::packed(dims), narrowed), source)
+}
+
+/// Writes `source` over the view `target` of `bytes`.
+pub fn write_view(
+    cx: &Context,
+    bytes: &mut [u8],
+    target: &Layout,
+    source: &CpuTensor,
+) -> Result<()> {
+    let target = target.merged();
     let (from, len) = (source.layout.merged(), target.numel());
     with_word!(source.dtype, T => {
         let (words, storage) = (cast_slice_mut::<u8, T>(bytes), source.storage::<T>());
@@ -108,6 +126,21 @@ fn write_at(
         }
     });
     Ok(())
+}
+
+pub fn strided_assign(
+    cx: &Context,
+    x: &mut CpuTensor,
+    source: &CpuTensor,
+    strides: &[usize],
+    offset: usize,
+) -> Result<CpuTensor> {
+    // Nothing bounds the strides of an empty view.
+    if source.layout.numel() > 0 {
+        let target = Layout::packed(x.dims()).as_strided(source.dims(), strides, offset);
+        write_view(cx, make_exclusive(cx, x)?, &target, source)?;
+    }
+    Ok(x.clone())
 }
 
 pub fn slice_assign(

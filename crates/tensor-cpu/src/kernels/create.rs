@@ -2,7 +2,6 @@
 
 use tensor_ir::{DType, Meta, RandomOp, Result, Scalar};
 
-use super::no_kernel;
 use crate::context::Context;
 use crate::lane::{Lane, with_lane};
 use crate::maths::Real;
@@ -87,7 +86,6 @@ pub fn random<C: Real>(
                                 (C::from_f64(-2.0) * (C::ONE - unit(a, 24)).fast_ln()).sqrt();
                             radius * (C::from_f64(std::f64::consts::TAU) * unit(b, 24)).cos()
                         }
-                        _ => return Err(no_kernel(op)),
                     };
                 }
                 Ok(())

@@ -1,10 +1,16 @@
 //! Ops that make each output element from the same place of their inputs.
 
-use tensor_ir::{BinaryOp, CompareOp, DType, Layout, Meta, Result, Run, Scalar, UnaryOp};
+use std::ops::Range;
+
+use tensor_ir::{
+    BinaryOp, CompareOp, DType, Error, Layout, MathOp, Meta, RangeSubject, Result, Run, Scalar,
+    UnaryOp,
+};
 
 use super::functions::{self, Functions};
 use crate::context::{BlockFn, Context};
 use crate::lane::{self, Lane, with_lane};
+use crate::maths::Real;
 use crate::tensor::CpuTensor;
 
 /// The right side of a comparison.
@@ -49,6 +55,46 @@ fn transform<C: Lane>(
 pub fn unary(cx: &Context, op: UnaryOp, x: &mut CpuTensor, out: &Meta) -> Result<CpuTensor> {
     let work = if matches!(op, UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Relu) { 1 } else { 4 };
     with_lane!(x.dtype, C => transform::<C>(cx, x, out, work, &|_, block, _| C::unary(cx.isa, op, block)))
+}
+
+pub fn math<C: Real>(cx: &Context, op: MathOp, x: &mut CpuTensor, out: &Meta) -> Result<CpuTensor> {
+    transform::<C>(cx, x, out, 16, &|_, block, _| {
+        functions::math(op, block);
+        Ok(())
+    })
+}
+
+pub fn atan2<C: Real>(
+    cx: &Context,
+    y: &mut CpuTensor,
+    x: &CpuTensor,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    let x = x.broadcast(&out.shape);
+    transform::<C>(cx, y, out, 16, &|start, block, spare| {
+        let x = x.slice(start, block.len(), spare);
+        block.iter_mut().zip(x).for_each(|(y, x)| *y = y.atan2(*x));
+        Ok(())
+    })
+}
+
+pub fn in_range(
+    cx: &Context,
+    x: &mut CpuTensor,
+    subject: RangeSubject,
+    range: Range<i64>,
+    out: &Meta,
+) -> Result<CpuTensor> {
+    transform::<i64>(
+        cx,
+        x,
+        out,
+        1,
+        &|_, block, _| match block.iter().find(|it| !range.contains(it)) {
+            Some(value) => Err(Error::invalid(subject.complaint(*value, range.start, range.end))),
+            None => Ok(()),
+        },
+    )
 }
 
 pub fn binary(

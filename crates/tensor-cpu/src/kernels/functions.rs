@@ -2,9 +2,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use tensor_ir::{BinaryOp, CompareOp, Error, Result, UnaryOp};
+use tensor_ir::{BinaryOp, CompareOp, Error, ErrorKind, MathOp, Result, UnaryOp};
 
-use super::no_kernel;
 use crate::lane::Lane;
 use crate::maths::Real;
 use crate::simd::Isa;
@@ -43,32 +42,47 @@ impl Functions for f64 {
 
 impl Functions for i64 {
     fn unary(_: Isa, op: UnaryOp, x: &mut [Self]) -> Result<()> {
+        use UnaryOp::*;
         match op {
-            UnaryOp::Neg => map!(x, |v| v.wrapping_neg()),
-            UnaryOp::Abs => map!(x, |v| v.wrapping_abs()),
-            UnaryOp::Not => map!(x, |v| v ^ 1),
-            _ => return any_unary(op, x),
+            Neg => map!(x, |v| v.wrapping_neg()),
+            Abs => map!(x, |v| v.wrapping_abs()),
+            Sign => map!(x, |v| v.signum()),
+            Relu => map!(x, |v| v.max(0)),
+            Not => map!(x, |v| v ^ 1),
+            Floor | Ceil | Round | Reciprocal | Sqrt | Rsqrt | Exp | Log | Log1p | Sin | Cos
+            | Tanh | Erf | Sigmoid | Silu | Gelu | GeluTanh => return Err(wrong_dtype(op)),
         }
         Ok(())
     }
 
     fn binary(_: Isa, op: BinaryOp, x: &mut [Self], y: &[Self]) -> Result<()> {
+        use BinaryOp::*;
         match op {
-            BinaryOp::FloorDivide | BinaryOp::Remainder if y.contains(&0) => {
+            Add => zip!(x, y, |a, b| a.wrapping_add(b)),
+            Sub => zip!(x, y, |a, b| a.wrapping_sub(b)),
+            Mul => zip!(x, y, |a, b| a.wrapping_mul(b)),
+            FloorDivide | Remainder if y.contains(&0) => {
                 return Err(Error::invalid("integer division by zero"));
             }
-            BinaryOp::FloorDivide => zip!(x, y, |a, b| floor_divide(a, b)),
-            BinaryOp::Remainder => {
-                zip!(x, y, |a, b| a.wrapping_sub(floor_divide(a, b).wrapping_mul(b)))
-            }
-            BinaryOp::Pow => zip!(x, y, |a, b| integer_power(a, b)),
-            BinaryOp::And => zip!(x, y, |a, b| a & b),
-            BinaryOp::Or => zip!(x, y, |a, b| a | b),
-            BinaryOp::Xor => zip!(x, y, |a, b| a ^ b),
-            _ => return any_binary(op, x, y),
+            FloorDivide => zip!(x, y, |a, b| floor_divide(a, b)),
+            Remainder => zip!(x, y, |a, b| a.wrapping_sub(floor_divide(a, b).wrapping_mul(b))),
+            Pow => zip!(x, y, |a, b| integer_power(a, b)),
+            Maximum => zip!(x, y, |a, b| a.max(b)),
+            Minimum => zip!(x, y, |a, b| a.min(b)),
+            And | BitAnd => zip!(x, y, |a, b| a & b),
+            Or | BitOr => zip!(x, y, |a, b| a | b),
+            Xor | BitXor => zip!(x, y, |a, b| a ^ b),
+            ShiftLeft => zip!(x, y, |a, b| if (0..64).contains(&b) { a << b } else { 0 }),
+            ShiftRight => zip!(x, y, |a, b| a >> if (0..64).contains(&b) { b } else { 63 }),
+            Div => return Err(wrong_dtype(op)),
         }
         Ok(())
     }
+}
+
+#[cold]
+fn wrong_dtype(op: impl std::fmt::Debug) -> Error {
+    Error::new(ErrorKind::Internal, format!("{op:?} was given a dtype that it does not take"))
 }
 
 // Macros and not closures, so that each loop is compiled with its caller's instruction set.
@@ -89,16 +103,6 @@ macro_rules! zip {
     };
 }
 use {map, zip};
-
-#[inline(always)]
-fn any_unary<C: Lane>(op: UnaryOp, x: &mut [C]) -> Result<()> {
-    match op {
-        UnaryOp::Relu => map!(x, |v| if v < C::ZERO { C::ZERO } else { v }),
-        UnaryOp::Sign => map!(x, |v| C::from_bool(v > C::ZERO).minus(C::from_bool(v < C::ZERO))),
-        _ => return Err(no_kernel(op)),
-    }
-    Ok(())
-}
 
 #[inline(always)]
 fn real_unary<C: Real>(op: UnaryOp, x: &mut [C]) -> Result<()> {
@@ -129,28 +133,42 @@ fn real_unary<C: Real>(op: UnaryOp, x: &mut [C]) -> Result<()> {
             let scale = constant(2.0 * FRAC_2_PI.sqrt());
             map!(x, |v| v * (scale * (v + constant(0.044715) * v * v * v)).sigmoid());
         }
-        _ => return any_unary(op, x),
+        UnaryOp::Relu => map!(x, |v| if v < C::ZERO { C::ZERO } else { v }),
+        UnaryOp::Sign => map!(x, |v| C::from_bool(v > C::ZERO) - C::from_bool(v < C::ZERO)),
+        UnaryOp::Not => return Err(wrong_dtype(op)),
     }
     Ok(())
 }
 
-#[inline(always)]
-fn any_binary<C: Lane>(op: BinaryOp, x: &mut [C], y: &[C]) -> Result<()> {
+pub fn math<C: Real>(op: MathOp, x: &mut [C]) {
+    // The standard library's inverse hyperbolic functions overflow early, and lose digits.
+    let exactly = |v: C, function: fn(f64) -> f64| C::from_f64(function(v.into_f64()));
     match op {
-        BinaryOp::Add => zip!(x, y, |a, b| a.plus(b)),
-        BinaryOp::Sub => zip!(x, y, |a, b| a.minus(b)),
-        BinaryOp::Mul => zip!(x, y, |a, b| a.times(b)),
-        BinaryOp::Maximum => zip!(x, y, |a, b| a.larger(b)),
-        BinaryOp::Minimum => zip!(x, y, |a, b| a.smaller(b)),
-        _ => return Err(no_kernel(op)),
+        MathOp::Trunc => map!(x, |v| v.trunc()),
+        MathOp::Expm1 => map!(x, |v| v.exp_m1()),
+        MathOp::Log2 => map!(x, |v| v.log2()),
+        MathOp::Log10 => map!(x, |v| v.log10()),
+        MathOp::Tan => map!(x, |v| v.tan()),
+        MathOp::Asin => map!(x, |v| v.asin()),
+        MathOp::Acos => map!(x, |v| v.acos()),
+        MathOp::Atan => map!(x, |v| v.atan()),
+        MathOp::Sinh => map!(x, |v| v.sinh()),
+        MathOp::Cosh => map!(x, |v| v.cosh()),
+        MathOp::Asinh => map!(x, |v| exactly(v, libm::asinh)),
+        MathOp::Acosh => map!(x, |v| if v < C::ONE { C::nan() } else { exactly(v, libm::acosh) }),
+        MathOp::Atanh => map!(x, |v| exactly(v, libm::atanh)),
     }
-    Ok(())
 }
 
 #[inline(always)]
 fn real_binary<C: Real>(op: BinaryOp, x: &mut [C], y: &[C]) -> Result<()> {
     let two = C::from_f64(2.0);
     match op {
+        BinaryOp::Add => zip!(x, y, |a, b| a + b),
+        BinaryOp::Sub => zip!(x, y, |a, b| a - b),
+        BinaryOp::Mul => zip!(x, y, |a, b| a * b),
+        BinaryOp::Maximum => zip!(x, y, |a, b| a.larger(b)),
+        BinaryOp::Minimum => zip!(x, y, |a, b| a.smaller(b)),
         BinaryOp::Div => zip!(x, y, |a, b| a / b),
         BinaryOp::Pow if y.iter().all(|b| *b == two) => map!(x, |a| a * a),
         BinaryOp::Pow => zip!(x, y, |a, b| a.powf(b)),
@@ -158,7 +176,15 @@ fn real_binary<C: Real>(op: BinaryOp, x: &mut [C], y: &[C]) -> Result<()> {
             rest if rest != C::ZERO && (rest < C::ZERO) != (b < C::ZERO) => rest + b,
             rest => rest,
         }),
-        _ => return any_binary(op, x, y),
+        BinaryOp::FloorDivide
+        | BinaryOp::And
+        | BinaryOp::Or
+        | BinaryOp::Xor
+        | BinaryOp::BitAnd
+        | BinaryOp::BitOr
+        | BinaryOp::BitXor
+        | BinaryOp::ShiftLeft
+        | BinaryOp::ShiftRight => return Err(wrong_dtype(op)),
     }
     Ok(())
 }
@@ -172,7 +198,6 @@ pub fn compare<C: Lane>(op: CompareOp, x: &mut [C], y: &[C]) -> Result<()> {
         CompareOp::Le => zip!(x, y, |a, b| C::from_bool(a <= b)),
         CompareOp::Gt => zip!(x, y, |a, b| C::from_bool(a > b)),
         CompareOp::Ge => zip!(x, y, |a, b| C::from_bool(a >= b)),
-        _ => return Err(no_kernel(op)),
     }
     Ok(())
 }

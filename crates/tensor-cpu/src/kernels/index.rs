@@ -1,7 +1,7 @@
 //! Ops whose indices live in tensors. Each index is checked before it is used.
 
 use bytemuck::cast_slice_mut;
-use tensor_ir::{DType, Error, Layout, Meta, Result};
+use tensor_ir::{DType, Error, Layout, Meta, Result, ScatterOp};
 
 use super::{copy, elementwise};
 use crate::context::{BLOCK, Context};
@@ -69,35 +69,43 @@ pub fn gather(
     Ok(CpuTensor::new(buffer, &out.shape, out.dtype))
 }
 
-pub fn scatter_add(
+pub fn scatter(
     cx: &Context,
+    op: ScatterOp,
     x: &mut CpuTensor,
     index: &CpuTensor,
     source: &CpuTensor,
     dim: usize,
 ) -> Result<CpuTensor> {
-    let is_long = x.dtype.is_float() && index.dims()[dim] > MAX_F32_TERMS;
+    let is_long = op == ScatterOp::Add && x.dtype.is_float() && index.dims()[dim] > MAX_F32_TERMS;
     let dtype = if is_long { DType::F64 } else { x.dtype };
-    with_lane!(dtype, C => scatter_add_as::<C>(cx, x, index, source, dim))
+    with_lane!(dtype, C => match op {
+        ScatterOp::Set => scatter_with(cx, x, index, source, dim, |_, new: C| new),
+        ScatterOp::Add => scatter_with(cx, x, index, source, dim, C::plus),
+        ScatterOp::Mul => scatter_with(cx, x, index, source, dim, C::times),
+        ScatterOp::Max => scatter_with(cx, x, index, source, dim, C::larger),
+        ScatterOp::Min => scatter_with(cx, x, index, source, dim, C::smaller),
+    })
 }
 
-/// One thread adds, in index order, so the result is the same each time.
-fn scatter_add_as<C: Lane>(
+/// One thread joins, in index order, so the result is the same each time.
+fn scatter_with<C: Lane>(
     cx: &Context,
     x: &mut CpuTensor,
     index: &CpuTensor,
     source: &CpuTensor,
     dim: usize,
+    join: impl Fn(C, C) -> C,
 ) -> Result<CpuTensor> {
     *x = elementwise::cast(cx, x, C::DTYPE)?;
     let target = Layout::packed(x.dims());
-    let sums = cast_slice_mut::<u8, C>(copy::make_exclusive(cx, x)?);
+    let elements = cast_slice_mut::<u8, C>(copy::make_exclusive(cx, x)?);
     let (total, source, mut spare) = (index.layout.numel(), source.reader(), Vec::new());
     for start in (0..total).step_by(BLOCK) {
         cx.stop.check()?;
         let values = source.slice::<C>(start, BLOCK.min(total - start), &mut spare);
         visit_targets(&target, index, dim, (start, values.len()), |i, offset| {
-            sums[offset] = sums[offset].plus(values[i]);
+            elements[offset] = join(elements[offset], values[i]);
         })?;
     }
     Ok(x.clone())

@@ -4,7 +4,6 @@ use tensor_compute::StopFlag;
 use tensor_ir::{ArgReduceOp, BinaryOp, Meta, ReduceOp, Result};
 
 use super::functions::Functions;
-use super::no_kernel;
 use crate::context::{BLOCK, Context};
 use crate::lane::Lane;
 use crate::maths::{fold, sum};
@@ -93,7 +92,6 @@ pub fn reduce<C: Functions>(
         ReduceOp::Min => (BinaryOp::Minimum, C::GREATEST),
         ReduceOp::Any => (BinaryOp::Maximum, C::ZERO),
         ReduceOp::All => (BinaryOp::Minimum, C::ONE),
-        _ => return Err(no_kernel(op)),
     };
     let dims = |folded: u8| (0..x.dims().len()).filter(move |dim| mask >> dim & 1 == folded);
     let (results, len) = (out.shape.numel(), x.layout.numel() / out.shape.numel());
@@ -137,7 +135,6 @@ pub fn arg_reduce<C: Functions>(
     let (join, identity) = match op {
         ArgReduceOp::Max => (BinaryOp::Maximum, C::LEAST),
         ArgReduceOp::Min => (BinaryOp::Minimum, C::GREATEST),
-        _ => return Err(no_kernel(op)),
     };
     let (len, source) = (x.dims()[dim], x.reader_of(&x.layout.move_dim(dim, x.dims().len() - 1)));
     let fold = Fold { isa: cx.isa, stop: &cx.stop, join, identity, source };

@@ -38,19 +38,13 @@ pub fn conv2d(
 }
 
 /// Pools the last two dimensions by a sliding `window`, or adaptively if there is none.
-pub fn pool2d(
-    cx: &mut Context,
-    op: PoolOp,
-    x: &View,
-    window: Option<&Window>,
-    out: &Meta,
-) -> Result<View> {
+pub fn pool2d(cx: &mut Context, op: PoolOp, x: &View, window: &Window, out: &Meta) -> Result<View> {
     let rows = x.dims().len() - 2;
     let (from, to) = (&x.dims()[rows..], &out.shape[rows..]);
     let mut kernel =
         Kernel::new(include_str!("wgsl/pool.wgsl"), x.dtype).constant("LARGEST", op == PoolOp::Max);
     let span = match window {
-        None if to == [1, 1] => {
+        Window::Adaptive { .. } if to == [1, 1] => {
             return reduce(
                 cx,
                 if op == PoolOp::Max { ReduceOp::Max } else { ReduceOp::Mean },
@@ -59,8 +53,8 @@ pub fn pool2d(
                 out,
             );
         }
-        None => [0, 1].map(|axis| from[axis].div_ceil(to[axis]) + 1),
-        Some(Window { kernel: size, stride, padding }) => {
+        Window::Adaptive { .. } => [0, 1].map(|axis| from[axis].div_ceil(to[axis]) + 1),
+        Window::Sliding { kernel: size, stride, padding, .. } => {
             kernel = sliding(kernel, *stride, *padding)
                 .number("size_y", size[0])
                 .number("size_x", size[1]);

@@ -1,9 +1,12 @@
 //! Rules for views and for ops that move elements.
 
+use smallvec::SmallVec;
+
 use super::{
-    MAX_INPUTS, broadcasts_to, dtype_in, position, replace_dim, require, same_dtype, size_of,
+    MAX_INPUTS, broadcasts_to, dtype_in, last_dim, position, replace_dim, require, retyped,
+    same_dtype, size_of,
 };
-use crate::{DTypeSet, Dims, Meta, Result};
+use crate::{DType, DTypeSet, Dims, Meta, Result};
 
 pub fn reshape(x: &Meta, dims: &[usize]) -> Result<Meta> {
     let out = Meta::new(dims, x.dtype)?;
@@ -31,6 +34,57 @@ pub fn slice(x: &Meta, dim: usize, start: usize, len: usize, step: usize) -> Res
     let end = start.saturating_add(span);
     require!(end <= size, "{start}..{end} is outside dimension {dim}, of size {size}");
     replace_dim(x, dim, &[len])
+}
+
+pub fn as_strided(x: &Meta, dims: &[usize], strides: &[usize], offset: usize) -> Result<Meta> {
+    let out = Meta::new(dims, x.dtype)?;
+    require!(x.shape.len() == 1, "its input must have one dimension");
+    require!(strides.len() == dims.len(), "{} strides are given for {dims:?}", strides.len());
+    if out.shape.numel() > 0 {
+        let reach = |(&size, &stride): (&usize, &usize)| (size as u128 - 1) * stride as u128;
+        let last = offset as u128 + dims.iter().zip(strides).map(reach).sum::<u128>();
+        require!(
+            last < x.shape[0] as u128,
+            "sizes {dims:?} with strides {strides:?} from {offset} reach element {last}, outside \
+             the tensor"
+        );
+    }
+    Ok(out)
+}
+
+pub fn strided_assign(x: &Meta, source: &Meta, strides: &[usize], offset: usize) -> Result<Meta> {
+    same_dtype(x, source)?;
+    as_strided(x, &source.shape, strides, offset)?;
+    if source.shape.numel() > 0 {
+        let axes = strides.iter().copied().zip(source.shape.iter().copied());
+        let mut axes: SmallVec<[_; 8]> = axes.filter(|(_, size)| *size > 1).collect();
+        axes.sort_unstable();
+        let mut reach = 0;
+        for (stride, size) in axes {
+            require!(stride > reach, "with strides {strides:?}, elements may overwrite each other");
+            reach += (size - 1) * stride;
+        }
+    }
+    Ok(*x)
+}
+
+pub fn nonzero(x: &Meta, count: usize) -> Result<Meta> {
+    Meta::new(&[count, x.shape.len()], DType::I64)
+}
+
+pub fn search_sorted(sorted: &Meta, values: &Meta) -> Result<Meta> {
+    same_dtype(sorted, values)?;
+    last_dim(sorted)?;
+    if sorted.shape.len() > 1 {
+        same_but_for(sorted, values, sorted.shape.len() - 1)?;
+    }
+    Ok(retyped(values, DType::I64))
+}
+
+pub fn index_add(x: &Meta, index: &Meta, source: &Meta, dim: usize) -> Result<Meta> {
+    let selected = index_select(x, index, dim)?;
+    require!(selected == *source, "the source must be {selected}");
+    Ok(*x)
 }
 
 pub fn slice_assign(x: &Meta, source: &Meta, starts: &[usize]) -> Result<Meta> {

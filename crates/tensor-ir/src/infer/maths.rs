@@ -1,12 +1,37 @@
-//! Rules for element-wise maths, reductions and matrix products.
+//! Rules for element-wise maths, reductions and matmuls.
 
-use super::{dtype_in, fits, replace_dim, require, same_dtype, size_of, weight_dtype};
+use super::{
+    dtype_in, fits, last_dim, replace_dim, require, retyped, same_dtype, size_of, weight_dtype,
+};
 use crate::{DType, DTypeSet, Dims, Error, Meta, Quantization, ReduceOp, Result, Scalar, Shape};
 
 #[inline]
 pub fn binary(a: &Meta, b: &Meta) -> Result<Meta> {
     same_dtype(a, b)?;
     Ok(Meta { shape: a.shape.broadcast(&b.shape)?, dtype: a.dtype })
+}
+
+pub fn compare_scalar(x: &Meta, scalar: Scalar) -> Result<Meta> {
+    fits(scalar, if x.dtype.is_float() { x.dtype } else { DType::I64 })?;
+    Ok(retyped(x, DType::Bool))
+}
+
+pub fn bitcast(x: &Meta, dtype: DType) -> Result<Meta> {
+    dtype_in(dtype, DTypeSet::NUMBER, "its output")?;
+    if dtype.size() == x.dtype.size() {
+        return Ok(retyped(x, dtype));
+    }
+    let bytes = last_dim(x)?.saturating_mul(x.dtype.size());
+    require!(bytes.is_multiple_of(dtype.size()), "a row of {bytes} bytes is not whole {dtype}s");
+    replace_dim(&retyped(x, dtype), x.shape.len() - 1, &[bytes / dtype.size()])
+}
+
+pub fn fft(x: &Meta) -> Result<Meta> {
+    require!(
+        matches!(*x.shape, [.., len, 2] if len > 0),
+        "its input is not [..., length, 2] with a length"
+    );
+    Ok(*x)
 }
 
 pub fn select(a: &Meta, b: &Meta, condition: &Meta) -> Result<Meta> {
@@ -53,10 +78,11 @@ pub fn arg_reduce(x: &Meta, dim: usize, keepdim: bool) -> Result<Meta> {
     Ok(Meta { dtype: DType::I64, ..replace_dim(x, dim, if keepdim { &[1] } else { &[] })? })
 }
 
-pub fn sort(x: &Meta, dim: usize, k: usize) -> Result<Meta> {
+pub fn sort(x: &Meta, dim: usize, k: usize) -> Result<[Meta; 2]> {
     let size = size_of(x, dim)?;
     require!(k <= size, "k is {k}, and dimension {dim} has {size} elements");
-    replace_dim(x, dim, &[k])
+    let values = replace_dim(x, dim, &[k])?;
+    Ok([values, retyped(&values, DType::I64)])
 }
 
 pub fn matmul(a: &Meta, b: &Meta) -> Result<Meta> {
@@ -70,8 +96,23 @@ pub fn matmul(a: &Meta, b: &Meta) -> Result<Meta> {
     Meta::new(&dims, a.dtype)
 }
 
+pub fn expert_matmul(x: &Meta, weights: &Meta, index: &Meta) -> Result<Meta> {
+    weight_dtype(x, weights)?;
+    dtype_in(index.dtype, DTypeSet::INDEX, "the index")?;
+    let (&[tokens, rows, k], &[_, inner, n], &[indexed, slots]) =
+        (&*x.shape, &*weights.shape, &*index.shape)
+    else {
+        return Err(Error::invalid(
+            "its inputs are not [tokens, slots or 1, in], [experts, in, out] and [tokens, slots]",
+        ));
+    };
+    require!(k == inner, "the inner sizes {k} and {inner} differ");
+    require!(tokens == indexed && (rows == slots || rows == 1), "the index does not fit the input");
+    Meta::new(&[tokens, slots, n], x.dtype)
+}
+
 pub fn quantized_matmul(a: &Meta, blocks: &Meta, format: Quantization) -> Result<Meta> {
-    dtype_in(blocks.dtype, DTypeSet::BYTE, "the weight")?;
+    dtype_in(blocks.dtype, DTypeSet::U8, "the weight")?;
     let ([.., k], &[n, len]) = (&*a.shape, &*format.values_of(&blocks.shape)?.shape) else {
         return Err(Error::invalid("the weight must be a matrix, and the input have rows"));
     };

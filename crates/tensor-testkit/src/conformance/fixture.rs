@@ -5,10 +5,33 @@ use serde::Deserialize;
 use serde_json::Value;
 use teletensor::{DType, Device, Tensor, bf16, f16};
 
-const CASES: &str = include_str!("../../fixtures/cases.jsonl");
-const VALUES: &[u8] = include_bytes!("../../fixtures/values.bin");
+macro_rules! families {
+    ($($name:literal,)*) => {
+        [$((
+            $name,
+            include_str!(concat!("../../fixtures/generated/", $name, ".jsonl")),
+            include_bytes!(concat!("../../fixtures/generated/", $name, ".bin")) as &[u8],
+        )),*]
+    };
+}
+
+/// Each family's name, its cases, and the values that these point into.
+const FAMILIES: &[(&str, &str, &[u8])] = &families![
+    "attention",
+    "convolution",
+    "creation",
+    "elementwise",
+    "matmul",
+    "movement",
+    "norms",
+    "quantized",
+    "reductions",
+    "rowwise",
+];
 
 pub struct Case {
+    /// Its file and line.
+    pub place: String,
     pub op: String,
     pub args: Value,
     pub inputs: Vec<Stored>,
@@ -33,6 +56,14 @@ pub struct Stored {
 }
 
 pub fn cases() -> Result<Vec<Case>> {
+    let mut all = Vec::new();
+    for (name, lines, values) in FAMILIES {
+        all.extend(family(name, lines, values).with_context(|| format!("{name}.jsonl"))?);
+    }
+    Ok(all)
+}
+
+fn family(name: &str, lines: &str, values: &[u8]) -> Result<Vec<Case>> {
     /// A dtype, a shape and an offset in the values.
     type Place = (String, Vec<usize>, usize);
 
@@ -52,11 +83,11 @@ pub fn cases() -> Result<Vec<Case>> {
     let load = |(dtype, mut shape, offset): Place, times: usize| -> Result<Stored> {
         let dtype: DType = dtype.parse()?;
         let bytes =
-            VALUES[offset..][..shape.iter().product::<usize>() * dtype.size()].repeat(times);
+            values[offset..][..shape.iter().product::<usize>() * dtype.size()].repeat(times);
         shape.iter_mut().take(1).for_each(|rows| *rows *= times);
         Ok(Stored { dtype, shape, bytes })
     };
-    let parse = |text: &str| {
+    let parse = |(number, text): (usize, &str)| {
         let Line { op, args, inputs, outputs, gradients, tolerance, repeat } =
             serde_json::from_str(text)?;
         let (times, repeated) = repeat.unwrap_or((1, 0));
@@ -66,9 +97,22 @@ pub fn cases() -> Result<Vec<Case>> {
             .map(|(i, it)| load(it, if i < repeated { times } else { 1 }));
         let outputs = outputs.into_iter().map(|it| load(it, times)).collect::<Result<_>>()?;
         let gradients = gradients.into_iter().map(|it| load(it, 1)).collect::<Result<_>>()?;
-        Ok(Case { op, args, inputs: inputs.collect::<Result<_>>()?, outputs, gradients, tolerance })
+        let place = format!("{name}.jsonl:{number}");
+        Ok(Case {
+            place,
+            op,
+            args,
+            inputs: inputs.collect::<Result<_>>()?,
+            outputs,
+            gradients,
+            tolerance,
+        })
     };
-    CASES.lines().map(parse).collect()
+    let mut lines = (1..).zip(lines.lines());
+    let header: Value = serde_json::from_str(lines.next().unwrap_or_default().1)?;
+    let cases = lines.map(parse).collect::<Result<Vec<_>>>()?;
+    ensure!(header["cases"] == cases.len(), "it has {} cases, and begins {header}", cases.len());
+    Ok(cases)
 }
 
 impl Stored {

@@ -3,6 +3,7 @@
 
 use tensor_ir::Op;
 
+use crate::autodiff::{Backward, each_input, keeping};
 use crate::{DType, Quantization, Result, Tensor};
 
 impl Tensor {
@@ -27,4 +28,12 @@ impl Tensor {
     pub fn matmul_quantized(&self, blocks: &Self, format: Quantization) -> Result<Self> {
         self.apply(Op::QuantizedMatmul { format }, &[blocks])
     }
+}
+
+pub fn gradient(op: &Op, inputs: &[&Tensor], _: &Tensor, _: &[Tensor]) -> Result<Option<Backward>> {
+    let (&Op::QuantizedMatmul { format }, &[_, blocks]) = (op, inputs) else { return Ok(None) };
+    let derivative = |_| {
+        Ok(keeping!(blocks => |g| g.unsqueeze(0)?.matmul(&blocks.dequantize(format)?)?.squeeze(0)))
+    };
+    each_input(inputs, derivative).map(Some)
 }

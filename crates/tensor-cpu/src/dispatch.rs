@@ -1,0 +1,135 @@
+//! Hands each op to its kernel. `dtype` is that of the first input, and `out` the first output.
+
+use tensor_compute::kernel_table;
+use tensor_ir::{CoreOp, DType, Meta, Op, Result};
+
+use crate::context::Context;
+use crate::kernels::elementwise::Operand;
+use crate::kernels::{
+    attention, conv, copy, create, elementwise, index, matmul, pool, quantized, reduce, rowwise,
+    sort,
+};
+use crate::lane::{with_lane, with_real};
+use crate::tensor::CpuTensor;
+
+#[inline]
+fn exactly<const N: usize>(inputs: &mut [CpuTensor]) -> &mut [CpuTensor; N] {
+    inputs.try_into().expect("`infer` has counted the inputs")
+}
+
+#[inline]
+pub fn run_core(
+    cx: &Context,
+    op: CoreOp,
+    inputs: &mut [CpuTensor],
+    outputs: &mut Vec<CpuTensor>,
+    dtype: DType,
+    out: &Meta,
+) -> Result<()> {
+    let made = match op {
+        CoreOp::Full { value, .. } => create::full(cx, *value, out),
+        CoreOp::Arange { start, step, .. } => create::arange(cx, *start, *step, out),
+        CoreOp::Random { op, seed, counter, .. } => {
+            with_real!(dtype, C => create::random::<C>(cx, *op, *seed, *counter, out))
+        }
+
+        CoreOp::Cast { dtype } => elementwise::cast(cx, &inputs[0], *dtype),
+        CoreOp::Bitcast { .. } => copy::bitcast(cx, &inputs[0], out),
+        CoreOp::Unary { op } => elementwise::unary(cx, *op, &mut inputs[0], out),
+        CoreOp::Binary { op } => {
+            let [a, b] = exactly(inputs);
+            elementwise::binary(cx, *op, a, b, out)
+        }
+        CoreOp::Compare { op } => {
+            let [a, b] = exactly(inputs);
+            elementwise::compare(cx, *op, a, Operand::Tensor(b), out)
+        }
+        CoreOp::Where => {
+            let [a, b, condition] = exactly(inputs);
+            with_lane!(dtype, C => elementwise::select::<C>(cx, a, b, condition, out))
+        }
+        CoreOp::InRange { subject, start, end } => {
+            elementwise::in_range(cx, &mut inputs[0], *subject, *start..*end, out)
+        }
+
+        CoreOp::Reduce { op, dims, .. } => {
+            with_lane!(dtype, C => reduce::reduce::<C>(cx, *op, &inputs[0], *dims, out))
+        }
+        CoreOp::Cumsum { dim } => {
+            with_lane!(dtype, C => rowwise::cumsum::<C>(cx, &inputs[0], *dim))
+        }
+        CoreOp::Sort { dim, descending, k } => {
+            let x = &inputs[0];
+            let order = with_lane!(dtype, C => sort::order::<C>(cx, x, *dim, *descending, *k))?;
+            outputs.push(index::gather(cx, x, &order, *dim, out)?);
+            Ok(order)
+        }
+        CoreOp::Matmul { .. } => matmul::matmul(cx, &inputs[0], &inputs[1], out),
+
+        CoreOp::Reshape { dims } => copy::reshape(cx, &inputs[0], dims),
+        CoreOp::AsStrided { dims, strides, offset } => {
+            Ok(inputs[0].view(inputs[0].layout.as_strided(dims, strides, *offset)))
+        }
+        CoreOp::StridedAssign { strides, offset } => {
+            let [x, source] = exactly(inputs);
+            copy::strided_assign(cx, x, source, strides, *offset)
+        }
+        CoreOp::Gather { dim } => index::gather(cx, &inputs[0], &inputs[1], *dim, out),
+        CoreOp::Scatter { op, dim } => {
+            let [x, at, source] = exactly(inputs);
+            index::scatter(cx, *op, x, at, source, *dim)
+        }
+    };
+    outputs.push(made?);
+    Ok(())
+}
+
+kernel_table! {
+    pub fn has_kernel;
+    pub fn run_other(cx: &Context, dtype: DType, out: &Meta) for &mut [CpuTensor] => CpuTensor {
+        // Element-wise ops and rows.
+        Op::BinaryScalar { op, scalar, reversed }, [x] =>
+            elementwise::binary_scalar(cx, *op, x, *scalar, *reversed, out),
+        Op::CompareScalar { op, scalar }, [x] =>
+            elementwise::compare(cx, *op, x, Operand::Scalar(*scalar), out),
+        Op::Math { op }, [x] => with_real!(dtype, C => elementwise::math::<C>(cx, *op, x, out)),
+        Op::Atan2, [y, x] => with_real!(dtype, C => elementwise::atan2::<C>(cx, y, x, out)),
+        Op::ArgReduce { op, dim, .. }, [x] =>
+            with_lane!(dtype, C => reduce::arg_reduce::<C>(cx, *op, x, *dim, out)),
+        Op::Softmax { op, dim }, [x] =>
+            with_real!(dtype, C => rowwise::softmax::<C>(cx, *op, x, *dim)),
+
+        // Views and copies.
+        Op::Permute { order }, [x] => Ok(x.view(x.layout.permute(order.iter().copied()))),
+        Op::Expand { dims }, [x] => Ok(x.view(x.layout.expand(dims))),
+        Op::Slice { dim, start, len, step }, [x] =>
+            Ok(x.view(x.layout.slice(*dim, *start, *len, *step))),
+        Op::Contiguous, [x] => if x.is_packed() { Ok(x.clone()) } else { copy::pack(cx, x) },
+        Op::SliceAssign { starts }, [x, source] => copy::slice_assign(cx, x, source, starts),
+        Op::SliceAssignAt { dim }, [x, source, at] => copy::assign_at(cx, x, source, at, *dim),
+        Op::Concat { dim }, parts => copy::concat(cx, parts, *dim, out),
+        Op::Pad { before, value, .. }, [x] =>
+            copy::slice_assign(cx, &mut create::full(cx, *value, out)?, x, before),
+
+        // Indexing and resampling.
+        Op::IndexSelect { dim }, [x, at] => index::select(cx, x, at, *dim, out),
+
+        // Norms, convolution and pools.
+        Op::Norm { op, eps }, [x, weight, bias @ ..] =>
+            with_real!(dtype, C => rowwise::norm::<C>(cx, *op, x, weight, bias.first(), *eps)),
+        Op::Conv2d { params }, [x, weight, bias @ ..] =>
+            with_real!(dtype, C => conv::conv2d::<C>(cx, x, weight, bias.first(), params, out)),
+        Op::Pool2d { op, window }, [x] =>
+            with_real!(dtype, C => pool::pool2d::<C>(cx, *op, x, window, out)),
+
+        // Language models and training.
+        Op::Rope { interleaved }, [x, cos, sin] =>
+            with_real!(dtype, C => rowwise::rope::<C>(cx, x, cos, sin, *interleaved)),
+        Op::Attention { params }, [q, k, v, rest @ ..] =>
+            attention::attention(cx, [q, k, v], rest, params, out),
+        Op::Quantize { format }, [x] => quantized::quantize(cx, x, *format, out),
+        Op::Dequantize { format }, [x] => quantized::dequantize(cx, x, *format, out),
+        Op::QuantizedMatmul { format }, [a, blocks] =>
+            quantized::matmul(cx, a, blocks, *format, out),
+    }
+}
