@@ -8,7 +8,7 @@ use wgpu::{Backend, Backends, DeviceType};
 
 const NVIDIA: u32 = 0x10de;
 
-/// A graphics card of this machine, or a driver that stands in for one on the processor.
+/// A GPU of this machine, or a driver that stands in for one on the processor.
 #[derive(Clone, Debug)]
 pub struct GpuAdapter {
     pub(crate) instance: wgpu::Instance,
@@ -20,10 +20,10 @@ pub struct GpuAdapter {
 }
 
 impl GpuAdapter {
-    /// Every adapter, in the order of `wgpu:N`: separate cards, integrated ones, and then software.
+    /// Every adapter, in the order of `wgpu:N`: discrete GPUs, integrated ones, and then software.
     pub fn all() -> &'static [Self] {
         static ALL: LazyLock<Vec<GpuAdapter>> = LazyLock::new(|| {
-            // A card shows up once for each API that can drive it, so only one API is listed.
+            // A GPU shows up once for each API that can drive it, so only one API is listed.
             let found = [Backends::METAL, Backends::VULKAN, Backends::DX12]
                 .into_iter()
                 .map(GpuAdapter::of_api);
@@ -64,7 +64,7 @@ impl GpuAdapter {
             ));
         }
         Self::all().get(index).ok_or_else(|| match Self::all().len() {
-            0 => Error::new(ErrorKind::Unsupported, "this machine has no GPU adapter; install a Vulkan driver for its card, or use cpu"),
+            0 => Error::new(ErrorKind::Unsupported, "this machine has no GPU adapter; install a Vulkan driver for its GPU, or use cpu"),
             count => Error::invalid(format!("there is no wgpu:{index}: this machine has {count}, counted from 0; `teletensor devices` lists them")),
         })
     }
@@ -88,7 +88,7 @@ impl GpuAdapter {
         self.info.device_type == DeviceType::Cpu
     }
 
-    /// The `N` of `cuda:N`, if this is an NVIDIA card.
+    /// The `N` of `cuda:N`, if this is an NVIDIA GPU.
     pub fn cuda_index(&self) -> Option<usize> {
         self.cuda_index
     }

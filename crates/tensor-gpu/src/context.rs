@@ -31,7 +31,7 @@ pub struct Counts {
     pub launches: u64,
     pub compilations: u64,
     pub copies: u64,
-    /// Products that cubek has computed.
+    /// Matmuls that cubek has computed.
     pub cooperative: u64,
 }
 

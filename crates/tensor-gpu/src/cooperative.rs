@@ -1,7 +1,7 @@
-//! Products of `f16` matrices by cubek, on the matrix units of cards that have them.
+//! Matmuls of `f16` matrices by cubek, on the matrix units of GPUs that have them.
 //!
 //! cubecl runs on the same device and queue as our own kernels, but keeps its own buffers and a
-//! thread that never quite sleeps. So it starts with the first such product, and operands are
+//! thread that never quite sleeps. So it starts with the first such matmul, and operands are
 //! copied in and out, which costs little beside a large one.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -25,7 +25,7 @@ use crate::gpu::request_device;
 use crate::kernels::copy;
 use crate::view::View;
 
-/// A product with a shorter side is not worth the copies.
+/// A matmul with a shorter side is not worth the copies.
 const LEAST_SIDE: usize = 128;
 
 pub struct Cooperative {
@@ -38,12 +38,12 @@ pub struct Cooperative {
 impl Cooperative {
     /// Opens the adapter as cubecl needs it, if it has matrix units or that is `forced`.
     pub fn open(adapter: &GpuAdapter, forced: bool) -> Option<Self> {
-        let sums_halves = |unit: &wgpu::CooperativeMatrixProperties| {
+        let sums_f16 = |unit: &wgpu::CooperativeMatrixProperties| {
             (unit.ab_type, unit.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
         };
         let has_units = !adapter.is_software()
             && adapter.info.backend == wgpu::Backend::Vulkan
-            && adapter.raw.cooperative_matrix_properties().iter().any(sums_halves);
+            && adapter.raw.cooperative_matrix_properties().iter().any(sums_f16);
         if !(has_units || forced) {
             return None;
         }
@@ -99,7 +99,7 @@ fn vulkan_device(_: &GpuAdapter) -> Option<(wgpu::Device, wgpu::Queue)> {
 
 impl Context {
     /// `a * b`, which have the same batch dimensions, if it is one for the matrix units.
-    pub fn cooperative_product(&mut self, a: &View, b: &View, out: &Meta) -> Result<Option<View>> {
+    pub fn cooperative_matmul(&mut self, a: &View, b: &View, out: &Meta) -> Result<Option<View>> {
         let gpu = self.gpu.clone();
         let suits = |x: &View| {
             x.dtype == DType::F16
@@ -121,7 +121,7 @@ impl Context {
         Ok(started.as_ref().and_then(|client| self.multiply(client, a, b, out)))
     }
 
-    /// Drivers differ most in their matrix units, so one known product is checked first.
+    /// Drivers differ most in their matrix units, so one known matmul is checked first.
     fn passes_trial(&mut self, client: &Client) -> Option<bool> {
         const SIDE: usize = LEAST_SIDE + 8;
         let value = |i: usize| (i * i / 7 % 4) as f32;
@@ -129,19 +129,19 @@ impl Context {
             (0..SIDE * SIDE).flat_map(|i| f16::from_f32(value(i)).to_le_bytes()).collect();
         let x = self.allocate(&[SIDE, SIDE], DType::F16).ok()?;
         self.upload(&x, 0, &values).ok()?;
-        let product = self.multiply(client, &x, &x, &Meta::new(x.dims(), x.dtype).ok()?)?;
+        let result = self.multiply(client, &x, &x, &Meta::new(x.dims(), x.dtype).ok()?)?;
         let sum = |i: usize| {
             (0..SIDE).map(|k| value(i / SIDE * SIDE + k) * value(k * SIDE + i % SIDE)).sum()
         };
         Some(
-            self.download(&product)
+            self.download(&result)
                 .ok()?
                 .into_iter()
                 .eq((0..SIDE * SIDE).flat_map(|i| f16::from_f32(sum(i)).to_le_bytes())),
         )
     }
 
-    /// None if anything fails. Our own kernel then computes the product, or gives the cause.
+    /// None if anything fails. Our own kernel then computes the matmul, or gives the cause.
     fn multiply(&mut self, client: &Client, a: &View, b: &View, out: &Meta) -> Option<View> {
         let bytes = |x: &View| (2 * x.numel() as u64).next_multiple_of(4);
         let mut packed =
@@ -152,7 +152,7 @@ impl Context {
         let (half, gpu) = (f16::elem_type_native(), self.gpu.clone());
         let strategy = &gpu.cooperative.as_ref()?.strategy;
         let run = || {
-            let [a, b, product] = views.each_ref().map(|x| {
+            let [a, b, result] = views.each_ref().map(|x| {
                 TensorHandle::new_contiguous(
                     x.dims().to_vec(),
                     client.empty(bytes(x) as usize),
@@ -179,11 +179,11 @@ impl Context {
                 client,
                 lhs,
                 rhs,
-                product.clone().binding(),
+                result.clone().binding(),
                 &mut types,
             )
             .ok()?;
-            let source = buffer_of(&product)?;
+            let source = buffer_of(&result)?;
             client.flush().ok()?;
             self.stream.copy(
                 (&source.resource().buffer, source.resource().offset),
@@ -209,25 +209,25 @@ mod tests {
     use crate::kernels::{elementwise, matmul};
 
     #[test]
-    fn a_large_product_of_halves_goes_to_cubek_and_one_of_singles_never_does() {
+    fn a_large_matmul_of_f16_goes_to_cubek_and_one_of_f32_never_does() {
         let Some(adapter) = GpuAdapter::all().first() else {
             // The other GPU tests say that they are skipped.
             return assert!(std::env::var_os("REQUIRE_GPU").is_none(), "there is no GPU adapter");
         };
-        let gpu = Arc::new(Gpu::open(adapter, &GpuOptions::default().as_card()).unwrap());
+        let gpu = Arc::new(Gpu::open(adapter, &GpuOptions::default().as_hardware()).unwrap());
         let mut cx = Context::new(gpu.clone(), gpu.budget.clone());
-        for (dtype, products) in [(DType::F32, 0), (DType::F16, 1)] {
+        for (dtype, matmuls) in [(DType::F32, 0), (DType::F16, 1)] {
             let mut full = |value: f64, dims| {
                 elementwise::full(&mut cx, value.into(), &Meta::new(dims, dtype).unwrap()).unwrap()
             };
             let (a, b) = (full(0.5, &[2, 129, 4100]), full(1.0, &[4100, 131]));
-            let product =
+            let result =
                 matmul::matmul(&mut cx, &a, &b, &[], &Meta::new(&[2, 129, 131], dtype).unwrap())
                     .unwrap();
-            let product = elementwise::cast(&mut cx, &product, DType::F32).unwrap();
+            let result = elementwise::cast(&mut cx, &result, DType::F32).unwrap();
             // A sum in half precision would stop growing at 1024.
-            assert!(cx.download(&product).unwrap() == 2050f32.to_le_bytes().repeat(2 * 129 * 131));
-            assert_eq!(cx.counts.cooperative, products);
+            assert!(cx.download(&result).unwrap() == 2050f32.to_le_bytes().repeat(2 * 129 * 131));
+            assert_eq!(cx.counts.cooperative, matmuls);
         }
     }
 }

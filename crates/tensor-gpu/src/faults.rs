@@ -1,8 +1,8 @@
 //! Failures that only a kernel can see, such as an index out of range.
 //!
 //! Nothing is read back between ops. A kernel raises a flag on the device and goes on with a
-//! harmless value. Its result, and all that is computed from it, stay in doubt until a read or a
-//! sync fetches the flags.
+//! harmless value. Its result, and all that is computed from it, carry a pending error until a
+//! read or a sync fetches the flags.
 
 use std::cell::OnceCell;
 use std::rc::Rc;
@@ -12,16 +12,16 @@ use tensor_ir::{Error, Result};
 use crate::gpu::Gpu;
 use crate::memory::STORAGE;
 
-/// How many doubts may be open. A session that reaches this without a read waits for its flags.
+/// How many errors may be pending. A session that reaches this without a read waits for its flags.
 const OPEN: usize = 1 << 16;
 /// A flag is a word that says whether it is raised, and two with the value that was wrong.
 const FLAG_WORDS: usize = 3;
 
-/// Whether a tensor is poisoned, once that is known. The default has no doubt.
+/// Whether a tensor is poisoned, once that is known. The default is not.
 #[derive(Clone, Default)]
-pub struct Doubt(Option<Rc<OnceCell<Option<Error>>>>);
+pub struct PendingError(Option<Rc<OnceCell<Option<Error>>>>);
 
-impl Doubt {
+impl PendingError {
     pub fn check(&self) -> Result<()> {
         self.0.as_ref().and_then(|outcome| outcome.get()?.clone()).map_or(Ok(()), Err)
     }
@@ -40,8 +40,8 @@ pub struct Flag {
 enum Reason {
     /// The next flag, and the error for the value that it holds.
     Flag(Box<dyn FnOnce(i64) -> Error>),
-    /// The first of two earlier doubts that turns out true.
-    Either(Doubt, Doubt),
+    /// The first of two earlier ones that turns out true.
+    Either(PendingError, PendingError),
 }
 
 #[derive(Default)]
@@ -49,32 +49,32 @@ pub struct Faults {
     buffer: Option<wgpu::Buffer>,
     flags: usize,
     /// In the order in which they arose.
-    open: Vec<(Doubt, Reason)>,
-    /// The doubt of the op that is running: its inputs', and its own flags.
-    current: Doubt,
+    open: Vec<(PendingError, Reason)>,
+    /// The pending error of the op that is running: its inputs', and its own flags.
+    current: PendingError,
     pub first_failure: Option<Error>,
 }
 
 impl Faults {
-    fn open(&mut self, reason: Reason) -> Doubt {
-        let doubt = Doubt(Some(Rc::default()));
-        self.open.push((doubt.clone(), reason));
-        doubt
+    fn open(&mut self, reason: Reason) -> PendingError {
+        let pending = PendingError(Some(Rc::default()));
+        self.open.push((pending.clone(), reason));
+        pending
     }
 
-    /// Makes the running op's results depend on `doubt` too.
+    /// Makes the running op's results depend on `pending` too.
     #[inline]
-    pub fn inherit(&mut self, doubt: &Doubt) {
-        match (&self.current.0, &doubt.0) {
-            _ if doubt.is_clear() => {}
-            (None, _) => self.current = doubt.clone(),
+    pub fn inherit(&mut self, pending: &PendingError) {
+        match (&self.current.0, &pending.0) {
+            _ if pending.is_clear() => {}
+            (None, _) => self.current = pending.clone(),
             (Some(a), Some(b)) if Rc::ptr_eq(a, b) => {}
-            _ => self.current = self.open(Reason::Either(self.current.clone(), doubt.clone())),
+            _ => self.current = self.open(Reason::Either(self.current.clone(), pending.clone())),
         }
     }
 
-    /// Ends an op, and gives the doubt of its results.
-    pub fn take(&mut self) -> Doubt {
+    /// Ends an op, and gives the pending error of its results.
+    pub fn take(&mut self) -> PendingError {
         std::mem::take(&mut self.current)
     }
 
@@ -90,8 +90,8 @@ impl Faults {
                 self.buffer.insert(gpu.buffer((4 * FLAG_WORDS * OPEN) as u64, STORAGE)?).clone()
             }
         };
-        let doubt = self.open(Reason::Flag(Box::new(describe)));
-        self.inherit(&doubt);
+        let pending = self.open(Reason::Flag(Box::new(describe)));
+        self.inherit(&pending);
         self.flags += 1;
         Ok(Flag { buffer, word: ((self.flags - 1) * FLAG_WORDS) as u32 })
     }
@@ -110,10 +110,10 @@ impl Faults {
             .map(|buffer| (buffer, (4 * FLAG_WORDS * self.flags) as u64))
     }
 
-    /// Ends every doubt, given the bytes of the flags.
-    pub fn settle(&mut self, flags: &[u8]) {
+    /// Resolves every pending error, given the bytes of the flags.
+    pub fn resolve(&mut self, flags: &[u8]) {
         let mut flags = flags.as_chunks::<{ 4 * FLAG_WORDS }>().0.iter();
-        for (doubt, reason) in self.open.drain(..) {
+        for (pending, reason) in self.open.drain(..) {
             let outcome = match reason {
                 Reason::Either(first, second) => first.check().and(second.check()).err(),
                 Reason::Flag(describe) => {
@@ -124,7 +124,7 @@ impl Faults {
                     cause
                 }
             };
-            doubt.0.iter().for_each(|cell| drop(cell.set(outcome.clone())));
+            pending.0.iter().for_each(|cell| drop(cell.set(outcome.clone())));
         }
         self.flags = 0;
     }

@@ -87,14 +87,14 @@ fn reach(node: &Rc<Node>, list: &mut Vec<Reached>) -> usize {
     list.len() - 1
 }
 
-/// If `node` is a deferred product with at most `depth` tensors added to it: its two sides, and those.
-fn as_product(node: &Rc<Node>, depth: usize) -> Option<SmallVec<[Rc<Node>; 4]>> {
+/// If `node` is a deferred matmul with at most `depth` tensors added to it: its two sides, and those.
+fn as_matmul(node: &Rc<Node>, depth: usize) -> Option<SmallVec<[Rc<Node>; 4]>> {
     match (&*node.recipe()?, &*node.inputs()) {
         (Op::Matmul { .. }, sides) => Some(sides.iter().cloned().collect()),
         (Op::Binary { op: BinaryOp::Add }, [a, b]) if depth > 0 => {
             [(a, b), (b, a)].into_iter().find_map(|(inner, addend)| {
                 let mut all = (Rc::strong_count(inner) == 1 && inner.meta == node.meta)
-                    .then(|| as_product(inner, depth - 1))??;
+                    .then(|| as_matmul(inner, depth - 1))??;
                 all.push(addend.clone());
                 Some(all)
             })
@@ -104,7 +104,7 @@ fn as_product(node: &Rc<Node>, depth: usize) -> Option<SmallVec<[Rc<Node>; 4]>> 
 }
 
 impl Context {
-    /// The result of an element-wise op or of a thin product, without running it yet.
+    /// The result of an element-wise op or of a thin matmul, without running it yet.
     pub fn defer(&mut self, op: Op, inputs: Inputs, meta: Meta) -> Result<Rc<Node>> {
         let (weight, leaves) = loop {
             let (mut weight, mut leaves) =
@@ -123,7 +123,7 @@ impl Context {
             if weight <= MAX_WEIGHT && leaves.len() <= MAX_LEAVES {
                 break (weight, leaves);
             }
-            self.store_heaviest(&inputs)?;
+            self.materialize_heaviest(&inputs)?;
         };
         let node = Rc::new(Node {
             meta,
@@ -138,23 +138,23 @@ impl Context {
         Ok(node)
     }
 
-    fn store_heaviest(&mut self, inputs: &[Rc<Node>]) -> Result<()> {
+    fn materialize_heaviest(&mut self, inputs: &[Rc<Node>]) -> Result<()> {
         inputs
             .iter()
             .max_by_key(|input| input.weight())
-            .map_or(Ok(()), |input| self.store(input).map(drop))
+            .map_or(Ok(()), |input| self.materialize(input).map(drop))
     }
 
     /// Runs every deferred op whose result is still held. Failures stay with those results.
-    pub fn store_all(&mut self) {
+    pub fn materialize_all(&mut self) {
         // The latest first, since they take in those that only they hold.
         while let Some(node) = self.deferred.0.pop() {
-            let _ = node.upgrade().map(|node| self.store(&node));
+            let _ = node.upgrade().map(|node| self.materialize(&node));
         }
     }
 
     /// The values of `node`, which are computed now if they were deferred.
-    pub fn store(&mut self, node: &Rc<Node>) -> Result<View> {
+    pub fn materialize(&mut self, node: &Rc<Node>) -> Result<View> {
         if let State::Done(outcome) = &*node.state.borrow() {
             return outcome.clone();
         }
@@ -167,10 +167,10 @@ impl Context {
     }
 
     fn compute(&mut self, root: &Rc<Node>) -> Result<View> {
-        if let Some(operands) = as_product(root, 2) {
+        if let Some(operands) = as_matmul(root, 2) {
             let views = operands
                 .iter()
-                .map(|node| self.store(node))
+                .map(|node| self.materialize(node))
                 .collect::<Result<SmallVec<[_; 4]>>>()?;
             return matmul::matmul(self, &views[0], &views[1], &views[2..], &root.meta)
                 .map_err(|cause| cause.context("matmul"));
@@ -194,9 +194,9 @@ impl Context {
             }
             drop(chain);
             if first.is_empty() {
-                self.store_heaviest(&root.inputs())?;
+                self.materialize_heaviest(&root.inputs())?;
             }
-            first.iter().try_for_each(|node| self.store(node).map(drop))?;
+            first.iter().try_for_each(|node| self.materialize(node).map(drop))?;
         }
     }
 

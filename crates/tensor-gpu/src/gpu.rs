@@ -13,7 +13,7 @@ use crate::pipelines::Pipelines;
 use crate::{GpuAdapter, GpuOptions};
 
 /// Kernels reach `f64`'s bits through a 64-bit integer.
-const DOUBLES: Features = Features::SHADER_F64.union(Features::SHADER_INT64);
+const F64_FEATURES: Features = Features::SHADER_F64.union(Features::SHADER_INT64);
 /// With this, the offset of any element fits 32 bits.
 const LARGEST_BUFFER: u64 = 1 << 31;
 
@@ -26,8 +26,8 @@ pub struct Gpu {
     /// The bytes of the largest buffer that a kernel can take.
     pub buffer_limit: u64,
     /// Whether threads are cheap and should share a row. On a processor they are not.
-    pub is_card: bool,
-    /// The turns after which this driver silently leaves a thread's loops.
+    pub is_hardware: bool,
+    /// The iterations after which this driver silently leaves a thread's loops.
     pub loop_limit: usize,
     pub pipelines: Pipelines,
     pub cooperative: Option<Cooperative>,
@@ -37,10 +37,10 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn open(adapter: &GpuAdapter, options: &GpuOptions) -> Result<Self> {
-        let cooperative = Cooperative::open(adapter, options.as_card);
+        let cooperative = Cooperative::open(adapter, options.as_hardware);
         let (device, queue) = match &cooperative {
             Some(cooperative) => cooperative.device(),
-            None => request_device(adapter, adapter.raw.features() & DOUBLES)?,
+            None => request_device(adapter, adapter.raw.features() & F64_FEATURES)?,
         };
         let (limits, memory) =
             (device.limits(), options.memory_limit.unwrap_or(adapter.memory() / 10 * 9));
@@ -55,7 +55,7 @@ impl Gpu {
             spare: MemoryBudget::new(memory / 16),
             buffer_limit: buffer_limit.min(options.buffer_limit.unwrap_or(u64::MAX)).max(256) / 16
                 * 16,
-            is_card: options.as_card || !adapter.is_software(),
+            is_hardware: options.as_hardware || !adapter.is_software(),
             loop_limit: if adapter.info.driver == "llvmpipe" { 65_535 } else { usize::MAX },
             pipelines: Pipelines::default(),
             cooperative,
@@ -78,7 +78,7 @@ impl Gpu {
     }
 
     pub fn has_f64(&self) -> bool {
-        self.device.features().contains(DOUBLES)
+        self.device.features().contains(F64_FEATURES)
     }
 
     #[inline]

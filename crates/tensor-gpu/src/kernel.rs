@@ -7,7 +7,7 @@ use tensor_ir::{DType, Error, ErrorKind, Result, Scalar};
 
 use crate::context::Context;
 use crate::faults::Flag;
-use crate::shader::{Access, Declaration, Name, Operand, Structure, lane};
+use crate::shader::{Access, Declaration, Name, Operand, ShaderKey, lane};
 use crate::stream::Buffers;
 use crate::view::View;
 
@@ -17,11 +17,11 @@ const GROUPS_IN_A_ROW: usize = 65_535;
 
 #[must_use]
 pub struct Kernel {
-    structure: Structure,
+    key: ShaderKey,
     parameters: SmallVec<[u32; 64]>,
     buffers: Buffers,
-    /// The most turns that one thread makes in all of its loops.
-    turns: usize,
+    /// The most iterations that one thread makes in all of its loops.
+    loop_iterations: usize,
     /// Why an operand cannot be bound.
     refusal: Option<Error>,
 }
@@ -36,24 +36,24 @@ fn too_many(count: usize) -> Error {
 impl Kernel {
     /// A kernel whose `$T` is the lane of `dtype`. `shader` says how a body is written.
     pub fn new(body: impl Into<Cow<'static, str>>, dtype: DType) -> Self {
-        let structure = Structure {
+        let key = ShaderKey {
             body: body.into(),
             declarations: Vec::with_capacity(12),
             group: 64,
             together: false,
         };
         Self {
-            structure,
+            key,
             parameters: SmallVec::new(),
             buffers: Buffers::new(),
-            turns: 0,
+            loop_iterations: 0,
             refusal: None,
         }
         .word("$T", lane(dtype))
     }
 
     fn declare(mut self, name: impl Into<Name>, declaration: Declaration) -> Self {
-        self.structure.declarations.push((name.into(), declaration));
+        self.key.declarations.push((name.into(), declaration));
         self
     }
 
@@ -142,12 +142,12 @@ impl Kernel {
 
     /// Runs in workgroups of `threads`, which meet at barriers if `together`.
     pub fn group(mut self, threads: usize, together: bool) -> Self {
-        (self.structure.group, self.structure.together) = (threads as u32, together);
+        (self.key.group, self.key.together) = (threads as u32, together);
         self
     }
 
-    pub fn turns(self, turns: usize) -> Self {
-        Self { turns, ..self }
+    pub fn loop_iterations(self, loop_iterations: usize) -> Self {
+        Self { loop_iterations, ..self }
     }
 
     pub fn launch(mut self, cx: &mut Context, threads: usize) -> Result<()> {
@@ -155,22 +155,22 @@ impl Kernel {
             _ if threads == 0 => return Ok(()),
             Some(refusal) => return Err(refusal),
             None if threads > MAX_PLACES => return Err(too_many(threads)),
-            None if self.turns >= cx.gpu.loop_limit - 1000 => {
+            None if self.loop_iterations >= cx.gpu.loop_limit - 1000 => {
                 let message = format!(
                     "it needs {} steps in one thread, and this software adapter stops at {}",
-                    self.turns, cx.gpu.loop_limit
+                    self.loop_iterations, cx.gpu.loop_limit
                 );
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
             None => self.parameters.push(threads as u32),
         }
-        let groups = threads.div_ceil(self.structure.group as usize);
+        let groups = threads.div_ceil(self.key.group as usize);
         let rows = groups.div_ceil(GROUPS_IN_A_ROW);
-        let pipeline = match cx.gpu.pipelines.get(&self.structure) {
+        let pipeline = match cx.gpu.pipelines.get(&self.key) {
             Some(pipeline) => pipeline,
             None => {
                 cx.counts.compilations += 1;
-                cx.gpu.pipelines.compile(&cx.gpu, self.structure)?
+                cx.gpu.pipelines.compile(&cx.gpu, self.key)?
             }
         };
         cx.counts.launches += 1;

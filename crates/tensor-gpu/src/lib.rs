@@ -1,7 +1,7 @@
 //! The GPU backend: kernels and buffers behind one `ComputeServer`.
 //!
 //! Kernels are WGSL, put together for the dtypes and ranks of their operands and run through wgpu.
-//! Products of half-precision matrices go to cubek, on cards that have cooperative matrices.
+//! Matmuls of half-precision matrices go to cubek, on GPUs that have cooperative matrices.
 
 mod adapter;
 mod context;

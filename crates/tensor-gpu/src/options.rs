@@ -14,7 +14,7 @@ use crate::gpu::Gpu;
 pub struct GpuOptions {
     pub(crate) memory_limit: Option<u64>,
     pub(crate) buffer_limit: Option<u64>,
-    pub(crate) as_card: bool,
+    pub(crate) as_hardware: bool,
 }
 
 impl GpuOptions {
@@ -31,10 +31,10 @@ impl GpuOptions {
         self
     }
 
-    /// Makes a software adapter take the paths that a card takes, so that a test reaches them.
+    /// Makes a software adapter take the paths that a real GPU takes, so that a test reaches them.
     #[doc(hidden)]
-    pub fn as_card(mut self) -> Self {
-        self.as_card = true;
+    pub fn as_hardware(mut self) -> Self {
+        self.as_hardware = true;
         self
     }
 

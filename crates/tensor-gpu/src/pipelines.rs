@@ -1,4 +1,4 @@
-//! Compiled kernels, by their structure. Sizes, strides and scalars are no part of that.
+//! Compiled kernels, by their key. Sizes, strides and scalars are no part of that.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use tensor_ir::Result;
 use wgpu::BufferBindingType;
 
 use crate::gpu::Gpu;
-use crate::shader::Structure;
+use crate::shader::ShaderKey;
 
 /// Past this many, the half that was used longest ago is dropped.
 const CAPACITY: usize = 1024;
@@ -24,22 +24,22 @@ pub struct Pipelines(Mutex<Cache>);
 #[derive(Default)]
 struct Cache {
     /// Each with the time of its last use.
-    compiled: HashMap<Structure, (Arc<Pipeline>, u64)>,
+    compiled: HashMap<ShaderKey, (Arc<Pipeline>, u64)>,
     time: u64,
 }
 
 impl Pipelines {
-    pub fn get(&self, structure: &Structure) -> Option<Arc<Pipeline>> {
+    pub fn get(&self, key: &ShaderKey) -> Option<Arc<Pipeline>> {
         let Cache { compiled, time } = &mut *self.0.lock();
-        let (pipeline, used) = compiled.get_mut(structure)?;
+        let (pipeline, used) = compiled.get_mut(key)?;
         *time += 1;
         *used = *time;
         Some(pipeline.clone())
     }
 
     /// Compiles without the lock, so that other sessions go on meanwhile.
-    pub fn compile(&self, gpu: &Gpu, structure: Structure) -> Result<Arc<Pipeline>> {
-        let pipeline = Arc::new(gpu.catching(|device| compile(device, &structure))?);
+    pub fn compile(&self, gpu: &Gpu, key: ShaderKey) -> Result<Arc<Pipeline>> {
+        let pipeline = Arc::new(gpu.catching(|device| compile(device, &key))?);
         let Cache { compiled, time } = &mut *self.0.lock();
         if compiled.len() >= CAPACITY {
             let mut times: Vec<u64> = compiled.values().map(|(_, used)| *used).collect();
@@ -47,16 +47,16 @@ impl Pipelines {
             compiled.retain(|_, (_, used)| *used > median);
         }
         *time += 1;
-        compiled.insert(structure, (pipeline.clone(), *time));
+        compiled.insert(key, (pipeline.clone(), *time));
         Ok(pipeline)
     }
 }
 
 #[allow(unsafe_code, reason = "the guard against endless loops keeps drivers from unrolling any")]
-fn compile(device: &wgpu::Device, structure: &Structure) -> Pipeline {
+fn compile(device: &wgpu::Device, key: &ShaderKey) -> Pipeline {
     let descriptor = wgpu::ShaderModuleDescriptor {
         label: None,
-        source: wgpu::ShaderSource::Wgsl(structure.source().into()),
+        source: wgpu::ShaderSource::Wgsl(key.source().into()),
     };
     let checks = wgpu::ShaderRuntimeChecks {
         force_loop_bounding: false,
@@ -65,7 +65,7 @@ fn compile(device: &wgpu::Device, structure: &Structure) -> Pipeline {
     // SAFETY: the source is our own, and each of its loops ends. Bounds checks stay on.
     let module = unsafe { device.create_shader_module_trusted(descriptor, checks) };
 
-    let types = structure.bindings().map(|read_only| BufferBindingType::Storage { read_only });
+    let types = key.bindings().map(|read_only| BufferBindingType::Storage { read_only });
     let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
         binding,
         visibility: wgpu::ShaderStages::COMPUTE,

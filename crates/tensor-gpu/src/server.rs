@@ -9,7 +9,7 @@ use tensor_compute::{ComputeServer, Counters, SharedData};
 use tensor_ir::{CheckedOp, Error, ErrorKind, Layout, Meta, Op, Result};
 
 use crate::context::Context;
-use crate::faults::Doubt;
+use crate::faults::PendingError;
 use crate::fusion::{Inputs, Node};
 use crate::kernels::{
     attention, copy, elementwise, index, matmul, order, quantized, reduce, rowwise, window,
@@ -19,7 +19,7 @@ use crate::view::{SharedStorage, View};
 #[derive(Clone)]
 pub struct GpuTensor {
     node: Rc<Node>,
-    doubt: Doubt,
+    pending: PendingError,
 }
 
 impl ComputeServer for Context {
@@ -29,18 +29,18 @@ impl ComputeServer for Context {
         self.gpu.check_alive()?;
         Ok(GpuTensor {
             node: Node::stored(*meta, self.zeros(&meta.shape, meta.dtype)?),
-            doubt: Doubt::default(),
+            pending: PendingError::default(),
         })
     }
 
     fn write(&mut self, tensor: &mut GpuTensor, offset: u64, data: &[u8]) -> Result<()> {
-        let view = self.store(&tensor.node)?;
+        let view = self.materialize(&tensor.node)?;
         self.upload(&view, offset, data)
     }
 
     fn read(&mut self, tensor: &GpuTensor) -> Result<Bytes> {
-        let bytes = self.store(&tensor.node).and_then(|view| self.download(&view));
-        tensor.doubt.check().and(bytes)
+        let bytes = self.materialize(&tensor.node).and_then(|view| self.download(&view));
+        tensor.pending.check().and(bytes)
     }
 
     fn execute(
@@ -53,19 +53,19 @@ impl ComputeServer for Context {
         if self.faults.is_full() {
             self.fetch(Vec::new())?;
         }
-        inputs.iter().for_each(|input| self.faults.inherit(&input.doubt));
+        inputs.iter().for_each(|input| self.faults.inherit(&input.pending));
         let made = self.nodes(
             checked.op(),
             inputs.drain(..).map(|input| input.node).collect(),
             checked.outputs(),
         );
-        let doubt = self.faults.take();
-        outputs.extend(made?.into_iter().map(|node| GpuTensor { node, doubt: doubt.clone() }));
+        let pending = self.faults.take();
+        outputs.extend(made?.into_iter().map(|node| GpuTensor { node, pending: pending.clone() }));
         Ok(())
     }
 
     fn share(&mut self, tensor: &mut GpuTensor) -> Option<Arc<SharedData>> {
-        let view = self.store(&tensor.node).ok()?;
+        let view = self.materialize(&tensor.node).ok()?;
         // All sessions have one queue, so their commands come after the writes.
         self.stream.flush().ok()?;
         Some(view.storage.share())
@@ -74,7 +74,7 @@ impl ComputeServer for Context {
     fn adopt(&mut self, shared: Arc<SharedData>, meta: &Meta) -> Option<GpuTensor> {
         self.gpu.check_alive().ok()?;
         let view = shared.downcast::<SharedStorage>().ok()?.view(meta, &self.budget).ok()?;
-        Some(GpuTensor { node: Node::stored(*meta, view), doubt: Doubt::default() })
+        Some(GpuTensor { node: Node::stored(*meta, view), pending: PendingError::default() })
     }
 
     fn flush(&mut self) {
@@ -83,13 +83,13 @@ impl ComputeServer for Context {
     }
 
     fn sync(&mut self) -> Result<()> {
-        self.store_all();
+        self.materialize_all();
         self.fetch(Vec::new())?;
         self.faults.first_failure.take().map_or(Ok(()), Err)
     }
 
     fn settle(&mut self) {
-        self.store_all();
+        self.materialize_all();
     }
 
     fn counters(&self, counters: &mut Counters) {
@@ -118,11 +118,13 @@ impl Context {
         {
             // A loader fills such a weight a slab at a time.
             return Ok(smallvec![Node::stored(out, self.zeros(&out.shape, out.dtype)?)]);
-        } else if elementwise::can_wait(op, out.dtype) {
+        } else if elementwise::is_fusible(op, out.dtype) {
             return Ok(smallvec![self.defer(op.clone(), inputs, out)?]);
         }
-        let views =
-            inputs.iter().map(|input| self.store(input)).collect::<Result<SmallVec<[_; 4]>>>()?;
+        let views = inputs
+            .iter()
+            .map(|input| self.materialize(input))
+            .collect::<Result<SmallVec<[_; 4]>>>()?;
         // A bias and a residual are likely to follow, and can join its kernel.
         if matches!(op, Op::Matmul { .. }) && matmul::is_thin(&out) {
             return Ok(smallvec![self.defer(op.clone(), inputs, out)?]);

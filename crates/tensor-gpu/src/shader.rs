@@ -36,7 +36,7 @@ pub enum Declaration {
 
 /// All that a kernel's code depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Structure {
+pub struct ShaderKey {
     pub body: Cow<'static, str>,
     pub declarations: Vec<(Name, Declaration)>,
     /// The threads of a workgroup.
@@ -56,7 +56,7 @@ pub fn lane(dtype: DType) -> &'static str {
     }
 }
 
-impl Structure {
+impl ShaderKey {
     /// For each storage buffer, whether it is only read.
     pub fn bindings(&self) -> impl Iterator<Item = bool> {
         self.declarations.iter().filter_map(|(_, declaration)| match declaration {

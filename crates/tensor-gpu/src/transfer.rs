@@ -72,7 +72,7 @@ impl Context {
         }
     }
 
-    /// A view's bytes. The same wait settles every doubt.
+    /// A view's bytes. The same wait resolves every pending error.
     pub fn download(&mut self, view: &View) -> Result<Bytes> {
         let packed =
             if view.layout.is_contiguous() { view.clone() } else { copy::pack(self, view)? };
@@ -84,7 +84,7 @@ impl Context {
         Ok(Bytes::from_owner(Downloaded { bytes, _counted: counted }))
     }
 
-    /// The bytes of `spans`, once the commands so far have run. It settles every doubt.
+    /// The bytes of `spans`, once the commands so far have run. It resolves every pending error.
     pub fn fetch(&mut self, mut spans: Vec<Span>) -> Result<Bytes> {
         let wanted = spans.iter().map(|(_, _, len)| *len as usize).sum();
         let flags = self.faults.in_use();
@@ -119,7 +119,7 @@ impl Context {
         if let Some((buffer, _)) = flags.filter(|_| bytes[wanted..].iter().any(|byte| *byte != 0)) {
             self.stream.clear(&buffer);
         }
-        self.faults.settle(&bytes[wanted..]);
+        self.faults.resolve(&bytes[wanted..]);
         bytes.truncate(wanted);
         Ok(bytes.into())
     }

@@ -12,10 +12,10 @@ fn values(x: Result<Tensor>) -> Result<Vec<f32>> {
     x?.to_dtype(DType::F32)?.to_vec()
 }
 
-/// The served suite runs with the adapter's own settings, so this takes the paths of a card.
+/// The served suite runs with the adapter's own settings, so this takes the paths of a real GPU.
 #[test]
 fn the_gpu_passes_the_conformance_suite() {
-    let Some(device) = gpu(GpuOptions::default().as_card()) else { return };
+    let Some(device) = gpu(GpuOptions::default().as_hardware()) else { return };
     let with_doubles = device.supports(DType::F64).unwrap();
     assert!(conformance::run(&device).unwrap() > if with_doubles { 2600 } else { 2000 });
 }

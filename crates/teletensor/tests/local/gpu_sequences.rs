@@ -86,7 +86,8 @@ fn run(seed: u64, steps: &[Step], dtype: DType, device: &Device) -> Result<Vec<f
 }
 
 fn compare(steps: &[Step], dtypes: &[DType], tolerance: f32) {
-    let Some(gpus) = gpu(GpuOptions::default()).zip(gpu(GpuOptions::default().as_card())) else {
+    let Some(gpus) = gpu(GpuOptions::default()).zip(gpu(GpuOptions::default().as_hardware()))
+    else {
         return;
     };
     for (seed, dtype) in (0..16).zip(dtypes.iter().cycle()) {

@@ -25,9 +25,9 @@ pub fn attention(
     // A model joins the heads next, which this order makes a view.
     let out = cx.allocate(&[batch, queries, heads, value_size], q.dtype)?;
     let out = out.with(out.layout.permute([0, 2, 1, 3]));
-    let lanes = if cx.gpu.is_card { 64 } else { 8 };
-    let columns = value_size.div_ceil(lanes).min(16);
-    let slabs = value_size.div_ceil(lanes * columns);
+    let threads = if cx.gpu.is_hardware { 64 } else { 8 };
+    let columns = value_size.div_ceil(threads).min(16);
+    let slabs = value_size.div_ceil(threads * columns);
 
     let access = |x: &View| if x.has_vectors_along(3) { Access::ReadVectors } else { Access::Read };
     let mut kernel = Kernel::new(
@@ -60,10 +60,10 @@ pub fn attention(
             .number("end", keys.saturating_sub(queries) + 1)
             .flag(&flag);
     }
-    let turns = keys.div_ceil(lanes).saturating_mul(size / 4 + lanes + 8);
+    let iterations = keys.div_ceil(threads).saturating_mul(size / 4 + threads + 8);
     kernel
-        .group(lanes, true)
-        .turns(turns)
-        .launch(cx, batch * heads * queries * slabs * lanes)
+        .group(threads, true)
+        .loop_iterations(iterations)
+        .launch(cx, batch * heads * queries * slabs * threads)
         .map(|()| out)
 }

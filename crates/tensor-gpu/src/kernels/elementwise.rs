@@ -29,7 +29,7 @@ impl Step<'_> {
 }
 
 /// Whether `op` is element-wise, and cannot fail for its values.
-pub fn can_wait(op: &Op, out: DType) -> bool {
+pub fn is_fusible(op: &Op, out: DType) -> bool {
     let divides = |op: &BinaryOp| {
         !out.is_float() && matches!(op, BinaryOp::FloorDivide | BinaryOp::Remainder)
     };

@@ -1,4 +1,4 @@
-//! Matrix products. Weights are read as they are stored, and sums of floats are never below `f32`.
+//! Matmuls. Weights are read as they are stored, and sums of floats are never below `f32`.
 
 use tensor_ir::{DType, Dims, Meta, Result};
 
@@ -7,7 +7,7 @@ use crate::kernel::Kernel;
 use crate::shader::{Access, lane};
 use crate::view::View;
 
-/// Up to this many rows, a product is bound by reading its right side once.
+/// Up to this many rows, a matmul is bound by reading its right side once.
 const THIN: usize = 4;
 
 pub fn is_thin(out: &Meta) -> bool {
@@ -24,9 +24,9 @@ pub fn matmul(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &Meta
     };
     let (a, b) = (batched(a), batched(b));
     if addends.is_empty()
-        && let Some(product) = cx.cooperative_product(&a, &b, out)?
+        && let Some(result) = cx.cooperative_matmul(&a, &b, out)?
     {
-        return Ok(product);
+        return Ok(result);
     }
     let mut addends: Vec<_> = addends.iter().map(|addend| addend.expand(&out.shape)).collect();
     let mut result = cx.allocate(&out.shape, out.dtype)?;
@@ -34,7 +34,7 @@ pub fn matmul(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &Meta
     if let Ok(pieces) = b.pieces(columns) {
         for (start, piece) in pieces {
             let under = |x: &View| x.narrow(columns, start, piece.dims()[columns]);
-            product(cx, &a, &piece, &Vec::from_iter(addends.iter().map(under)), &under(&result))?;
+            launch(cx, &a, &piece, &Vec::from_iter(addends.iter().map(under)), &under(&result))?;
         }
         return Ok(result);
     }
@@ -42,12 +42,12 @@ pub fn matmul(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &Meta
         if start > 0 {
             addends = vec![std::mem::replace(&mut result, cx.allocate(&out.shape, out.dtype)?)];
         }
-        product(cx, &a.narrow(columns, start, piece.dims()[rows]), &piece, &addends, &result)?;
+        launch(cx, &a.narrow(columns, start, piece.dims()[rows]), &piece, &addends, &result)?;
     }
     Ok(result)
 }
 
-fn product(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &View) -> Result<()> {
+fn launch(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &View) -> Result<()> {
     let (rows, columns) = (out.dims().len() - 2, out.dims().len() - 1);
     let (m, n, k) = (out.dims()[rows], out.dims()[columns], a.dims()[columns]);
     let with_ends = |body| {
@@ -58,10 +58,10 @@ fn product(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &View) -
     };
     if lane(out.dtype) != "f32" {
         let kernel = with_ends(concat!(
-            include_str!("wgsl/product_end.wgsl"),
-            include_str!("wgsl/plain_product.wgsl")
+            include_str!("wgsl/matmul_end.wgsl"),
+            include_str!("wgsl/plain_matmul.wgsl")
         ));
-        return kernel.input("a", a, 2).input("b", b, 2).turns(k).launch(cx, out.numel());
+        return kernel.input("a", a, 2).input("b", b, 2).loop_iterations(k).launch(cx, out.numel());
     }
 
     let along_n = n % 4 == 0 && b.has_vectors_along(columns);
@@ -72,22 +72,22 @@ fn product(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &View) -
         _ if m <= 12 => 8,
         _ => 16,
     };
-    // A thin product has too few tiles to fill a card, so threads share the inner dimension too.
+    // A thin matmul has too few tiles to fill a GPU, so threads share the inner dimension too.
     // On a processor, a load costs far more than a spilled register, so tiles are wide.
-    let (lanes, tiles, spans) = match (m <= THIN && cx.gpu.is_card) || k > 4 * 50_000 {
+    let (threads, tiles, spans) = match (m <= THIN && cx.gpu.is_hardware) || k > 4 * 50_000 {
         true => (32, if along_n { 8 } else { 2 }, 1),
-        false if !cx.gpu.is_card && m >= 64 && n >= 128 => (1, 8, 4),
+        false if !cx.gpu.is_hardware && m >= 64 && n >= 128 => (1, 8, 4),
         false => (1, if n <= 64 { 16 } else { 64 }, 1),
     };
     let groups = out.numel() / (m * n) * m.div_ceil(tile_rows) * n.div_ceil(4 * tiles * spans);
-    with_ends(concat!(include_str!("wgsl/product_end.wgsl"), include_str!("wgsl/product.wgsl")))
+    with_ends(concat!(include_str!("wgsl/matmul_end.wgsl"), include_str!("wgsl/matmul.wgsl")))
         .operand("a", a, 2, access(a.has_vectors_along(columns)))
         .operand("b", b, 2, access(along_n || b.has_vectors_along(rows)))
         .constant("ALONG_N", along_n)
         .constant("ROWS", tile_rows)
         .constant("SPANS", spans)
-        .constant("LANES", lanes)
-        .group(lanes * tiles, true)
-        .turns(k / 4 / lanes)
-        .launch(cx, groups * lanes * tiles)
+        .constant("THREADS", threads)
+        .group(threads * tiles, true)
+        .loop_iterations(k / 4 / threads)
+        .launch(cx, groups * threads * tiles)
 }

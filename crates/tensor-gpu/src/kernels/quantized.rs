@@ -1,4 +1,4 @@
-//! Quantized weights: making blocks, reading them back, and products that read them as they lie.
+//! Quantized weights: making blocks, reading them back, and matmuls that read them as they lie.
 
 use tensor_ir::{DType, Error, ErrorKind, Meta, Quantization, Result};
 
@@ -67,13 +67,12 @@ pub fn matmul(
     let (blocks, out, last) =
         (with_rows(cx, blocks)?, cx.allocate(&out.shape, DType::F32)?, a.dims().len() - 1);
     let (m, k) = (a.numel() / a.dims()[last], a.dims()[last]);
-    // A thin product has too few columns to fill a card, so threads share the inner dimension too.
-    let (rows, lanes) = (
+    // A thin matmul has too few columns to fill a GPU, so threads share the inner dimension too.
+    let (rows, threads) = (
         if m == 1 { 1 } else { 8 },
-        if (m <= 8 && cx.gpu.is_card) || k > 400_000 { 16 } else { 1 },
+        if (m <= 8 && cx.gpu.is_hardware) || k > 400_000 { 16 } else { 1 },
     );
-    let body =
-        concat!(include_str!("wgsl/block.wgsl"), include_str!("wgsl/quantized_product.wgsl"));
+    let body = concat!(include_str!("wgsl/block.wgsl"), include_str!("wgsl/quantized_matmul.wgsl"));
     for (start, piece) in blocks.pieces(0)? {
         let n = piece.dims()[0];
         kernel(body, format)?
@@ -82,10 +81,10 @@ pub fn matmul(
             .output(&out.narrow(last, start, n), 1)
             .number("m", m)
             .constant("ROWS", rows)
-            .constant("LANES", lanes)
+            .constant("THREADS", threads)
             .group(64, true)
-            .turns(k / 8 / lanes)
-            .launch(cx, m.div_ceil(rows) * n.div_ceil(64 / lanes) * 64)?;
+            .loop_iterations(k / 8 / threads)
+            .launch(cx, m.div_ceil(rows) * n.div_ceil(64 / threads) * 64)?;
     }
     Ok(out)
 }

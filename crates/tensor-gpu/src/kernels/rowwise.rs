@@ -9,15 +9,18 @@ use crate::view::View;
 /// Runs a body that passes three times over each row of `x`, with a workgroup for each row.
 fn by_rows(cx: &mut Context, kernel: Kernel, x: &View) -> Result<View> {
     let len = x.dims()[x.dims().len() - 1];
-    let lanes = match len {
+    let threads = match len {
         4097.. => 256,
-        33.. if cx.gpu.is_card => 64,
+        33.. if cx.gpu.is_hardware => 64,
         _ => 8,
     };
     let out = cx.allocate(x.dims(), x.dtype)?;
-    let kernel =
-        kernel.input("x", x, 1).output(&out, 0).group(lanes, true).turns(len.div_ceil(lanes) * 3);
-    kernel.launch(cx, x.numel() / len * lanes).map(|()| out)
+    let kernel = kernel
+        .input("x", x, 1)
+        .output(&out, 0)
+        .group(threads, true)
+        .loop_iterations(len.div_ceil(threads) * 3);
+    kernel.launch(cx, x.numel() / len * threads).map(|()| out)
 }
 
 pub fn softmax(cx: &mut Context, op: SoftmaxOp, x: &View, dim: usize) -> Result<View> {

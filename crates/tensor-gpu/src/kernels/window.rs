@@ -32,7 +32,7 @@ pub fn conv2d(
         .number("dilation_y", dilation[0])
         .number("dilation_x", dilation[1])
         .number("filters", weight.dims()[0] / groups)
-        .turns(filter[1] * filter[2] * (filter[0] + 2))
+        .loop_iterations(filter[1] * filter[2] * (filter[0] + 2))
         .launch(cx, out.numel())?;
     Ok(out)
 }
@@ -65,7 +65,7 @@ pub fn pool2d(cx: &mut Context, op: PoolOp, x: &View, window: &Window, out: &Met
     kernel
         .input("x", x, 2)
         .output(&out, 2)
-        .turns(span[0] * (span[1] + 2))
+        .loop_iterations(span[0] * (span[1] + 2))
         .launch(cx, out.numel())
         .map(|()| out)
 }

@@ -1,4 +1,4 @@
-// What `real.wgsl` needs to know of single precision.
+// What `real.wgsl` needs to know of `f32`.
 
 const TOP_EXPONENT_f32 = 127;
 // About half the terms that a series needs.

@@ -1,4 +1,4 @@
-// What `real.wgsl` needs to know of double precision; see `f32.wgsl`.
+// What `real.wgsl` needs to know of `f64`; see `f32.wgsl`.
 
 const TOP_EXPONENT_f64 = 1023;
 const TERMS_f64 = 9;

@@ -18,7 +18,7 @@ fn neg_long(x: long) -> long { return sub_long(long(), x); }
 fn abs_long(x: long) -> long { return select(x, neg_long(x), is_negative(x)); }
 
 // The whole product of two words, from their halves.
-fn wide_product(a: u32, b: u32) -> long {
+fn mul_wide(a: u32, b: u32) -> long {
     let parts = vec4(a & 0xffffu, a & 0xffffu, a >> 16u, a >> 16u)
         * vec4(b & 0xffffu, b >> 16u, b & 0xffffu, b >> 16u);
     let middle = parts.y + (parts.x >> 16u) + (parts.z & 0xffffu);
@@ -26,7 +26,7 @@ fn wide_product(a: u32, b: u32) -> long {
 }
 
 fn mul_long(a: long, b: long) -> long {
-    return wide_product(a.x, b.x) + long(0u, a.x * b.y + a.y * b.x);
+    return mul_wide(a.x, b.x) + long(0u, a.x * b.y + a.y * b.x);
 }
 
 fn doubled(x: long, carry: u32) -> long { return long((x.x << 1u) | carry, (x.y << 1u) | (x.x >> 31u)); }

@@ -1,4 +1,4 @@
-// The floats. WGSL's own functions are too coarse on some cards, have no `f64` forms, and leave
+// The floats. WGSL's own functions are too coarse on some GPUs, have no `f64` forms, and leave
 // NaN and infinity to the driver, so these are series on a reduced argument.
 
 fn is_finite_$T(x: $T) -> bool { return exponent_$T(x) <= TOP_EXPONENT_$T; }
@@ -52,7 +52,7 @@ fn log_$T(x: $T) -> $T {
 fn log1p_$T(x: $T) -> $T { return select(log_$T(1.0 + x), log_series_$T(x / (2.0 + x)), lt_$T(abs(x), 0.25)); }
 
 // The sine of `x` plus so many quarter turns.
-fn turned_$T(x: $T, quarters: u32) -> $T {
+fn shifted_sine_$T(x: $T, quarters: u32) -> $T {
     let reduced = in_quarters_$T(x);
     let quadrant = u32(reduced.y) + quarters;
     let square = reduced.x * reduced.x;
@@ -64,8 +64,8 @@ fn turned_$T(x: $T, quarters: u32) -> $T {
     return select(nan_$T(), select(size, -size, (quadrant & 2u) == 2u), is_finite_$T(x));
 }
 
-fn sin_$T(x: $T) -> $T { let y = turned_$T(abs(x), 0u); return select(y, -y, x < 0.0); }
-fn cos_$T(x: $T) -> $T { return turned_$T(abs(x), 1u); }
+fn sin_$T(x: $T) -> $T { let y = shifted_sine_$T(abs(x), 0u); return select(y, -y, x < 0.0); }
+fn cos_$T(x: $T) -> $T { return shifted_sine_$T(abs(x), 1u); }
 
 // Lambert's continued fraction near zero, where the form with `exp` would cancel.
 fn tanh_$T(x: $T) -> $T {

@@ -1,11 +1,11 @@
 var<workgroup> partial: array<$T, GROUP>;
 
 // The sum or the maximum of the workgroup's values. Each of its threads calls this, and gets it.
-fn across(lane: u32, value: $T, largest: bool) -> $T {
-    partial[lane] = value;
+fn across(thread: u32, value: $T, largest: bool) -> $T {
+    partial[thread] = value;
     workgroupBarrier();
     for (var width = GROUP / 2u; width >= 8u; width /= 2u) {
-        if lane < width { partial[lane] = joined(partial[lane], partial[lane + width], largest); }
+        if thread < width { partial[thread] = joined(partial[thread], partial[thread + width], largest); }
         workgroupBarrier();
     }
     var result = partial[0];

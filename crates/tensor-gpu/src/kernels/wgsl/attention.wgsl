@@ -14,11 +14,11 @@ fn score_of(query: u32, key: u32) -> $T {
 // the block, and then adds the block's values to its own few columns. Sums are kept relative to
 // the highest score so far, and are scaled down when that rises.
 fn run(id: u32) {
-    let lane = id % GROUP;
+    let thread = id % GROUP;
     let row = id / GROUP / p.slabs;
     let head = row / p.q_n0;
     let query = row % p.q_n0;
-    let first_column = id / GROUP % p.slabs * GROUP * ROWS + lane;
+    let first_column = id / GROUP % p.slabs * GROUP * ROWS + thread;
     let starts = vec3(q_place(head) + query * p.q_s0, k_place(head / p.sharing), v_place(head / p.sharing));
     var own = query;
     ?position own += checked(long_of_$I(position_at(0u)), p.end);
@@ -29,17 +29,17 @@ fn run(id: u32) {
     var sum$R = $T();
     let column$R = min(first_column + $Ru * GROUP, p.v_n1 - 1u) * p.v_s1;
     for (var first = 0u; first < seen; first += GROUP) {
-        let key = first + lane;
+        let key = first + thread;
         var score = -infinity_$T();
         if key < seen {
             score = score_of(starts.x, starts.y + key * p.k_s0);
             ?allowed if allowed_get(allowed_place(row) + key * p.allowed_s0) == 0u { score = -infinity_$T(); }
             ?added score += added_get(added_place(row) + key * p.added_s0);
         }
-        let highest = maximum_$T(top, across(lane, score, true));
+        let highest = maximum_$T(top, across(thread, score, true));
         let base = select(highest, $T(), eq_$T(highest, -infinity_$T()));
         let kept = exp_$T(top - base);
-        weights[lane] = exp_$T(score - base);
+        weights[thread] = exp_$T(score - base);
         workgroupBarrier();
         top = highest;
         total *= kept;

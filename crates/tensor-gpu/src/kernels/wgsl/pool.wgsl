@@ -1,7 +1,7 @@
 // Where part `i` of `parts` begins and ends in `size`.
 fn share(i: u32, parts: u32, size: u32) -> vec2<u32> {
-    let end = add_long(wide_product(i + 1u, size), long(parts - 1u, 0u));
-    return vec2(floor_divide_long(wide_product(i, size), long(parts, 0u)).x, floor_divide_long(end, long(parts, 0u)).x);
+    let end = add_long(mul_wide(i + 1u, size), long(parts - 1u, 0u));
+    return vec2(floor_divide_long(mul_wide(i, size), long(parts, 0u)).x, floor_divide_long(end, long(parts, 0u)).x);
 }
 
 fn slid(start: u32, window: u32, padding: u32, size: u32) -> vec2<u32> {

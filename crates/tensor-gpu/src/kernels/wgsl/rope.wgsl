@@ -1,4 +1,4 @@
-// Turns one pair.
+// Rotates one pair.
 fn run(id: u32) {
     let row = id / (p.x_n0 / 2u);
     let first = id % (p.x_n0 / 2u) * p.spacing;

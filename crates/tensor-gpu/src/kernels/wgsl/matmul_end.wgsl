@@ -1,4 +1,4 @@
-// Writes one element of a product, with what is added to it.
+// Writes one element of a matmul, with what is added to it.
 fn finish(batch: u32, row: u32, column: u32, sum: $T) {
     if row >= p.out_n0 || column >= p.out_n1 { return; }
     var value = sum;
