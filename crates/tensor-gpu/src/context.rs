@@ -98,11 +98,13 @@ impl Context {
             self.allocator.allocate(bytes, counted.split_off(bytes))
         };
         let parts = (0..len.max(1)).step_by(part_len).map(part).collect::<Result<_>>()?;
-        Ok(View {
-            storage: Rc::new(Storage { parts, part_len, len, shared: OnceCell::new() }),
-            layout,
-            dtype,
-        })
+        let storage = Storage {
+            parts,
+            part_bytes: part_len * dtype.size(),
+            bytes: len * dtype.size(),
+            shared: OnceCell::new(),
+        };
+        Ok(View { storage: Rc::new(storage), layout, dtype })
     }
 
     /// A flag for the running op, with what to say of the value that raises it.

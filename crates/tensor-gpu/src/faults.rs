@@ -34,7 +34,7 @@ impl PendingError {
 /// Where a kernel says that it has met a fault.
 pub struct Flag {
     pub buffer: wgpu::Buffer,
-    pub word: u32,
+    pub word: usize,
 }
 
 enum Reason {
@@ -93,10 +93,10 @@ impl Faults {
         let pending = self.open(Reason::Flag(Box::new(describe)));
         self.inherit(&pending);
         self.flags += 1;
-        Ok(Flag { buffer, word: ((self.flags - 1) * FLAG_WORDS) as u32 })
+        Ok(Flag { buffer, word: (self.flags - 1) * FLAG_WORDS })
     }
 
-    /// Whether the next op might not find a flag.
+    /// Whether the next op might not find its flags.
     #[inline]
     pub fn is_full(&self) -> bool {
         self.open.len() + 2 >= OPEN

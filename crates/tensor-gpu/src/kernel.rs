@@ -22,7 +22,7 @@ pub struct Kernel {
     buffers: Buffers,
     /// The most iterations that one thread makes in all of its loops.
     loop_iterations: usize,
-    /// Why an operand cannot be bound.
+    /// Why an operand or a number cannot be bound.
     refusal: Option<Error>,
 }
 
@@ -66,6 +66,9 @@ impl Kernel {
     }
 
     pub fn number(mut self, name: &'static str, value: usize) -> Self {
+        if value > MAX_PLACES {
+            self.refusal = Some(too_many(value));
+        }
         self.parameters.push(value as u32);
         self.declare(name, Declaration::Number)
     }
@@ -133,11 +136,14 @@ impl Kernel {
         self.operand("out", view, inner, Access::Write)
     }
 
-    /// Lets the body raise `flag`.
-    pub fn flag(mut self, flag: &Flag) -> Self {
-        self.buffers.push(flag.buffer.clone());
-        self.parameters.push(flag.word);
-        self.declare("faults", Declaration::Faults)
+    /// Lets the body raise `flag`, which it knows as `p.name`.
+    pub fn flag(mut self, name: &'static str, flag: &Flag) -> Self {
+        // All flags of a session lie in one buffer.
+        if !self.key.declarations.iter().any(|(_, known)| *known == Declaration::Faults) {
+            self.buffers.push(flag.buffer.clone());
+            self = self.declare("faults", Declaration::Faults);
+        }
+        self.number(name, flag.word)
     }
 
     /// Runs in workgroups of `threads`, which meet at barriers if `together`.

@@ -6,6 +6,7 @@
 mod adapter;
 mod context;
 mod cooperative;
+mod dispatch;
 mod faults;
 mod fusion;
 mod gpu;

@@ -7,6 +7,7 @@ use tensor_ir::{Capabilities, DType, DTypeSet, DeviceInfo, DeviceKind, Result};
 
 use crate::GpuAdapter;
 use crate::context::Context;
+use crate::dispatch::has_kernel;
 use crate::gpu::Gpu;
 
 /// The settings of a GPU backend.
@@ -59,7 +60,7 @@ impl GpuOptions {
         let info = DeviceInfo::new(
             &name,
             DeviceKind::Gpu,
-            Capabilities::new(DTypeSet::of(&stored), |_| DTypeSet::ALL),
+            Capabilities::core_and(DTypeSet::of(&stored), has_kernel),
         );
         let shared = gpu.clone();
         Ok((

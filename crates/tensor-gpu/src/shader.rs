@@ -8,6 +8,7 @@
 //! - A line with `$R` is repeated with 0, 1 and so on in its place, `ROWS` times; and one with
 //!   `$C`, `SPANS` times.
 
+pub mod names;
 mod operand;
 
 use std::borrow::Cow;
@@ -51,7 +52,7 @@ pub fn lane(dtype: DType) -> &'static str {
         DType::F64 => "f64",
         DType::F32 | DType::F16 | DType::BF16 => "f32",
         DType::I64 => "long",
-        DType::I32 => "i32",
+        DType::I32 | DType::I16 | DType::I8 => "i32",
         _ => "u32",
     }
 }
@@ -92,7 +93,6 @@ impl ShaderKey {
                 Declaration::Constant(value) => text += &format!("const {name} = {value}u;\n"),
                 Declaration::Word(word) => text = text.replace(&**name, word),
                 Declaration::Faults => {
-                    fields.push("fault".into());
                     text += &include_str!("shader/faults.wgsl")
                         .replace("$BINDING", &binding.to_string());
                 }
@@ -145,6 +145,7 @@ fn library(with_f64: bool) -> String {
         for_lanes(include_str!("shader/native.wgsl"), &["f32", "f64", "i32", "u32"]),
         for_lanes(include_str!("shader/real.wgsl"), &["f32", "f64"]),
         for_lanes(include_str!("shader/f64.wgsl"), &["f64"]),
+        for_lanes(include_str!("shader/bitwise.wgsl"), &["i32", "u32", "long"]),
         for_lanes(include_str!("shader/word.wgsl"), &["i32", "u32"]),
         concat!(
             include_str!("shader/f32.wgsl"),

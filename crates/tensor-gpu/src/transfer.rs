@@ -30,7 +30,7 @@ impl AsRef<[u8]> for Downloaded {
 
 /// Where the `len` bytes from `start` of a view's storage lie.
 fn spans(view: &View, start: u64, len: u64) -> impl Iterator<Item = Span> {
-    let part_bytes = (view.storage.part_len * view.dtype.size()) as u64;
+    let part_bytes = view.storage.part_bytes as u64;
     (0..).zip(&view.storage.parts).filter_map(move |(number, part)| {
         let origin = number * part_bytes;
         let (from, to) = (start.max(origin), (start + len).min(origin + part_bytes));
@@ -53,7 +53,7 @@ impl Context {
             let (bytes, count);
             ((bytes, data), count) = (data.split_at(len as usize), len as usize / size);
             // The driver writes whole words. Past the tensor's end, any bytes will do.
-            if start % 4 == 0 && (len % 4 == 0 || place + count == target.storage.len) {
+            if start % 4 == 0 && (len % 4 == 0 || (place + count) * size == target.storage.bytes) {
                 self.write_words(&buffer, start, bytes)?;
             } else {
                 let piece = self.allocate(&[count], target.dtype)?;

@@ -10,12 +10,13 @@ use tensor_ir::{DType, Error, ErrorKind, Layout, Meta, Result};
 
 use crate::memory::Buffer;
 
-/// Elements that are packed as on the wire, and cut into parts between rows.
+/// Elements that are packed as on the wire, and cut into parts between rows. Views may take its
+/// bytes as different dtypes.
 pub struct Storage {
     pub parts: SmallVec<[Buffer; 1]>,
-    /// The elements of each part but the last.
-    pub part_len: usize,
-    pub len: usize,
+    /// The bytes of each part but the last.
+    pub part_bytes: usize,
+    pub bytes: usize,
     /// Set if other sessions may read these buffers, with what counts them for this one.
     pub shared: OnceCell<(Arc<SharedStorage>, Vec<Arc<Reservation>>)>,
 }
@@ -24,7 +25,7 @@ pub struct Storage {
 pub struct SharedStorage {
     parts: Vec<wgpu::Buffer>,
     counted: Vec<SharedReservation>,
-    part_len: usize,
+    part_bytes: usize,
 }
 
 impl Storage {
@@ -33,7 +34,7 @@ impl Storage {
             let parts = self.parts.iter().map(|part| part.raw.clone()).collect();
             let (counted, held) =
                 self.parts.iter().filter_map(Buffer::disown).map(Reservation::share).unzip();
-            (Arc::new(SharedStorage { parts, counted, part_len: self.part_len }), held)
+            (Arc::new(SharedStorage { parts, counted, part_bytes: self.part_bytes }), held)
         };
         self.shared.get_or_init(share).0.clone()
     }
@@ -44,8 +45,9 @@ impl SharedStorage {
     pub fn view(self: Arc<Self>, meta: &Meta, budget: &MemoryBudget) -> Result<View> {
         let held = self.counted.iter().map(|part| part.hold(budget)).collect::<Result<_>>()?;
         let parts = self.parts.iter().cloned().map(Buffer::shared).collect();
-        let (part_len, len) = (self.part_len, meta.shape.numel());
-        let storage = Rc::new(Storage { parts, part_len, len, shared: (self, held).into() });
+        let part_bytes = self.part_bytes;
+        let bytes = meta.bytes() as usize;
+        let storage = Rc::new(Storage { parts, part_bytes, bytes, shared: (self, held).into() });
         Ok(View { storage, layout: Layout::packed(&meta.shape), dtype: meta.dtype })
     }
 }
@@ -83,6 +85,22 @@ impl View {
         Self { layout, ..self.clone() }
     }
 
+    /// The same bytes as `dtype`, whose size is the same.
+    pub fn retyped(&self, dtype: DType) -> Self {
+        Self { dtype, ..self.clone() }
+    }
+
+    /// The same elements as integers, which a kernel moves with no bit changed. A float that it
+    /// loads and stores may lose a NaN's payload, or be flushed to zero.
+    pub fn bits(&self) -> Self {
+        self.retyped(match self.dtype.size() {
+            1 => DType::U8,
+            2 => DType::I16,
+            4 => DType::U32,
+            _ => DType::I64,
+        })
+    }
+
     pub fn expand(&self, dims: &[usize]) -> Self {
         self.with(self.layout.expand(dims))
     }
@@ -103,7 +121,7 @@ impl View {
 
     /// Whether this is row-major, and all that its storage holds.
     pub fn is_packed(&self) -> bool {
-        self.numel() == self.storage.len && self.layout.is_contiguous()
+        self.numel() * self.dtype.size() == self.storage.bytes && self.layout.is_contiguous()
     }
 
     /// Whether it is packed, and no other view would see it change.
@@ -113,27 +131,32 @@ impl View {
             && self.is_packed()
     }
 
+    /// The elements of each buffer but the last.
+    fn part_len(&self) -> usize {
+        self.storage.part_bytes / self.dtype.size()
+    }
+
     /// The one buffer that holds the view, and the first element's place in it.
     pub fn place(&self) -> Result<(&wgpu::Buffer, usize)> {
-        let (Storage { parts, part_len, .. }, offset) = (&*self.storage, self.layout.offset);
+        let parts = &self.storage.parts;
+        let part_len = self.part_len();
+        let offset = self.layout.offset;
         match &parts[..] {
             _ if self.numel() == 0 => Ok((&parts[0].raw, 0)),
             [only] => Ok((&only.raw, offset)),
-            _ if offset % part_len + reach(&self.layout) < *part_len => {
+            _ if offset % part_len + reach(&self.layout) < part_len => {
                 Ok((&parts[offset / part_len].raw, offset % part_len))
             }
-            _ => Err(too_large(format_args!(
-                "a tensor of {} bytes",
-                self.storage.len * self.dtype.size()
-            ))),
+            _ => Err(too_large(format_args!("a tensor of {} bytes", self.storage.bytes))),
         }
     }
 
     /// The view cut along `dim` into pieces that each lie in one buffer, with where each starts.
     pub fn pieces(&self, dim: usize) -> Result<SmallVec<[(usize, Self); 1]>> {
         let Err(whole) = self.place() else { return Ok(smallvec![(0, self.clone())]) };
-        let (size, stride, part_len) =
-            (self.dims()[dim], self.layout.strides()[dim], self.storage.part_len);
+        let size = self.dims()[dim];
+        let stride = self.layout.strides()[dim];
+        let part_len = self.part_len();
         let (mut pieces, mut start) = (SmallVec::new(), 0);
         while start < size {
             let first = self.layout.slice(dim, start, 1, 1);

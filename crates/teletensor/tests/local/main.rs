@@ -7,6 +7,7 @@ mod composites;
 mod derive;
 mod devices;
 mod gpu;
+mod gpu_bits;
 mod gpu_sequences;
 mod long_rows;
 mod long_sums;

@@ -1,16 +1,18 @@
 //! Moves elements without looking at them.
 
-use tensor_ir::{Meta, Result};
+use tensor_ir::{Layout, Meta, Result, Scalar};
 
+use super::elementwise;
 use crate::context::Context;
 use crate::kernel::Kernel;
 use crate::shader::lane;
 use crate::view::View;
 
 fn assignment(target: &View, source: &View) -> Kernel {
+    let source = source.bits();
     Kernel::new(include_str!("wgsl/assign.wgsl"), source.dtype)
-        .input("x", source, 0)
-        .output(target, 0)
+        .input("x", &source, 0)
+        .output(&target.bits(), 0)
 }
 
 /// Writes `source` over `target`, a view of as many elements in another buffer.
@@ -24,6 +26,22 @@ pub fn pack(cx: &mut Context, x: &View) -> Result<View> {
     assign(cx, &out, x).map(|()| out)
 }
 
+/// `x` if it is row-major and all that its storage holds, or else a copy that is.
+pub fn packed(cx: &mut Context, x: &View) -> Result<View> {
+    if x.is_packed() { Ok(x.clone()) } else { pack(cx, x) }
+}
+
+/// A view where it can be. It never joins a fused chain, whose floats do not keep every bit.
+pub fn bitcast(cx: &mut Context, x: &View, out: &Meta) -> Result<View> {
+    if x.dtype.size() == out.dtype.size() {
+        return Ok(x.retyped(out.dtype));
+    }
+    let x = packed(cx, x)?;
+    // A wider element could lie across two buffers.
+    x.place()?;
+    Ok(View { storage: x.storage, layout: Layout::packed(&out.shape), dtype: out.dtype })
+}
+
 /// `x` in one buffer, to be changed in place; or a copy, if anything else holds it.
 pub fn exclusive(cx: &mut Context, x: &View) -> Result<View> {
     if x.is_exclusive() {
@@ -33,20 +51,54 @@ pub fn exclusive(cx: &mut Context, x: &View) -> Result<View> {
     pack(cx, x)
 }
 
-pub fn slice_assign(cx: &mut Context, x: &View, source: &View, starts: &[usize]) -> Result<View> {
-    let out = if x.is_exclusive() { x.clone() } else { exclusive(cx, x)? };
-    let target = (0..starts.len())
-        .fold(out.clone(), |view, dim| view.narrow(dim, starts[dim], source.dims()[dim]));
-    if target.place().is_ok() {
-        return assign(cx, &target, source).map(|()| out);
+/// `x` with `source` written over the part of it that `select` gives. It may be several buffers.
+fn overwrite(
+    cx: &mut Context,
+    x: &View,
+    source: &View,
+    select: impl FnOnce(Layout) -> Layout,
+) -> Result<View> {
+    // Nothing bounds the strides of an empty view.
+    if source.numel() == 0 {
+        return Ok(x.clone());
     }
-    target
-        .pieces(0)?
-        .iter()
-        .try_for_each(|(start, piece)| {
-            assign(cx, piece, &source.narrow(0, *start, piece.dims()[0]))
-        })
-        .map(|()| out)
+    let out = if x.is_exclusive() { x.clone() } else { exclusive(cx, x)? };
+    let target = out.with(select(out.layout));
+    if target.place().is_ok() {
+        assign(cx, &target, source)?;
+    } else {
+        for (start, piece) in target.pieces(0)? {
+            assign(cx, &piece, &source.narrow(0, start, piece.dims()[0]))?;
+        }
+    }
+    Ok(out)
+}
+
+pub fn strided_assign(
+    cx: &mut Context,
+    x: &View,
+    source: &View,
+    strides: &[usize],
+    offset: usize,
+) -> Result<View> {
+    overwrite(cx, x, source, |flat| flat.as_strided(source.dims(), strides, offset))
+}
+
+pub fn slice_assign(cx: &mut Context, x: &View, source: &View, starts: &[usize]) -> Result<View> {
+    let narrowed =
+        |layout: Layout, dim: usize| layout.slice(dim, starts[dim], source.dims()[dim], 1);
+    overwrite(cx, x, source, |whole| (0..starts.len()).fold(whole, narrowed))
+}
+
+pub fn pad(
+    cx: &mut Context,
+    x: &View,
+    before: &[usize],
+    value: Scalar,
+    out: &Meta,
+) -> Result<View> {
+    let padded = elementwise::full(cx, value, out)?;
+    slice_assign(cx, &padded, x, before)
 }
 
 pub fn assign_at(
@@ -65,7 +117,7 @@ pub fn assign_at(
         .word("$I", lane(position.dtype))
         .number("end", size - len + 1)
         .number("stride", out.layout.strides()[dim])
-        .flag(&flag)
+        .flag("flag", &flag)
         .launch(cx, source.numel())?;
     Ok(out)
 }

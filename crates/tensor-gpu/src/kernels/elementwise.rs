@@ -8,7 +8,7 @@ use tensor_ir::{BinaryOp, DType, Error, ErrorKind, Meta, Op, RandomOp, Result, S
 use crate::context::Context;
 use crate::faults::Flag;
 use crate::kernel::Kernel;
-use crate::shader::{Access, lane};
+use crate::shader::{Access, lane, names};
 use crate::view::View;
 
 /// One value of a chain. The last is its result.
@@ -64,31 +64,24 @@ pub fn weight(op: &Op) -> usize {
 }
 
 /// Runs one op, now.
-fn single(
-    cx: &mut Context,
-    op: &Op,
-    inputs: &[View],
-    out: &Meta,
-    flag: Option<&Flag>,
-) -> Result<View> {
+pub fn unfused(cx: &mut Context, op: &Op, inputs: &[View], out: &Meta) -> Result<View> {
+    let flag = if is_fusible(op, out.dtype) {
+        None
+    } else {
+        Some(cx.flag(op.spec(), |_| "integer division by zero".into())?)
+    };
     let mut steps: SmallVec<[_; 3]> = inputs.iter().map(Step::Load).collect();
-    steps.push(Step::Apply { op, inputs: &[0, 1][..inputs.len()], dtype: out.dtype });
+    steps.push(Step::Apply { op, inputs: &[0, 1, 2][..inputs.len()], dtype: out.dtype });
     let out = cx.allocate(&out.shape, out.dtype)?;
-    run(cx, &steps, &out, flag).map(|()| out)
+    run(cx, &steps, &out, flag.as_ref()).map(|()| out)
 }
 
 pub fn full(cx: &mut Context, value: Scalar, out: &Meta) -> Result<View> {
-    single(cx, &Op::Full { dims: SmallVec::new(), dtype: out.dtype, value }, &[], out, None)
+    unfused(cx, &Op::Full { dims: SmallVec::new(), dtype: out.dtype, value }, &[], out)
 }
 
 pub fn cast(cx: &mut Context, x: &View, dtype: DType) -> Result<View> {
-    single(cx, &Op::Cast { dtype }, std::slice::from_ref(x), &Meta::new(x.dims(), dtype)?, None)
-}
-
-/// A division of integers whose divisor may be zero.
-pub fn divide(cx: &mut Context, op: &Op, inputs: &[View], out: &Meta) -> Result<View> {
-    let flag = cx.flag(op.spec(), |_| "integer division by zero".into())?;
-    single(cx, op, inputs, out, Some(&flag))
+    unfused(cx, &Op::Cast { dtype }, std::slice::from_ref(x), &Meta::new(x.dims(), dtype)?)
 }
 
 /// Fills `out`, which is packed, with the result of `steps`. A zero divisor raises `flag`.
@@ -114,7 +107,8 @@ pub fn run(cx: &mut Context, steps: &[Step], out: &View, flag: Option<&Flag>) ->
     }
     let _ = writeln!(code.text, "out_set(id, v{}); }}", steps.len() - 1);
     if code.checks {
-        code.text += "fn divisor(x: $T) -> $T { if eq_$T(x, $T()) { fault(long()); } return x; }\n";
+        code.text +=
+            "fn divisor(x: $T) -> $T { if eq_$T(x, $T()) { fault(p.flag, long()); } return x; }\n";
     }
 
     let mut kernel = Kernel::new(code.text, out.dtype).output(out, 0);
@@ -131,7 +125,10 @@ pub fn run(cx: &mut Context, steps: &[Step], out: &View, flag: Option<&Flag>) ->
     for (number, (value, dtype)) in code.values.into_iter().enumerate() {
         kernel = kernel.value(format!("s{number}"), value, dtype);
     }
-    flag.into_iter().fold(kernel, Kernel::flag).launch(cx, out.numel())
+    if let Some(flag) = flag {
+        kernel = kernel.flag("flag", flag);
+    }
+    kernel.launch(cx, out.numel())
 }
 
 struct Code {
@@ -146,6 +143,8 @@ fn narrowing(dtype: DType) -> [&'static str; 2] {
     match dtype {
         DType::F16 => ["unpack_f16(pack_f16(", "))"],
         DType::BF16 => ["unpack_bf16(pack_bf16(", "))"],
+        DType::I16 => ["unpack_i16(pack_i16(", "))"],
+        DType::I8 => ["unpack_i8(pack_i8(", "))"],
         DType::U8 => ["255u & (", ")"],
         _ => ["", ""],
     }
@@ -164,18 +163,21 @@ impl Code {
         let divisor = if self.checks { "divisor" } else { "" };
         self.text += open;
         let _ = match (op, inputs) {
-            (Op::Unary { .. }, [x]) => write!(self.text, "{}_{t}(v{x})", op.spec()),
-            (Op::Binary { .. }, [a, b]) => {
-                write!(self.text, "{}_{t}(v{a}, {divisor}(v{b}))", op.spec())
+            (Op::Unary { op }, [x]) => write!(self.text, "{}_{t}(v{x})", names::unary(*op)),
+            (Op::Binary { op }, [a, b]) => {
+                write!(self.text, "{}_{t}(v{a}, {divisor}(v{b}))", names::binary(*op))
             }
             (Op::BinaryScalar { op, scalar, reversed }, [x]) => {
                 let (x, scalar) = (format!("v{x}"), self.scalar(*scalar, from));
                 let (a, b) = if *reversed { (scalar, x) } else { (x, scalar) };
-                write!(self.text, "{}_{t}({a}, {divisor}({b}))", Op::Binary { op: *op }.spec())
+                write!(self.text, "{}_{t}({a}, {divisor}({b}))", names::binary(*op))
             }
-            (Op::Compare { .. }, [a, b]) => write!(self.text, "u32({}_{t}(v{a}, v{b}))", op.spec()),
+            (Op::Compare { op }, [a, b]) => {
+                write!(self.text, "u32({}_{t}(v{a}, v{b}))", names::compare(*op))
+            }
             (Op::CompareScalar { op, scalar }, [x]) => {
-                let (name, [open, close]) = (Op::Compare { op: *op }.spec(), narrowing(from));
+                let name = names::compare(*op);
+                let [open, close] = narrowing(from);
                 // An integer is compared with any `i64`, and a float with what it would store.
                 match (
                     from.is_float(),
@@ -212,10 +214,14 @@ impl Code {
                 // No more bits than the dtype holds, or rounding would give 1.
                 match (op, to) {
                     (RandomOp::Normal, _) => write!(self.text, "normal_{t}({block})"),
-                    (_, DType::F64) => write!(self.text, "uniform_f64({block})"),
-                    (_, DType::BF16) => write!(self.text, "unit_f32({block}.x, 8u)"),
-                    (_, DType::F16) => write!(self.text, "unit_f32({block}.x, 11u)"),
-                    _ => write!(self.text, "unit_f32({block}.x, 24u)"),
+                    (RandomOp::Uniform, DType::F64) => write!(self.text, "uniform_f64({block})"),
+                    (RandomOp::Uniform, DType::BF16) => {
+                        write!(self.text, "unit_f32({block}.x, 8u)")
+                    }
+                    (RandomOp::Uniform, DType::F16) => {
+                        write!(self.text, "unit_f32({block}.x, 11u)")
+                    }
+                    (RandomOp::Uniform, _) => write!(self.text, "unit_f32({block}.x, 24u)"),
                 }
             }
             _ => {

@@ -1,18 +1,18 @@
 //! Ops whose indices live in tensors. One that is out of range raises a flag, and counts as 0.
 
-use tensor_ir::{DType, Error, Layout, Result};
+use tensor_ir::{BinaryOp, DType, Error, Layout, Op, RangeSubject, Result, ScatterOp};
 
 use super::{copy, elementwise};
 use crate::context::Context;
 use crate::faults::Flag;
 use crate::kernel::Kernel;
-use crate::shader::lane;
+use crate::shader::{lane, names};
 use crate::view::View;
 
 /// How many indices one thread of a scatter takes in one launch.
 const SCATTER_RUN: usize = 1 << 14;
 
-fn range_flag(cx: &mut Context, op: &'static str, x: &View, dim: usize) -> Result<Flag> {
+fn range_flag(cx: &mut Context, op: impl ToString + 'static, x: &View, dim: usize) -> Result<Flag> {
     match x.dims()[dim] {
         0 => Err(Error::invalid(format!(
             "every index is out of range for dimension {dim}, of size 0"
@@ -21,6 +21,26 @@ fn range_flag(cx: &mut Context, op: &'static str, x: &View, dim: usize) -> Resul
             format!("index {index} is out of range for dimension {dim}, of size {size}")
         }),
     }
+}
+
+/// `x` as `i64`. A number outside `start..end` raises a flag, and counts as `start`.
+pub fn in_range(
+    cx: &mut Context,
+    x: &View,
+    subject: RangeSubject,
+    start: i64,
+    end: i64,
+) -> Result<View> {
+    let flag = cx.flag("in_range", move |value| subject.complaint(value, start, end))?;
+    let out = cx.allocate(x.dims(), DType::I64)?;
+    Kernel::new(include_str!("wgsl/in_range.wgsl"), x.dtype)
+        .input("x", x, 0)
+        .output(&out, 0)
+        .value("start", start.into(), DType::I64)
+        .value("end", end.into(), DType::I64)
+        .flag("flag", &flag)
+        .launch(cx, out.numel())?;
+    Ok(out)
 }
 
 /// `x` in the shape of `index`, held at the start of `dim`.
@@ -44,16 +64,17 @@ fn look_up(
     let (pieces, flag) = (x.pieces(dim)?, range_flag(cx, op, x, dim)?);
     let out = cx.allocate(index.dims(), x.dtype)?;
     for (first, piece) in pieces {
-        Kernel::new(include_str!("wgsl/gather.wgsl"), x.dtype)
+        let piece = piece.bits();
+        Kernel::new(include_str!("wgsl/gather.wgsl"), piece.dtype)
             .input("x", &starts(&piece), 0)
             .input("index", index, 0)
-            .output(&out, 0)
+            .output(&out.bits(), 0)
             .word("$I", lane(index.dtype))
             .number("size", x.dims()[dim])
             .number("stride", x.layout.strides()[dim])
             .number("first", first)
             .number("count", piece.dims()[dim])
-            .flag(&flag)
+            .flag("flag", &flag)
             .launch(cx, out.numel())?;
     }
     Ok(out)
@@ -79,30 +100,46 @@ pub fn select(cx: &mut Context, x: &View, index: &View, dim: usize) -> Result<Vi
     })
 }
 
-/// One thread adds along `dim`, in index order, so the result is the same each time.
-pub fn scatter_add(
+/// One thread joins along `dim`, in index order, so the result is the same each time.
+pub fn scatter(
     cx: &mut Context,
+    op: ScatterOp,
     x: &View,
     index: &View,
     source: &View,
     dim: usize,
 ) -> Result<View> {
-    let is_half = matches!(x.dtype, DType::F16 | DType::BF16);
-    let sums =
-        if is_half { elementwise::cast(cx, x, DType::F32)? } else { copy::exclusive(cx, x)? };
-    let (len, flag) = (index.dims()[dim], range_flag(cx, "scatter_add", x, dim)?);
+    if index.numel() == 0 {
+        return Ok(x.clone());
+    }
+    let (join, rounds) = match op {
+        ScatterOp::Set => ("replace", false),
+        ScatterOp::Add => (names::binary(BinaryOp::Add), true),
+        ScatterOp::Mul => (names::binary(BinaryOp::Mul), true),
+        ScatterOp::Max => (names::binary(BinaryOp::Maximum), false),
+        ScatterOp::Min => (names::binary(BinaryOp::Minimum), false),
+    };
+    // Half precision is rounded once, at the end.
+    let widens = rounds && matches!(x.dtype, DType::F16 | DType::BF16);
+    let out = if widens { elementwise::cast(cx, x, DType::F32)? } else { copy::exclusive(cx, x)? };
+    let operand = if op == ScatterOp::Set { View::bits } else { View::clone };
+    let source = operand(source);
+    let target = operand(&out);
+    let flag = range_flag(cx, Op::Scatter { op, dim }.spec(), x, dim)?;
+    let len = index.dims()[dim];
     for start in (0..len).step_by(SCATTER_RUN) {
         let rows =
             |view: &View| view.narrow(dim, start, SCATTER_RUN.min(len - start)).rows_along(dim);
-        Kernel::new(include_str!("wgsl/scatter.wgsl"), x.dtype)
-            .input("x", &rows(source), 1)
+        Kernel::new(include_str!("wgsl/scatter.wgsl"), source.dtype)
+            .input("x", &rows(&source), 1)
             .input("index", &rows(index), 1)
-            .output(&rows(&starts(&sums, index, dim)), 1)
+            .output(&rows(&starts(&target, index, dim)), 1)
             .word("$I", lane(index.dtype))
+            .word("$JOIN", join)
             .number("size", x.dims()[dim])
-            .number("stride", sums.layout.strides()[dim])
-            .flag(&flag)
+            .number("stride", out.layout.strides()[dim])
+            .flag("flag", &flag)
             .launch(cx, index.numel() / len)?;
     }
-    if is_half { elementwise::cast(cx, &sums, x.dtype) } else { Ok(sums) }
+    if widens { elementwise::cast(cx, &out, x.dtype) } else { Ok(out) }
 }

@@ -32,12 +32,17 @@ pub fn arg_reduce(
 ) -> Result<View> {
     const BODY: &str =
         concat!(include_str!("wgsl/order.wgsl"), include_str!("wgsl/arg_reduce.wgsl"));
-    let (rows, mut len, mut places) = (out.shape.numel(), x.dims()[dim], None);
+    let descending = match op {
+        ArgReduceOp::Max => true,
+        ArgReduceOp::Min => false,
+    };
+    let rows = out.shape.numel();
+    let mut len = x.dims()[dim];
+    let mut places = None;
     loop {
         let parts = len.div_ceil(RUN);
         let best = cx.allocate(&[rows, parts], DType::I64)?;
-        let kernel =
-            ordering(BODY, &x.rows_along(dim), places.as_ref(), op == ArgReduceOp::Max, true);
+        let kernel = ordering(BODY, &x.rows_along(dim), places.as_ref(), descending, true);
         kernel
             .output(&best, 0)
             .number("len", len)

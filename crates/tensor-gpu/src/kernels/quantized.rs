@@ -1,22 +1,27 @@
 //! Quantized weights: making blocks, reading them back, and matmuls that read them as they lie.
 
-use tensor_ir::{DType, Error, ErrorKind, Meta, Quantization, Result};
+use tensor_ir::{DType, Meta, Quantization, Result};
 
 use super::copy;
 use crate::context::Context;
 use crate::kernel::Kernel;
 use crate::view::View;
 
-fn kernel(body: &'static str, format: Quantization) -> Result<Kernel> {
-    match format {
-        Quantization::Q8_0 | Quantization::Q4_0 => {
-            Ok(Kernel::new(body, DType::F32).constant("BYTES", format.block_bytes()))
-        }
-        _ => Err(Error::new(
-            ErrorKind::Unsupported,
-            format!("the GPU backend has no kernel for {format}"),
-        )),
-    }
+/// A format whose blocks the WGSL reads and writes, in functions that end in its name.
+#[derive(Clone, Copy)]
+pub struct Format {
+    quantization: Quantization,
+    /// The integer that stands for a block's extreme value.
+    extreme: f64,
+}
+
+pub const Q8_0: Format = Format { quantization: Quantization::Q8_0, extreme: 127.0 };
+pub const Q4_0: Format = Format { quantization: Quantization::Q4_0, extreme: -8.0 };
+
+fn kernel(body: &'static str, format: Format) -> Kernel {
+    Kernel::new(body, DType::F32)
+        .word("$FORMAT", format.quantization.name())
+        .constant("BYTES", format.quantization.block_bytes())
 }
 
 /// `blocks`, with the bytes of each row side by side.
@@ -28,26 +33,20 @@ fn with_rows(cx: &mut Context, blocks: &View) -> Result<View> {
     }
 }
 
-pub fn quantize(cx: &mut Context, x: &View, format: Quantization, out: &Meta) -> Result<View> {
+pub fn quantize(cx: &mut Context, x: &View, format: Format, out: &Meta) -> Result<View> {
     let out = cx.allocate(&out.shape, DType::U8)?;
-    let kernel =
-        kernel(include_str!("wgsl/quantize.wgsl"), format)?.input("x", x, 0).output(&out, 0).value(
-            "divisor",
-            if format == Quantization::Q8_0 { 127.0 } else { -8.0 }.into(),
-            DType::F32,
-        );
-    kernel.launch(cx, x.numel() / Quantization::BLOCK).map(|()| out)
+    kernel(include_str!("wgsl/quantize.wgsl"), format)
+        .input("x", x, 0)
+        .output(&out, 0)
+        .value("divisor", format.extreme.into(), DType::F32)
+        .launch(cx, x.numel() / format.quantization.block_len())?;
+    Ok(out)
 }
 
-pub fn dequantize(
-    cx: &mut Context,
-    blocks: &View,
-    format: Quantization,
-    out: &Meta,
-) -> Result<View> {
+pub fn dequantize(cx: &mut Context, blocks: &View, format: Format, out: &Meta) -> Result<View> {
     let (blocks, out) = (with_rows(cx, blocks)?, cx.allocate(&out.shape, DType::F32)?);
     let body = concat!(include_str!("wgsl/block.wgsl"), include_str!("wgsl/dequantize.wgsl"));
-    kernel(body, format)?
+    kernel(body, format)
         .input("w", &blocks, 0)
         .output(&out, 0)
         .launch(cx, out.numel() / 8)
@@ -58,7 +57,7 @@ pub fn matmul(
     cx: &mut Context,
     a: &View,
     blocks: &View,
-    format: Quantization,
+    format: Format,
     out: &Meta,
 ) -> Result<View> {
     if a.numel() == 0 {
@@ -75,7 +74,7 @@ pub fn matmul(
     let body = concat!(include_str!("wgsl/block.wgsl"), include_str!("wgsl/quantized_matmul.wgsl"));
     for (start, piece) in blocks.pieces(0)? {
         let n = piece.dims()[0];
-        kernel(body, format)?
+        kernel(body, format)
             .input("a", a, 1)
             .input("w", &piece, 1)
             .output(&out.narrow(last, start, n), 1)

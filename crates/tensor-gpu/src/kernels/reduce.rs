@@ -33,7 +33,7 @@ pub fn reduce(cx: &mut Context, op: ReduceOp, x: &View, mask: u8, out: &Meta) ->
         ReduceOp::Mean => ("add", f64::NAN),
         ReduceOp::Prod => ("mul", 1.0),
         ReduceOp::Max | ReduceOp::Any => ("maximum", 0.0),
-        _ => ("minimum", 1.0),
+        ReduceOp::Min | ReduceOp::All => ("minimum", 1.0),
     };
     let rows = out.shape.numel();
     let total = x.numel() / rows;

@@ -24,12 +24,15 @@ fn by_rows(cx: &mut Context, kernel: Kernel, x: &View) -> Result<View> {
 }
 
 pub fn softmax(cx: &mut Context, op: SoftmaxOp, x: &View, dim: usize) -> Result<View> {
+    let is_log = match op {
+        SoftmaxOp::Softmax => false,
+        SoftmaxOp::LogSoftmax => true,
+    };
     let kernel = Kernel::new(
         concat!(include_str!("wgsl/across.wgsl"), include_str!("wgsl/softmax.wgsl")),
         x.dtype,
     );
-    Ok(by_rows(cx, kernel.constant("LOG", op == SoftmaxOp::LogSoftmax), &x.rows_along(dim))?
-        .rows_back_to(dim))
+    Ok(by_rows(cx, kernel.constant("LOG", is_log), &x.rows_along(dim))?.rows_back_to(dim))
 }
 
 pub fn norm(
@@ -40,11 +43,15 @@ pub fn norm(
     bias: Option<&View>,
     eps: f64,
 ) -> Result<View> {
+    let is_centred = match op {
+        NormOp::Layer => true,
+        NormOp::Rms => false,
+    };
     let kernel = Kernel::new(
         concat!(include_str!("wgsl/across.wgsl"), include_str!("wgsl/norm.wgsl")),
         x.dtype,
     )
-    .constant("CENTRED", op == NormOp::Layer)
+    .constant("CENTRED", is_centred)
     .value("eps", eps.into(), x.dtype)
     .input("weight", weight, 0)
     .input("bias", bias, 0);

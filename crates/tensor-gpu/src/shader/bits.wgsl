@@ -1,4 +1,4 @@
-// What works on the bits of words: half precision, logic and random numbers.
+// What works on the bits of words: narrow dtypes, logic and random numbers.
 
 // Rounds to nearest and to even. The built-in packing leaves that, and overflow, to the driver.
 fn pack_f16(x: f32) -> u32 {
@@ -19,6 +19,12 @@ fn unpack_four_f16(bits: vec2<u32>) -> vec4<f32> { return vec4(unpack2x16float(b
 fn unpack_four_bf16(bits: vec2<u32>) -> vec4<f32> {
     return bitcast<vec4<f32>>(vec4(bits.x << 16u, bits.x & 0xffff0000u, bits.y << 16u, bits.y & 0xffff0000u));
 }
+
+// Unpacking looks at the low bits alone, so a round trip wraps.
+fn pack_i8(x: i32) -> u32 { return bitcast<u32>(x); }
+fn pack_i16(x: i32) -> u32 { return bitcast<u32>(x); }
+fn unpack_i8(bits: u32) -> i32 { return bitcast<i32>(bits << 24u) >> 24u; }
+fn unpack_i16(bits: u32) -> i32 { return bitcast<i32>(bits << 16u) >> 16u; }
 
 fn logical_not_u32(x: u32) -> u32 { return x ^ 1u; }
 fn logical_and_u32(a: u32, b: u32) -> u32 { return a & b; }

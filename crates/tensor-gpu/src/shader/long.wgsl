@@ -29,6 +29,20 @@ fn mul_long(a: long, b: long) -> long {
     return mul_wide(a.x, b.x) + long(0u, a.x * b.y + a.y * b.x);
 }
 
+// The bits that cross between the words go in two shifts, so that neither is by 32.
+fn bitwise_left_shift_long(a: long, b: long) -> long {
+    let n = b.x & 31u;
+    let near = long(a.x << n, (a.y << n) | ((a.x >> 1u) >> (31u - n)));
+    return select(long(), select(near, long(0u, near.x), b.x >= 32u), b.y == 0u && b.x < 64u);
+}
+
+fn bitwise_right_shift_long(a: long, b: long) -> long {
+    let n = b.x & 31u;
+    let fill = select(0u, ~0u, is_negative(a));
+    let near = long((a.x >> n) | ((a.y << 1u) << (31u - n)), bitcast<u32>(bitcast<i32>(a.y) >> n));
+    return select(long(fill), select(near, long(near.y, fill), b.x >= 32u), b.y == 0u && b.x < 64u);
+}
+
 fn doubled(x: long, carry: u32) -> long { return long((x.x << 1u) | carry, (x.y << 1u) | (x.x >> 31u)); }
 
 fn floor_divide_long(a: long, b: long) -> long {

@@ -86,10 +86,9 @@ impl Operand {
             format!("(at * {}u % 32u)", 8 * size),
             (1 << (8 * size)) - 1,
         );
-        let (pack, unpack) = if size == 2 {
-            (format!("pack_{dtype}"), format!("unpack_{dtype}"))
-        } else {
-            Default::default()
+        let (pack, unpack) = match dtype {
+            DType::U8 | DType::Bool => Default::default(),
+            _ => (format!("pack_{dtype}"), format!("unpack_{dtype}")),
         };
         let set = format!(
             "atomicAnd(&{word}, ~({mask}u << {shift})); atomicOr(&{word}, ({pack}(value) & {mask}u) << {shift});"

@@ -11,3 +11,7 @@ fn floor_divide_$T(a: $T, b: $T) -> $T {
 }
 fn remainder_$T(a: $T, b: $T) -> $T { return a - floor_divide_$T(a, b) * b; }
 fn pow_$T(a: $T, b: $T) -> $T { return $T_of_long(pow_long(long_of_$T(a), long_of_$T(b))); }
+
+// A driver may do anything for a count past 31, so none reaches it. A negative count is a huge one.
+fn bitwise_left_shift_$T(a: $T, b: $T) -> $T { return select($T(), a << (u32(b) & 31u), u32(b) < 32u); }
+fn bitwise_right_shift_$T(a: $T, b: $T) -> $T { return select((a >> 31u) >> 1u, a >> (u32(b) & 31u), u32(b) < 32u); }

@@ -22,7 +22,7 @@ fn run(id: u32) {
     let start$R = a_place(min(row + $Ru, p.m - 1u));
     var sum$R = 0.0;
     for (var part = id % THREADS; part < p.a_n0 / 8u; part += THREADS) {
-        let values = eight_of(blocks + part / 4u * BYTES, part % 4u);
+        let values = eight_of_$FORMAT(blocks + part / 4u * BYTES, part % 4u);
         let k = (part / 4u * 32u + part % 4u * 4u) * p.a_s0;
         sum$R += dot(values[0], a_four(start$R + k, p.a_s0)) + dot(values[1], a_four(start$R + k + 16u * p.a_s0, p.a_s0));
     }

@@ -1,0 +1,150 @@
+//! Hands each op to its kernel. `out` is the first output, and is never empty.
+
+use std::rc::Rc;
+
+use smallvec::{SmallVec, smallvec};
+use tensor_compute::kernel_table;
+use tensor_ir::{CoreOp, Layout, Meta, Op, Quantization, Result};
+
+use crate::context::Context;
+use crate::fusion::{Inputs, Node};
+use crate::kernels::quantized::{Q4_0, Q8_0};
+use crate::kernels::{
+    attention, copy, elementwise, index, matmul, order, quantized, reduce, rowwise, window,
+};
+use crate::view::View;
+
+/// The outputs of `op`, which runs now unless later ops may join its kernel.
+pub fn run(
+    cx: &mut Context,
+    op: &Op,
+    inputs: Inputs,
+    metas: &[Meta],
+) -> Result<SmallVec<[Rc<Node>; 2]>> {
+    let out = metas[0];
+    if out.shape.contains(&0) {
+        return metas
+            .iter()
+            .map(|meta| Ok(Node::stored(*meta, cx.allocate(&meta.shape, meta.dtype)?)))
+            .collect();
+    } else if matches!(op, Op::Full { value, .. } if value.to_f64().to_bits() == 0)
+        && out.bytes() > cx.gpu.buffer_limit
+    {
+        // A loader fills such a weight a slab at a time.
+        return Ok(smallvec![Node::stored(out, cx.zeros(&out.shape, out.dtype)?)]);
+    } else if elementwise::is_fusible(op, out.dtype) {
+        return Ok(smallvec![cx.defer(op.clone(), inputs, out)?]);
+    }
+    let views =
+        inputs.iter().map(|input| cx.materialize(input)).collect::<Result<SmallVec<[_; 4]>>>()?;
+    // A bias and a residual are likely to follow, and can join its kernel.
+    if matches!(op, Op::Matmul { .. }) && matmul::is_thin(&out) {
+        return Ok(smallvec![cx.defer(op.clone(), inputs, out)?]);
+    }
+    // An input in its last use is now held by its view alone.
+    drop(inputs);
+    let mut made = SmallVec::<[View; 2]>::new();
+    match op.core() {
+        Some(core) => run_core(cx, op, core, &views, &mut made, &out)?,
+        None => run_other(op, &views, &mut made, cx, &out)?,
+    }
+    Ok(metas.iter().zip(made).map(|(meta, view)| Node::stored(*meta, view)).collect())
+}
+
+fn run_core(
+    cx: &mut Context,
+    op: &Op,
+    core: CoreOp,
+    inputs: &[View],
+    outputs: &mut SmallVec<[View; 2]>,
+    out: &Meta,
+) -> Result<()> {
+    let made = match core {
+        CoreOp::Full { .. }
+        | CoreOp::Arange { .. }
+        | CoreOp::Random { .. }
+        | CoreOp::Cast { .. }
+        | CoreOp::Unary { .. }
+        | CoreOp::Binary { .. }
+        | CoreOp::Compare { .. }
+        | CoreOp::Where => elementwise::unfused(cx, op, inputs, out),
+        CoreOp::Bitcast { .. } => copy::bitcast(cx, &inputs[0], out),
+        CoreOp::InRange { subject, start, end } => {
+            index::in_range(cx, &inputs[0], *subject, *start, *end)
+        }
+
+        CoreOp::Reduce { op, dims, .. } => reduce::reduce(cx, *op, &inputs[0], *dims, out),
+        CoreOp::Cumsum { dim } => reduce::cumsum(cx, &inputs[0].rows_along(*dim), out.dtype)
+            .map(|sums| sums.rows_back_to(*dim)),
+        CoreOp::Sort { dim, descending, k } => {
+            let [values, indices] = order::sort(cx, &inputs[0], *dim, *descending, *k)?;
+            outputs.push(values);
+            Ok(indices)
+        }
+        CoreOp::Matmul { .. } => matmul::matmul(cx, &inputs[0], &inputs[1], &[], out),
+
+        CoreOp::Reshape { dims } => match inputs[0].layout.reshape(dims) {
+            Some(layout) => Ok(inputs[0].with(layout)),
+            None => Ok(copy::pack(cx, &inputs[0])?.with(Layout::packed(dims))),
+        },
+        CoreOp::AsStrided { dims, strides, offset } => {
+            Ok(inputs[0].with(inputs[0].layout.as_strided(dims, strides, *offset)))
+        }
+        CoreOp::StridedAssign { strides, offset } => {
+            copy::strided_assign(cx, &inputs[0], &inputs[1], strides, *offset)
+        }
+        CoreOp::Gather { dim } => index::gather(cx, &inputs[0], &inputs[1], *dim),
+        CoreOp::Scatter { op, dim } => {
+            index::scatter(cx, *op, &inputs[0], &inputs[1], &inputs[2], *dim)
+        }
+    };
+    outputs.push(made?);
+    Ok(())
+}
+
+kernel_table! {
+    pub fn has_kernel;
+    fn run_other(cx: &mut Context, out: &Meta) for &[View] => View {
+        // Element-wise ops and rows.
+        op @ (Op::BinaryScalar { .. } | Op::CompareScalar { .. }), inputs =>
+            elementwise::unfused(cx, op, inputs, out),
+        Op::ArgReduce { op, dim, .. }, [x] => order::arg_reduce(cx, *op, x, *dim, out),
+        Op::Softmax { op, dim }, [x] => rowwise::softmax(cx, *op, x, *dim),
+
+        // Views and copies.
+        Op::Permute { order }, [x] => Ok(x.with(x.layout.permute(order.iter().copied()))),
+        Op::Expand { dims }, [x] => Ok(x.expand(dims)),
+        Op::Slice { dim, start, len, step }, [x] =>
+            Ok(x.with(x.layout.slice(*dim, *start, *len, *step))),
+        Op::Contiguous, [x] => copy::packed(cx, x),
+        Op::SliceAssign { starts }, [x, source] => copy::slice_assign(cx, x, source, starts),
+        Op::SliceAssignAt { dim }, [x, source, at] => copy::assign_at(cx, x, source, at, *dim),
+        Op::Concat { dim }, parts => copy::concat(cx, parts, *dim, out),
+        Op::Pad { before, value, .. }, [x] => copy::pad(cx, x, before, *value, out),
+        Op::IndexSelect { dim }, [x, at] => index::select(cx, x, at, *dim),
+
+        // Norms, convolution and pools.
+        Op::Norm { op, eps }, [x, weight, bias @ ..] =>
+            rowwise::norm(cx, *op, x, weight, bias.first(), *eps),
+        Op::Conv2d { params }, [x, weight, bias @ ..] =>
+            window::conv2d(cx, x, weight, bias.first(), params, out),
+        Op::Pool2d { op, window }, [x] => window::pool2d(cx, *op, x, window, out),
+
+        // Language models.
+        Op::Rope { interleaved }, [x, cos, sin] => rowwise::rope(cx, x, cos, sin, *interleaved),
+        Op::Attention { params }, [q, k, v, rest @ ..] =>
+            attention::attention(cx, [q, k, v], rest, params),
+        Op::CacheWrite, [cache, source, position, table @ ..] =>
+            attention::cache_write(cx, cache, source, position, table.first()),
+        Op::Quantize { format: Quantization::Q8_0 }, [x] => quantized::quantize(cx, x, Q8_0, out),
+        Op::Quantize { format: Quantization::Q4_0 }, [x] => quantized::quantize(cx, x, Q4_0, out),
+        Op::Dequantize { format: Quantization::Q8_0 }, [blocks] =>
+            quantized::dequantize(cx, blocks, Q8_0, out),
+        Op::Dequantize { format: Quantization::Q4_0 }, [blocks] =>
+            quantized::dequantize(cx, blocks, Q4_0, out),
+        Op::QuantizedMatmul { format: Quantization::Q8_0 }, [a, blocks] =>
+            quantized::matmul(cx, a, blocks, Q8_0, out),
+        Op::QuantizedMatmul { format: Quantization::Q4_0 }, [a, blocks] =>
+            quantized::matmul(cx, a, blocks, Q4_0, out),
+    }
+}

@@ -1,0 +1,5 @@
+// Bitwise logic, for every lane of integers.
+
+fn bitwise_and_$T(a: $T, b: $T) -> $T { return a & b; }
+fn bitwise_or_$T(a: $T, b: $T) -> $T { return a | b; }
+fn bitwise_xor_$T(a: $T, b: $T) -> $T { return a ^ b; }
