@@ -4,11 +4,11 @@ use std::{fmt, sync::Arc};
 
 use tensor_ir::{Capabilities, DeviceInfo, Result, TensorId};
 
-use crate::channel::{Job, Worker};
+use crate::channel::Worker;
 use crate::custom::CustomHandlers;
 use crate::loader::SharedWeights;
 use crate::runner::Runner;
-use crate::{ComputeServer, CustomHandler, MemoryBudget, MpscComputeChannel, Work};
+use crate::{ComputeServer, CustomHandler, MemoryBudget, MpscComputeChannel};
 
 /// A device that sessions can be opened on, with its [`ComputeServer`]'s type erased.
 #[derive(Clone)]
@@ -32,15 +32,8 @@ impl Backend {
         let run = move |backend: Self, mut worker: Worker| {
             let mut server = open(backend.budget.clone());
             server.set_stop_flag(worker.stop_flag());
-            // Dropped before the worker, whose end says that the session's memory is free.
-            let mut runner = Runner::new(server, backend);
-            worker.run(|job, stopped| {
-                match job {
-                    Job::Request(request) => runner.handle(request, stopped),
-                    Job::Load(step) => runner.recorded(Work::Upload, |runner| step(runner)),
-                }
-                std::mem::take(&mut runner.busy)
-            });
+            // The runner is dropped before the worker, whose end says that its memory is free.
+            worker.run(Runner::new(server, backend));
         };
         Self {
             info: Arc::new(info),

@@ -10,7 +10,8 @@ use event_listener::{Event, Listener};
 use parking_lot::Mutex;
 use tensor_ir::{Dims, Error, ErrorKind, Instruction, Meta, Result, TensorId};
 
-use crate::{Loader, Query, Reply, Request, StopFlag};
+use crate::runner::Runner;
+use crate::{ComputeServer, Loader, Query, Reply, Request, StopFlag, Work};
 
 /// The [`Request::cost`] at which a queue is full.
 const CAPACITY: u64 = 8 << 20;
@@ -72,7 +73,7 @@ pub struct MpscComputeChannel {
     gauge: Arc<Gauge>,
 }
 
-pub(crate) enum Job {
+enum Job {
     Request(Request),
     Load(LoadStep),
 }
@@ -206,16 +207,35 @@ impl Worker {
         self.receiver.recv().ok()
     }
 
-    /// `handle` does a job, and says how long the device was busy with it.
-    pub fn run(&mut self, mut handle: impl FnMut(Job, &AtomicBool) -> Duration) {
-        while let Some((job, cost)) = self.next() {
-            if self.gauge.stopped.load(Ordering::Relaxed) {
+    /// Adds the time that `runner` has been busy to the session's.
+    fn add_busy_time<S: ComputeServer>(&self, runner: &mut Runner<S>) {
+        let mut worked = self.gauge.worked.lock();
+        *worked = (worked.0 + std::mem::take(&mut runner.busy), Some(Instant::now()));
+    }
+
+    /// Runs the session until it is stopped, or until all that its handles have sent is done.
+    pub fn run<S: ComputeServer>(&mut self, mut runner: Runner<S>) {
+        loop {
+            // `stop` sends a job too, so this ends even if the read never does.
+            while runner.has_pending_reads() && self.receiver.is_empty() {
+                runner.wait_for_read();
+                self.add_busy_time(&mut runner);
+            }
+            let Some((job, cost)) = self.next() else { return };
+            let stopped = &self.gauge.stopped;
+            if stopped.load(Ordering::Relaxed) {
                 return;
             }
-            let busy = handle(job, &self.gauge.stopped);
-            let mut worked = self.gauge.worked.lock();
-            *worked = (worked.0 + busy, Some(Instant::now()));
-            drop(worked);
+            match job {
+                Job::Request(request) => runner.handle(request, stopped),
+                // A step may send a reply.
+                Job::Load(step) if runner.finish_reads(stopped) => {
+                    runner.recorded(Work::Upload, |runner| step(runner));
+                }
+                Job::Load(_) => return,
+            }
+            runner.poll_reads();
+            self.add_busy_time(&mut runner);
             (self.done)(cost);
             // Producers wake at half, so that they run in bursts and not once for each request.
             let before = self.gauge.queued.fetch_sub(cost, Ordering::SeqCst);

@@ -44,6 +44,6 @@ pub use {
     custom::CustomHandler,
     kernel_table::{KernelOutputs, unlisted},
     loader::Loader,
-    server::{ComputeServer, SharedData},
+    server::{ComputeServer, PendingRead, SharedData, StartedRead},
     stop::StopFlag,
 };

@@ -2,9 +2,11 @@
 
 mod custom;
 mod load;
+mod read;
 mod record;
 mod upload;
 
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -22,6 +24,8 @@ pub struct Runner<S: ComputeServer> {
     inputs: Vec<S::Tensor>,
     outputs: Vec<S::Tensor>,
     loading: Result<load::Loading<S::Tensor>>,
+    /// Oldest first.
+    reads: VecDeque<read::Unfinished<S>>,
     server: S,
     backend: Backend,
     first_failure: Option<Error>,
@@ -41,6 +45,7 @@ impl<S: ComputeServer> Runner<S> {
             inputs,
             outputs,
             loading,
+            reads: VecDeque::new(),
             server,
             backend,
             first_failure: None,
@@ -64,18 +69,22 @@ impl<S: ComputeServer> Runner<S> {
     pub fn recorded(&mut self, work: Work, job: impl FnOnce(&mut Self)) {
         let start = self.recording.as_ref().map(|_| Instant::now());
         job(self);
-        start.into_iter().for_each(|start| self.record(work, start));
+        if let Some(start) = start {
+            self.record(work, start);
+        }
     }
 
     fn record(&mut self, work: Work, start: Instant) {
-        self.recording.iter_mut().for_each(|recording| recording.add(work, start));
+        if let Some(recording) = &mut self.recording {
+            recording.add(work, start);
+        }
     }
 
     /// Waits for the op that has just been started, so that its time is its own.
     #[cold]
     fn record_op(&mut self, op: &Op, start: Instant) {
         if *op != Op::Drop {
-            self.prompt(S::settle);
+            self.call_backend(S::settle);
             guarded(|| self.server.sync()).unwrap_or_else(|cause| self.note(&cause));
             self.record(Work::op(op.spec()), start);
         }
@@ -95,7 +104,7 @@ impl<S: ComputeServer> Runner<S> {
                         self.record_op(&instruction.op, start);
                     }
                 }
-                self.prompt(S::flush);
+                self.call_backend(S::flush);
                 self.table.shrink();
                 self.busy += start.elapsed();
             }
@@ -116,6 +125,10 @@ impl<S: ComputeServer> Runner<S> {
                 }
             }
             Request::Import { id, dims, dtype, source, reply, .. } => {
+                // Its source may be waiting for one of them.
+                if !self.finish_reads(stopped) {
+                    return;
+                }
                 let made = self.import(&dims, dtype, &*source, stopped);
                 let answer = made
                     .as_ref()
@@ -125,10 +138,7 @@ impl<S: ComputeServer> Runner<S> {
                 drop(source);
                 reply.finish(answer);
             }
-            Request::Query { query, mut reply } => {
-                let answer = self.answer(query, &mut *reply);
-                reply.finish(answer);
-            }
+            Request::Query { query, reply } => self.answer(query, reply, stopped),
         }
     }
 
@@ -215,7 +225,7 @@ impl<S: ComputeServer> Runner<S> {
     }
 
     /// Calls a method of the backend that has no result, and notes a panic in it.
-    fn prompt(&mut self, method: fn(&mut S)) {
+    fn call_backend(&mut self, method: fn(&mut S)) {
         let called = guarded(|| {
             method(&mut self.server);
             Ok(())
@@ -227,26 +237,20 @@ impl<S: ComputeServer> Runner<S> {
         self.first_failure.get_or_insert_with(|| cause.clone());
     }
 
-    fn answer(&mut self, query: Query, reply: &mut dyn Reply) -> Result<Answer> {
-        let start = Instant::now();
-        match query {
-            Query::Read { id } => {
-                let bytes = self.table.get_mut(id).and_then(|live| {
-                    live.writable = false;
-                    guarded(|| self.server.read(&live.tensor))
-                });
-                self.busy += start.elapsed();
-                self.record(Work::Read(id), start);
-                reply.data(bytes?);
-                Ok(Answer::Done)
-            }
+    fn answer(&mut self, query: Query, mut reply: Box<dyn Reply>, stopped: &AtomicBool) {
+        if !matches!(query, Query::Read { .. }) && !self.finish_reads(stopped) {
+            return;
+        }
+        let answer = match query {
+            Query::Read { id } => return self.read(id, reply, stopped),
             Query::Sync => {
+                let start = Instant::now();
                 let synced = guarded(|| self.server.sync());
                 self.busy += start.elapsed();
                 self.first_failure.take().map_or(synced, Err).map(|()| Answer::Done)
             }
             Query::Counters => {
-                self.prompt(S::settle);
+                self.call_backend(S::settle);
                 let mut counters = Counters::default();
                 let (used, limit) = self.backend.budget().tightest();
                 counters.push(Counters::MEMORY_USED, used);
@@ -259,14 +263,19 @@ impl<S: ComputeServer> Runner<S> {
             Query::Reserve { bytes } => self.backend.budget().reserve(bytes).map(|_| Answer::Done),
             Query::StartProfile => {
                 self.recording = None;
-                self.recording = Some(Recording::start(self.backend.budget())?);
-                Ok(Answer::Done)
+                Recording::start(self.backend.budget()).map(|recording| {
+                    self.recording = Some(recording);
+                    Answer::Done
+                })
             }
             Query::EndProfile => {
-                self.recording.take().into_iter().for_each(|it| reply.data(it.finish()));
+                if let Some(recording) = self.recording.take() {
+                    reply.data(recording.finish());
+                }
                 Ok(Answer::Done)
             }
-        }
+        };
+        reply.finish(answer);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tensor_ir::{CheckedOp, Meta, Result};
@@ -10,6 +11,22 @@ use crate::{Counters, StopFlag};
 
 /// A tensor's data in a form that sessions of one device can pass to each other.
 pub type SharedData = dyn Any + Send + Sync;
+
+/// What [`ComputeServer::start_read`] gives.
+pub enum StartedRead<S> {
+    /// The bytes.
+    Ready(Bytes),
+    /// What will give them. They count against the session's memory on the host from here on.
+    Pending(Box<dyn PendingRead<S>>),
+}
+
+/// A read that a server `S` has started. It is dropped unfinished if its session stops, or if there
+/// is no memory for its bytes.
+pub trait PendingRead<S> {
+    /// The bytes, if they arrive within `timeout`, which may be zero. It is called until it gives
+    /// them or fails, and only once all earlier reads of the session have ended.
+    fn wait(&mut self, server: &mut S, timeout: Duration) -> Result<Option<Bytes>>;
+}
 
 /// One session's kernels and buffers on a device.
 ///
@@ -32,6 +49,17 @@ pub trait ComputeServer: 'static {
 
     /// The tensor's bytes. They must not change afterwards, whatever becomes of the tensor.
     fn read(&mut self, tensor: &Self::Tensor) -> Result<Bytes>;
+
+    /// Starts a [`read`](Self::read), so that a device with a queue of its own need not drain: the
+    /// session runs later batches while the read is pending. Those may overwrite or free the tensor,
+    /// and the read must give its bytes as they are now. The default reads at once.
+    #[inline]
+    fn start_read(&mut self, tensor: &Self::Tensor) -> Result<StartedRead<Self>>
+    where
+        Self: Sized,
+    {
+        self.read(tensor).map(StartedRead::Ready)
+    }
 
     /// Runs an op that the device's capabilities list, and pushes its outputs.
     ///

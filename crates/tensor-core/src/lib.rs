@@ -65,7 +65,8 @@ pub use tensor_store::{Publication, StoreEntry, WeightStore};
 pub mod backend {
     pub use bytes::Bytes;
     pub use tensor_compute::{
-        Backend, ComputeServer, Counters, MemoryBudget, Reservation, SharedData, StopFlag,
+        Backend, ComputeServer, Counters, MemoryBudget, PendingRead, Reservation, SharedData,
+        StartedRead, StopFlag,
     };
     pub use tensor_ir::{
         AdamParams, ArgReduceOp, AttentionParams, BinaryOp, Capabilities, CheckedOp, CompareOp,

@@ -13,6 +13,7 @@ mod long_rows;
 mod long_sums;
 mod misuse;
 mod optimizers;
+mod pending_reads;
 mod reference;
 mod state_dict;
 mod tensors;

@@ -5,6 +5,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use tensor_ir::Result;
 
+use super::read::counted_bytes;
 use crate::{MemoryBudget, Reservation, Span, Work};
 
 pub struct Recording {
@@ -32,15 +33,6 @@ impl Recording {
 
     /// The spans, which count against the budget until they have left.
     pub fn finish(self) -> Bytes {
-        struct Counted {
-            spans: Vec<u8>,
-            _reservation: Reservation,
-        }
-        impl AsRef<[u8]> for Counted {
-            fn as_ref(&self) -> &[u8] {
-                &self.spans
-            }
-        }
-        Bytes::from_owner(Counted { spans: self.spans, _reservation: self.reservation })
+        counted_bytes(self.spans.into(), self.reservation)
     }
 }
