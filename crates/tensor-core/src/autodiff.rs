@@ -9,6 +9,7 @@ mod rules;
 
 use std::sync::Arc;
 
+pub(crate) use decomposed::pullback;
 use graph::Node;
 pub(crate) use graph::{Backward, Edge};
 pub use mode::{no_grad, no_grad_async};

@@ -2,9 +2,12 @@
 //! and those of its gradients that do not follow from these.
 
 mod attention;
+mod cache;
 mod convolution;
+mod experts;
 mod math;
 mod norm;
+mod optimizer;
 mod quantized;
 mod rowwise;
 mod scalar;
@@ -12,6 +15,8 @@ mod views;
 
 pub use attention::AttentionOptions;
 pub use convolution::{ConvOptions, PoolOptions};
+#[doc(hidden)]
+pub use tensor_ir::{AdamParams, SgdParams};
 use tensor_ir::{CheckedOp, Meta, Op, RangeSubject, infer};
 use tensor_router::RouterTensor;
 
@@ -28,9 +33,13 @@ type Decomposition = fn(&Op, &[Tensor], &Meta) -> Decomposed;
 #[rustfmt::skip]
 const DECOMPOSITIONS: &[Decomposition] = &[
     attention::decompose,
+    cache::decompose,
     convolution::decompose,
+    experts::decompose,
     math::decompose,
     norm::decompose,
+    optimizer::decompose,
+    quantized::decompose,
     rowwise::decompose,
     scalar::decompose,
     views::decompose,
@@ -41,6 +50,9 @@ type Gradient = fn(&Op, &[&Tensor], &Tensor, &[Tensor]) -> Result<Option<Backwar
 
 #[rustfmt::skip]
 const GRADIENTS: &[Gradient] = &[
+    attention::gradient,
+    cache::gradient,
+    experts::gradient,
     math::gradient,
     quantized::gradient,
     rowwise::gradient,

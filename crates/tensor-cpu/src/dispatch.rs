@@ -1,13 +1,13 @@
 //! Hands each op to its kernel. `dtype` is that of the first input, and `out` the first output.
 
 use tensor_compute::kernel_table;
-use tensor_ir::{CoreOp, DType, Meta, Op, Result};
+use tensor_ir::{CoreOp, DType, Meta, Op, Quantization, Result};
 
 use crate::context::Context;
 use crate::kernels::elementwise::Operand;
 use crate::kernels::{
-    attention, conv, copy, create, elementwise, index, matmul, pool, quantized, reduce, rowwise,
-    sort,
+    attention, cache, conv, copy, create, elementwise, experts, index, matmul, optimizer, pool,
+    quantized, reduce, rowwise, sort,
 };
 use crate::lane::{with_lane, with_real};
 use crate::tensor::CpuTensor;
@@ -127,9 +127,22 @@ kernel_table! {
             with_real!(dtype, C => rowwise::rope::<C>(cx, x, cos, sin, *interleaved)),
         Op::Attention { params }, [q, k, v, rest @ ..] =>
             attention::attention(cx, [q, k, v], rest, params, out),
+        Op::CacheWrite, [x, source, at, table @ ..] => cache::write(cx, x, source, at, table.first()),
+        Op::ExpertMatmul { .. }, [x, weights, index] =>
+            with_real!(dtype, C => experts::matmul::<C>(cx, x, weights, index, out)),
         Op::Quantize { format }, [x] => quantized::quantize(cx, x, *format, out),
         Op::Dequantize { format }, [x] => quantized::dequantize(cx, x, *format, out),
+        Op::QuantizedMatmul { format: Quantization::Q8_0 }, [a, blocks] =>
+            quantized::tuned_matmul::<quantized::Q8_0>(cx, a, blocks, out),
+        Op::QuantizedMatmul { format: Quantization::Q4_0 }, [a, blocks] =>
+            quantized::tuned_matmul::<quantized::Q4_0>(cx, a, blocks, out),
         Op::QuantizedMatmul { format }, [a, blocks] =>
             quantized::matmul(cx, a, blocks, *format, out),
+        Op::SgdStep { params }, [weight, g] =>
+            with_real!(dtype, C => optimizer::sgd::<C>(cx, params, weight, g)),
+        Op::SgdStep { params }, [weight, velocity, g] =>
+            with_real!(dtype, C => optimizer::sgd_with_momentum::<C>(cx, params, [weight, velocity], g)),
+        Op::AdamStep { params }, [weight, first, second, g] =>
+            with_real!(dtype, C => optimizer::adam::<C>(cx, params, [weight, first, second], g)),
     }
 }

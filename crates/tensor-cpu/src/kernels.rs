@@ -1,13 +1,16 @@
 //! The kernels. Their inputs have passed `infer`, and their output is never empty.
 
 pub mod attention;
+pub mod cache;
 pub mod conv;
 pub mod copy;
 pub mod create;
 pub mod elementwise;
+pub mod experts;
 mod functions;
 pub mod index;
 pub mod matmul;
+pub mod optimizer;
 pub mod pool;
 pub mod quantized;
 pub mod reduce;

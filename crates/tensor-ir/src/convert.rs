@@ -10,7 +10,7 @@ fn refusal(bytes: &[u8], from: DType, to: impl std::fmt::Display) -> Error {
     Error::invalid(format!("{} bytes of {from} do not load as {to}", bytes.len()))
 }
 
-fn singles(bytes: &[u8], dtype: DType) -> Option<Vec<f32>> {
+fn f32_values(bytes: &[u8], dtype: DType) -> Option<Vec<f32>> {
     fn each<const N: usize>(bytes: &[u8], value: impl Fn([u8; N]) -> f32) -> Option<Vec<f32>> {
         let (elements, []) = bytes.as_chunks() else { return None };
         Some(elements.iter().copied().map(value).collect())
@@ -28,7 +28,7 @@ pub fn converted(bytes: &[u8], from: DType, to: DType) -> Result<Cow<'_, [u8]>> 
     if from == to && bytes.len().is_multiple_of(from.size()) {
         return Ok(bytes.into());
     }
-    let values = singles(bytes, from).ok_or_else(|| refusal(bytes, from, to))?.into_iter();
+    let values = f32_values(bytes, from).ok_or_else(|| refusal(bytes, from, to))?.into_iter();
     Ok(Cow::Owned(match to {
         DType::F32 => Vec::from_iter(values.map(f32::to_le_bytes)).into_flattened(),
         DType::F16 => {
@@ -43,10 +43,10 @@ pub fn converted(bytes: &[u8], from: DType, to: DType) -> Result<Cow<'_, [u8]>> 
 
 /// Whole blocks' worth of those three dtypes, as the blocks.
 pub fn quantized(bytes: &[u8], from: DType, format: Quantization) -> Result<Vec<u8>> {
-    let values =
-        singles(bytes, from).filter(|values| values.len().is_multiple_of(Quantization::BLOCK));
-    let values = values.ok_or_else(|| refusal(bytes, from, format))?;
-    let mut blocks = vec![0; values.len() / Quantization::BLOCK * format.block_bytes()];
+    let values = f32_values(bytes, from)
+        .filter(|values| values.len().is_multiple_of(format.block_len()))
+        .ok_or_else(|| refusal(bytes, from, format))?;
+    let mut blocks = vec![0; values.len() / format.block_len() * format.block_bytes()];
     format.quantize(&values, &mut blocks);
     Ok(blocks)
 }

@@ -7,6 +7,7 @@ mod params;
 #[cfg(test)]
 mod snapshots;
 mod spec;
+mod steps;
 mod table;
 mod window;
 
@@ -262,6 +263,6 @@ op_table! {
                 layers::optimizer_step(&all[..all.len() - 1], all[all.len() - 1]);
         /// `[weight, first moment, second moment, gradient]` to all but the last, after the step.
         AdamStep { params: AdamParams } = 65, "adam_step", FLOAT,
-            [weight, first, second, g] => layers::optimizer_step(&[weight, first, second], g);
+            [weight, first, second, g] => layers::adam_step(params, &[weight, first, second], g);
     }
 }

@@ -1,114 +1,118 @@
-//! Weights in blocks of 32 small integers and one scale, laid out as ggml's are.
+//! The table of quantized formats: weights in blocks of few bits, laid out as ggml's are.
+
+mod q4_0;
+mod q8_0;
 
 use std::fmt;
 use std::str::FromStr;
 
-use half::f16;
-
 use crate::{DType, Dims, Error, Meta, Result, wire_enum};
 
-wire_enum! {
-    /// A way to keep weights in few bits. Each 32 values of a row are a block: an `f16` scale, and
-    /// then the integers that it multiplies.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-    #[non_exhaustive]
-    pub enum Quantization {
-        /// A signed byte for each value: 34 bytes a block.
-        Q8_0 = 0,
-        /// Four bits for each value, which stand for -8 to 7: 18 bytes a block. The low halves of
-        /// its bytes are the first sixteen values.
-        Q4_0 = 1,
-    }
+/// Declares [`Quantization`]. A row's module has `pack` and `unpack` for one block, as arrays of
+/// the row's sizes.
+macro_rules! formats {
+    ($(
+        $(#[$doc:meta])*
+        $format:ident = $tag:literal, $name:literal, $len:literal values in $bytes:literal bytes,
+        $module:ident;
+    )*) => {
+        wire_enum! {
+            /// A way to keep weights in few bits. Each row is cut into blocks of small integers and
+            /// the scales that multiply them.
+            #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+            #[non_exhaustive]
+            pub enum Quantization { $($(#[$doc])* $format = $tag),* }
+        }
+
+        impl Quantization {
+            /// Every format.
+            pub const ALL: &[Self] = &[$(Self::$format),*];
+
+            /// The format's name, such as `q4_0`.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$format => $name),* }
+            }
+
+            /// The number that stands for the format on the wire.
+            pub(crate) const fn tag(self) -> u16 {
+                match self { $(Self::$format => $tag),* }
+            }
+
+            /// The values in a block.
+            pub const fn block_len(self) -> usize {
+                match self { $(Self::$format => $len),* }
+            }
+
+            /// The bytes of a block.
+            pub const fn block_bytes(self) -> usize {
+                match self { $(Self::$format => $bytes),* }
+            }
+
+            /// Fills `blocks` from `values`, to the bit as ggml's reference does for finite ones.
+            /// It stops where either ends.
+            #[doc(hidden)]
+            #[inline(always)]
+            pub fn quantize(self, values: &[f32], blocks: &mut [u8]) {
+                match self {
+                    $(Self::$format => {
+                        let blocks = blocks.as_chunks_mut::<$bytes>().0;
+                        for (values, block) in values.as_chunks::<$len>().0.iter().zip(blocks) {
+                            $module::pack(values, block);
+                        }
+                    })*
+                }
+            }
+
+            /// Fills `values` from `blocks`. It stops where either ends.
+            #[doc(hidden)]
+            #[inline(always)]
+            pub fn dequantize(self, blocks: &[u8], values: &mut [f32]) {
+                match self {
+                    $(Self::$format => {
+                        let values = values.as_chunks_mut::<$len>().0;
+                        for (block, values) in blocks.as_chunks::<$bytes>().0.iter().zip(values) {
+                            $module::unpack(block, values);
+                        }
+                    })*
+                }
+            }
+        }
+    };
+}
+
+formats! {
+    /// An `f16` scale, and a signed byte for each of 32 values.
+    Q8_0 = 0, "q8_0", 32 values in 34 bytes, q8_0;
+    /// An `f16` scale, and four bits for each of 32 values, which stand for -8 to 7. The low halves
+    /// of the bytes are the first sixteen.
+    Q4_0 = 1, "q4_0", 32 values in 18 bytes, q4_0;
 }
 
 impl Quantization {
-    /// Every format.
-    pub const ALL: &[Self] = &[Self::Q8_0, Self::Q4_0];
-
-    /// The format's name, such as `q4_0`.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Q8_0 => "q8_0",
-            Self::Q4_0 => "q4_0",
-        }
-    }
-
-    /// The number that stands for the format on the wire.
-    pub(crate) const fn tag(self) -> u16 {
-        match self {
-            Self::Q8_0 => 0,
-            Self::Q4_0 => 1,
-        }
-    }
-
-    /// The values in a block of each format so far.
-    #[doc(hidden)]
-    pub const BLOCK: usize = 32;
-
-    /// The values in a block.
-    pub const fn block_len(self) -> usize {
-        Self::BLOCK
-    }
-
-    /// The bytes of a block.
-    pub const fn block_bytes(self) -> usize {
-        match self {
-            Self::Q8_0 => 34,
-            Self::Q4_0 => 18,
-        }
-    }
-
     /// The blocks of a tensor of `shape`.
     #[doc(hidden)]
     pub fn blocks_of(self, shape: &[usize]) -> Result<Meta> {
-        resized(shape, [Self::BLOCK, self.block_bytes()], DType::U8)
+        resized(shape, [self.block_len(), self.block_bytes()], DType::U8)
     }
 
     /// The values of blocks of `shape`.
     #[doc(hidden)]
     pub fn values_of(self, shape: &[usize]) -> Result<Meta> {
-        resized(shape, [self.block_bytes(), Self::BLOCK], DType::F32)
+        resized(shape, [self.block_bytes(), self.block_len()], DType::F32)
     }
+}
 
-    /// Fills `blocks` from `values`, to the bit as ggml's reference does for finite ones.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn quantize(self, values: &[f32], blocks: &mut [u8]) {
-        for (values, block) in
-            values.as_chunks::<32>().0.iter().zip(blocks.chunks_exact_mut(self.block_bytes()))
-        {
-            // The bits of sizes are in the order of the sizes, and compare faster.
-            let size = |x: &f32| x.abs().to_bits();
-            let largest = values.iter().map(size).max().unwrap_or(0);
-            let scale = match self {
-                Self::Q8_0 => f32::from_bits(largest) / 127.0,
-                Self::Q4_0 => values.iter().find(|x| size(x) == largest).unwrap_or(&0.0) / -8.0,
-            };
-            let (inverse, (head, integers)) =
-                (if scale == 0.0 { 0.0 } else { 1.0 / scale }, block.split_at_mut(2));
-            head.copy_from_slice(&f16::from_f32(scale).to_le_bytes());
-            let nibble = |x: f32| ((x * inverse + 8.5) as u8).min(15);
-            // With the number just below a half, cutting off rounds halves away from zero.
-            let byte = |x: f32| (x * inverse + 0.5f32.next_down().copysign(x)) as i8 as u8;
-            match self {
-                Self::Q8_0 => integers.iter_mut().zip(values).for_each(|(out, x)| *out = byte(*x)),
-                Self::Q4_0 => (0..16)
-                    .for_each(|i| integers[i] = nibble(values[i]) | nibble(values[i + 16]) << 4),
-            }
-        }
-    }
+/// The largest magnitude among `values`, or NaN if there is one.
+#[inline(always)]
+fn largest_magnitude(values: &[f32]) -> f32 {
+    // The bits of magnitudes are in the order of the magnitudes, and compare faster.
+    f32::from_bits(values.iter().map(|x| x.abs().to_bits()).max().unwrap_or(0))
+}
 
-    /// A block's scale and its integers.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn unpack(self, block: &[u8]) -> (f32, [i8; 32]) {
-        let block = &block[..self.block_bytes()];
-        let integers = std::array::from_fn(|i| match self {
-            Self::Q8_0 => block[2 + i] as i8,
-            Self::Q4_0 => (block[2 + i % 16] >> (i / 16 * 4) & 15) as i8 - 8,
-        });
-        (f16::from_le_bytes([block[0], block[1]]).to_f32(), integers)
-    }
+/// What takes values to the integers that `scale` multiplies.
+#[inline(always)]
+fn inverse(scale: f32) -> f32 {
+    if scale == 0.0 { 0.0 } else { 1.0 / scale }
 }
 
 /// `shape` with each `from` of its last dimension made into `to`.
@@ -135,11 +139,10 @@ impl FromStr for Quantization {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let known = [Self::Q8_0, Self::Q4_0]
-            .into_iter()
-            .find(|it| text.trim().eq_ignore_ascii_case(&it.to_string()));
-        known.ok_or_else(|| {
-            Error::invalid(format!("{text:?} is no quantization; give q8_0 or q4_0"))
+        let known = Self::ALL.iter().find(|it| text.trim().eq_ignore_ascii_case(it.name()));
+        known.copied().ok_or_else(|| {
+            let names: Vec<_> = Self::ALL.iter().map(|it| it.name()).collect();
+            Error::invalid(format!("{text:?} is no quantization; give {}", names.join(" or ")))
         })
     }
 }

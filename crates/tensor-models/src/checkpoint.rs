@@ -136,7 +136,7 @@ impl Checkpoint {
             let tensor = |(_, shape): &Expected| {
                 let count = shape.iter().product::<usize>() as u64;
                 if let Some(format) = self.matrix_format(part)?.filter(|_| shape.len() > 1) {
-                    return Ok(count / Quantization::BLOCK as u64 * format.block_bytes() as u64);
+                    return Ok(count / format.block_len() as u64 * format.block_bytes() as u64);
                 }
                 let size =
                     if shape.len() > 1 { self.matrix_dtype(part)? } else { DType::F32 }.size();
@@ -220,12 +220,13 @@ impl Checkpoint {
 
     pub(crate) fn matrix_format(&self, part: &Part) -> Result<Option<Quantization>> {
         let Some((name, shape)) = part.weights.first() else { return Ok(None) };
-        let is_whole = |size: &usize| size.is_multiple_of(Quantization::BLOCK);
+        let Some(format) = self.format else { return Ok(None) };
+        let is_whole = |size: &usize| size.is_multiple_of(format.block_len());
         let sides = if part.layout == Layout::Transposed { &shape[..] } else { &shape[1..] };
         let fits = shape.len() == 2 && sides.iter().all(is_whole);
         let fits =
             fits && self.tuning != Tuning::Full && self.files.get(name)?.dtype()? != DType::F64;
-        Ok(self.format.filter(|_| fits))
+        Ok(fits.then_some(format))
     }
 
     pub(crate) fn matrix_dtype(&self, part: &Part) -> Result<DType> {

@@ -66,7 +66,7 @@ impl WeightData {
             ),
             Origin::Here(source) => {
                 let (source, block, values) =
-                    (source.clone(), format.block_bytes(), Quantization::BLOCK * dtype.size());
+                    (source.clone(), format.block_bytes(), format.block_len() * dtype.size());
                 Self::new(&*blocks.shape, DType::U8, move |offset, out| {
                     let (first, skipped) =
                         (offset / block as u64, (offset % block as u64) as usize);

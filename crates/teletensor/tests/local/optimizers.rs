@@ -1,9 +1,11 @@
 //! What an optimizer is given is trained.
 
-use teletensor::nn::{Adam, BatchNorm, Checkpoint, Linear, Module, Optimizer, Parameter, Sgd};
-use teletensor::{DType, Device, Result, Tensor};
+use teletensor::nn::{
+    Adam, AdamW, BatchNorm, Checkpoint, Linear, Module, Optimizer, Parameter, Sgd,
+};
+use teletensor::{DType, Device, GpuOptions, Result, Tensor};
 
-use crate::cpu;
+use crate::{cpu, gpu};
 
 /// Layers of one weight of 1 each, made of plain tensors as loaded ones are.
 fn loaded(layers: usize, dtype: DType, device: &Device) -> Result<Vec<Linear>> {
@@ -102,5 +104,31 @@ fn a_checkpoint_without_state_for_a_weight_opens_and_that_weight_is_trained() ->
     assert_weights(&model, &[0.75, 1.0], 0.0);
     train(&model, &mut optimizer, 1)?;
     assert_weights(&model, &[0.625, 0.875], 0.0);
+    Ok(())
+}
+
+#[test]
+fn a_step_on_a_gpu_launches_at_most_one_kernel_for_the_weight_and_one_for_each_slot() -> Result<()>
+{
+    let Some(device) = gpu(GpuOptions::default()) else { return Ok(()) };
+    let weight = Parameter::new(&Tensor::from_vec(vec![1f32; 8], [8], &device)?)?;
+    let named = || [("weight".to_owned(), weight.clone())];
+    let optimizers: [(Box<dyn Optimizer>, u64); 4] = [
+        (Box::new(Sgd::new(named(), 0.1, 0.0)?), 1),
+        (Box::new(Sgd::new(named(), 0.1, 0.9)?), 2),
+        (Box::new(Adam::new(named(), 0.1)?), 3),
+        (Box::new(AdamW::new(named(), 0.1)?), 3),
+    ];
+    for (mut optimizer, most) in optimizers {
+        weight.value().add_grad(Tensor::from_vec(vec![1f32; 8], [8], &device)?)?;
+        let before = device.stats()?;
+        optimizer.step()?;
+        let after = device.stats()?;
+        let launches = after.kernel_launches - before.kernel_launches;
+        assert!((1..=most).contains(&launches), "{launches} launches, not {most}");
+        assert_eq!(after.copies, 0);
+    }
+    // Each of those first steps is the learning rate, but for AdamW's decay.
+    assert!(weight.value().to_vec::<f32>()?.iter().all(|it| (it - 0.5993).abs() < 1e-5));
     Ok(())
 }

@@ -125,15 +125,21 @@ fn derivative(op: &Op, inputs: &[&Tensor], place: usize, y: &Tensor) -> Result<D
             .ok_or_else(|| no_rule(&Op::Reduce { op, dims, keepdim: false }))?,
         (Op::Cumsum { dim }, _) => keeping!(=> |g| g.flip(dim)?.cumsum(dim)?.flip(dim)),
         (Op::Sort { dim, .. }, _) => keeping!(y => |g| scattered(&meta, dim, &y, &g)),
-        (Op::Matmul { .. }, 0) => keeping!(other => |g| g.matmul(&other.t()?)),
-        (Op::Matmul { .. }, _) => {
+        (Op::Matmul { precision }, 0) => {
+            keeping!(other => |g| g.matmul_with(&other.t()?, precision))
+        }
+        (Op::Matmul { precision }, _) => {
             let transposed = other.1.as_ref().is_some_and(|edge| edge.is_transposition());
             keeping!(x => |g| {
                 // For a weight that all of a batch shares, one matmul sums over the batch.
                 let rows = |it: Tensor| if meta.shape.len() == 2 { it.flatten(0, -2) } else { Ok(it) };
                 let (x, g) = (rows(x)?, rows(g)?);
                 // The gradient lies in memory as the weight does, so an update streams through both.
-                if transposed { g.t()?.matmul(&x)?.t() } else { x.t()?.matmul(&g) }
+                if transposed {
+                    g.t()?.matmul_with(&x, precision)?.t()
+                } else {
+                    x.t()?.matmul_with(&g, precision)
+                }
             })
         }
         (Op::Reshape { .. }, _) => keeping!(=> |g| g.reshape(&*meta.shape)),

@@ -1,13 +1,15 @@
 //! Quantized weights. They are `u8` tensors whose rows are blocks, so `index_select`, `narrow` and
 //! `cat` work on their rows as on any others.
 
-use tensor_ir::Op;
+use tensor_ir::{Meta, Op};
 
+use super::Decomposed;
 use crate::autodiff::{Backward, each_input, keeping};
 use crate::{DType, Quantization, Result, Tensor};
 
 impl Tensor {
-    /// This tensor's rows as blocks. Their length must be a multiple of 32.
+    /// This tensor's rows as blocks. Their length must be a multiple of the format's
+    /// [`block_len`](Quantization::block_len).
     pub fn quantize(&self, format: Quantization) -> Result<Self> {
         let x = if self.dtype().is_float() {
             self.detach().to_dtype(DType::F32)?
@@ -30,10 +32,75 @@ impl Tensor {
     }
 }
 
-pub fn gradient(op: &Op, inputs: &[&Tensor], _: &Tensor, _: &[Tensor]) -> Result<Option<Backward>> {
-    let (&Op::QuantizedMatmul { format }, &[_, blocks]) = (op, inputs) else { return Ok(None) };
-    let derivative = |_| {
-        Ok(keeping!(blocks => |g| g.unsqueeze(0)?.matmul(&blocks.dequantize(format)?)?.squeeze(0)))
+pub fn decompose(op: &Op, inputs: &[Tensor], out: &Meta) -> Decomposed {
+    let x = &inputs[0];
+    let rows_of = |len: usize| x.reshape([x.numel() / len, len]);
+    let made = match *op {
+        Op::Quantize { format } => match format {
+            Quantization::Q8_0 => pack_q8_0(&rows_of(format.block_len())?),
+            Quantization::Q4_0 => pack_q4_0(&rows_of(format.block_len())?),
+            _ => return Ok(None),
+        },
+        Op::Dequantize { format } => match format {
+            Quantization::Q8_0 => unpack_q8_0(&rows_of(format.block_bytes())?),
+            Quantization::Q4_0 => unpack_q4_0(&rows_of(format.block_bytes())?),
+            _ => return Ok(None),
+        },
+        Op::QuantizedMatmul { format } => x.matmul(&inputs[1].dequantize(format)?.t()?),
+        _ => return Ok(None),
     };
+    Ok(Some(vec![made?.reshape(&*out.shape)?]))
+}
+
+/// Each row of `values` times the inverse of its scale, or zeros if that is zero.
+fn unscaled(values: &Tensor, scales: &Tensor) -> Result<Tensor> {
+    values.mul(&scales.reciprocal()?.masked_fill(&scales.eq(0)?, 0)?)
+}
+
+/// `x` as `dtype`, truncated and held between `min` and `max`. NaN becomes 0.
+fn saturated(x: &Tensor, [min, max]: [i32; 2], dtype: DType) -> Result<Tensor> {
+    x.masked_fill(&x.isnan()?, 0)?.clamp(min, max)?.to_dtype(dtype)
+}
+
+/// Blocks that begin with their scale as `f16`.
+fn with_scales(scales: &Tensor, bytes: Tensor) -> Result<Tensor> {
+    Tensor::cat(&[scales.to_dtype(DType::F16)?.bitcast(DType::U8)?, bytes], 1)
+}
+
+/// The scales that such blocks begin with.
+fn scales_of(blocks: &Tensor) -> Result<Tensor> {
+    blocks.narrow(1, 0, 2)?.bitcast(DType::F16)?.to_dtype(DType::F32)
+}
+
+fn pack_q8_0(values: &Tensor) -> Result<Tensor> {
+    let scales = values.abs()?.max_dim(1, true)?.div(127)?;
+    // With the number just below a half, truncation rounds halves away from zero.
+    let halves = values.sign()?.mul(0.5f32.next_down())?;
+    let integers = saturated(&unscaled(values, &scales)?.add(&halves)?, [-128, 127], DType::I8)?;
+    with_scales(&scales, integers.bitcast(DType::U8)?)
+}
+
+fn unpack_q8_0(blocks: &Tensor) -> Result<Tensor> {
+    blocks.slice(1, 2..)?.bitcast(DType::I8)?.to_dtype(DType::F32)?.mul(&scales_of(blocks)?)
+}
+
+fn pack_q4_0(values: &Tensor) -> Result<Tensor> {
+    let scales = values.gather(1, &values.abs()?.argmax(1, true)?)?.div(-8)?;
+    let nibbles = saturated(&unscaled(values, &scales)?.add(8.5)?, [0, 15], DType::U8)?;
+    let high = nibbles.slice(1, 16..)?.bitwise_left_shift(4)?;
+    with_scales(&scales, nibbles.slice(1, ..16)?.bitwise_or(&high)?)
+}
+
+fn unpack_q4_0(blocks: &Tensor) -> Result<Tensor> {
+    let bytes = blocks.slice(1, 2..)?;
+    let nibbles = Tensor::cat(&[bytes.bitwise_and(15)?, bytes.bitwise_right_shift(4)?], 1)?;
+    nibbles.to_dtype(DType::F32)?.sub(8)?.mul(&scales_of(blocks)?)
+}
+
+pub fn gradient(op: &Op, inputs: &[&Tensor], y: &Tensor, _: &[Tensor]) -> Result<Option<Backward>> {
+    let (&Op::QuantizedMatmul { format }, &[_, blocks]) = (op, inputs) else { return Ok(None) };
+    let precision = y.0.client().precision();
+    let derivative =
+        |_| Ok(keeping!(blocks => |g| g.matmul_with(&blocks.dequantize(format)?, precision)));
     each_input(inputs, derivative).map(Some)
 }

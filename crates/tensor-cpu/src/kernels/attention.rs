@@ -1,24 +1,20 @@
-//! Scaled dot-product attention, a block of queries at a time and over visible keys only.
+//! Scaled dot-product attention, a tile of queries at a time and over visible keys only.
+
+use std::ops::Range;
 
 use half::{bf16, f16};
-use tensor_ir::{AttentionParams, DType, Error, Meta, Result};
+use tensor_ir::{AttentionParams, DType, Meta, Result};
 
-use super::matmul::{Factor, Matrix, MatrixMut, Tiles, as_right, as_rows, product};
+use super::cache::{Sequences, Span};
+use super::matmul::{Factor, Matrix, MatrixMut, Tiles, as_right, as_rows, product, sum_of};
 use super::rowwise::softmax_row;
 use crate::context::{BLOCK, Context};
 use crate::lane::Lane;
 use crate::maths::Real;
-use crate::tensor::CpuTensor;
+use crate::tensor::{CpuTensor, Reader};
 
 /// How many queries share one pass over the keys.
 const QUERIES: usize = 48;
-
-/// Which keys a query sees.
-pub struct Visible<'a> {
-    /// The position of the first query, if attention is causal.
-    pub causal_from: Option<usize>,
-    pub mask: Option<&'a CpuTensor>,
-}
 
 pub fn attention(
     cx: &Context,
@@ -27,87 +23,146 @@ pub fn attention(
     params: &AttentionParams,
     out: &Meta,
 ) -> Result<CpuTensor> {
-    let [mask, position, _] = params.optional(rest);
-    let position = position.map(super::index::position).transpose()?;
-    let visible = Visible { causal_from: params.causal.then(|| position.unwrap_or(0)), mask };
-    let scale = params.scale;
-    match out.dtype {
-        DType::F64 => attend::<f64>(cx, qkv, visible, scale, out),
-        DType::F16 => attend::<f16>(cx, qkv, visible, scale, out),
-        DType::BF16 => attend::<bf16>(cx, qkv, visible, scale, out),
-        _ => attend::<f32>(cx, qkv, visible, scale, out),
+    match qkv[1].dtype {
+        DType::F64 => attend::<f64>(cx, qkv, rest, params, out),
+        DType::F16 => attend::<f16>(cx, qkv, rest, params, out),
+        DType::BF16 => attend::<bf16>(cx, qkv, rest, params, out),
+        _ => attend::<f32>(cx, qkv, rest, params, out),
     }
+}
+
+/// The keys, out of `keys`, that the query at `position` sees.
+fn visible(params: &AttentionParams, keys: usize, position: usize) -> Range<usize> {
+    if !params.causal {
+        return 0..keys;
+    }
+    let start = params.window.map_or(0, |window| (position + 1).saturating_sub(window));
+    start.min(keys)..(position + 1).min(keys)
+}
+
+/// The keys or values of one head in `span`, where they lie.
+fn stored<'a, W: Factor>(cache: &'a CpuTensor, head: usize, span: &Span) -> Matrix<'a, W> {
+    let strides = cache.layout.strides();
+    let start = cache.layout.offset + span.block * strides[0] + head * strides[1];
+    Matrix::of(cache, start).rows(span.start, span.len)
 }
 
 fn attend<W: Factor<Lane: Real>>(
     cx: &Context,
     [q, k, v]: [&CpuTensor; 3],
-    Visible { causal_from, mask }: Visible,
-    scale: f64,
+    rest: &[CpuTensor],
+    params: &AttentionParams,
     out: &Meta,
 ) -> Result<CpuTensor> {
-    let (q, k, v) = (as_rows::<W::Lane>(cx, q)?, as_right(cx, k)?, as_right(cx, v)?);
     let (batch, heads, queries, size) = (q.dims()[0], q.dims()[1], q.dims()[2], q.dims()[3]);
-    let (key_heads, keys, value_size) = (k.dims()[1], k.dims()[2], v.dims()[3]);
-    if let Some(position) = causal_from.filter(|position| *position > keys.saturating_sub(queries))
-    {
-        return Err(Error::invalid(format!(
-            "{queries} queries at position {position} reach past {keys} keys"
-        )));
-    }
-    let mask = mask
-        .map(|mask| (mask.dtype == DType::Bool, mask.broadcast(&[batch, heads, queries, keys])));
+    let (key_heads, value_size) = (v.dims()[1], v.dims()[3]);
+    let [mask, positions, table] = params.optional(rest);
+    let sequences = Sequences::new(cx, k, queries, positions, table)?;
+    let keys = sequences.capacity;
+    let q = as_rows::<W::Lane>(cx, q)?;
+    let k = as_right(cx, k)?;
+    let v = as_right(cx, v)?;
+    let mask = mask.map(|mask| Mask {
+        is_bool: mask.dtype == DType::Bool,
+        entries: mask.broadcast(&[batch, heads, queries, keys]),
+    });
     let group = heads / key_heads;
-    // With one query, the heads that share a key head are the rows of one product.
+    // With one query, the heads that share a key head are the rows of one matmul.
     let (rows, row_stride) = if queries == 1 {
         (group, q.layout.strides()[1])
     } else {
         (queries, q.layout.strides()[2])
     };
-    let seen_by =
-        |query: usize| causal_from.map_or(keys, |from| keys.min(from + query % queries + 1));
-    let scale = W::Lane::from_f64(scale);
 
     let mut buffer = cx.buffer(out.shape.numel(), W::Lane::DTYPE)?;
     let tiles = Tiles::new(buffer.as_mut::<W::Lane>(), [rows, value_size], [QUERIES, value_size]);
-    let work = (batch * heads * queries * seen_by(queries - 1)).saturating_mul(size + value_size);
-    cx.tasks(tiles.len(), work, &|_| {
+    let last = sequences.largest_position() + queries.min(keys).saturating_sub(1);
+    let scores = batch * heads * queries * visible(params, keys, last).len();
+    cx.tasks(tiles.len(), scores.saturating_mul(size + value_size), &|_| {
         let Some(mut tile) = tiles.next() else { return Ok(()) };
         // The first row's place among all of `[batch, heads, queries]`.
-        let (first, count) = (tile.matrix * rows + tile.row, tile.out.rows());
-        let (image, head) = (first / queries / heads, first / queries % heads);
-        let seen = seen_by(first + count - 1);
-        let of_head = |x| {
-            Matrix::<W>::of(x, x.layout.only(0..2).offset_of(image * key_heads + head / group))
-                .rows(0, seen)
-        };
-        let start = q.layout.only(0..3).offset_of(first);
-        let block = Matrix::at(q.storage(), start, [count, size], [row_stride, 1]);
+        let first = tile.matrix * rows + tile.row;
+        let count = tile.out.rows();
+        let sequence = first / queries / heads;
+        let key_head = first / queries % heads / group;
+        let position = sequences.position(sequence);
+        let visible_to = |query: usize| visible(params, keys, position + query % queries);
+        let seen = visible_to(first).start..visible_to(first + count - 1).end;
 
-        let mut scores = cx.buffer(count.saturating_mul(seen), W::Lane::DTYPE)?;
+        let start = q.layout.only(0..3).offset_of(first);
+        let q = Matrix::at(q.storage(), start, [count, size], [row_stride, 1]);
+        let mut scores = cx.buffer(count.saturating_mul(seen.len()), W::Lane::DTYPE)?;
         let scores = scores.as_mut::<W::Lane>();
-        product(cx, block, of_head(&k).transposed(), &mut MatrixMut::new(scores, [count, seen]))?;
+        let mut all = MatrixMut::new(scores, [count, seen.len()]);
+        for span in sequences.spans(sequence, seen.clone()) {
+            let part = &mut all.columns_mut(span.done, span.len);
+            product(cx, q, stored::<W>(&k, key_head, &span).transposed(), part)?;
+        }
+
         let mut spare = Vec::new();
-        for (query, row) in (first..).zip(scores.chunks_mut(seen.max(1))) {
-            let (row, unseen) = row.split_at_mut(seen_by(query));
-            unseen.fill(Lane::ZERO);
-            for (index, part) in row.chunks_mut(BLOCK).enumerate() {
+        for (query, row) in (first..).zip(scores.chunks_mut(seen.len().max(1))) {
+            let own = visible_to(query);
+            let (before, row) = row.split_at_mut(own.start - seen.start);
+            let (row, after) = row.split_at_mut(own.len());
+            before.fill(Lane::ZERO);
+            after.fill(Lane::ZERO);
+            for (start, part) in own.step_by(BLOCK).zip(row.chunks_mut(BLOCK)) {
                 cx.stop.check()?;
-                part.iter_mut().for_each(|score| *score = *score * scale);
-                let Some((is_bool, mask)) = &mask else { continue };
-                let start = query * keys + index * BLOCK;
-                let entries = mask.slice::<W::Lane>(start, part.len(), &mut spare);
-                for (score, &entry) in part.iter_mut().zip(entries) {
-                    *score = match is_bool {
-                        true if entry == Lane::ZERO => Lane::LEAST,
-                        true => *score,
-                        false => *score + entry,
-                    };
+                scale(cx, params, part);
+                if let Some(mask) = &mask {
+                    mask.apply(query * keys + start, part, &mut spare);
                 }
             }
             softmax_row(cx, row, Lane::ZERO)?;
         }
-        product(cx, Matrix::new(scores, [count, seen], [seen, 1]), of_head(&v), &mut tile.out)
+
+        let weights = Matrix::new(scores, [count, seen.len()], [seen.len(), 1]);
+        let weigh = |span: Span, out: &mut MatrixMut<W::Lane>| {
+            product(cx, weights.columns(span.done, span.len), stored::<W>(&v, key_head, &span), out)
+        };
+        let mut spans = sequences.spans(sequence, seen);
+        if spans.len() == 1 {
+            spans.try_for_each(|span| weigh(span, &mut tile.out))
+        } else {
+            sum_of(cx, spans, &mut tile.out, weigh)
+        }
     })?;
     Ok(CpuTensor::new(buffer, &out.shape, W::Lane::DTYPE))
+}
+
+/// Applies the scale and the soft cap.
+#[inline]
+fn scale<C: Real>(cx: &Context, params: &AttentionParams, scores: &mut [C]) {
+    let scale = C::from_f64(params.scale);
+    match params.softcap.map(C::from_f64) {
+        None => scores.iter_mut().for_each(|score| *score = *score * scale),
+        Some(cap) => cx.isa.vectorize(
+            #[inline(always)]
+            || {
+                for score in scores {
+                    *score = (*score * scale / cap).fast_tanh() * cap;
+                }
+            },
+        ),
+    }
+}
+
+/// A mask, broadcast to the scores.
+struct Mask<'a> {
+    is_bool: bool,
+    entries: Reader<'a>,
+}
+
+impl Mask<'_> {
+    /// Applies its entries from place `start`.
+    fn apply<C: Real>(&self, start: usize, scores: &mut [C], spare: &mut Vec<C>) {
+        let entries = self.entries.slice(start, scores.len(), spare);
+        for (score, &entry) in scores.iter_mut().zip(entries) {
+            *score = match self.is_bool {
+                true if entry == C::ZERO => C::LEAST,
+                true => *score,
+                false => *score + entry,
+            };
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Matrix products: cuts them into tiles for the threads, and picks each tile's kernel.
+//! Matmuls: cuts them into tiles for the threads, and picks each tile's kernel.
 #![allow(unsafe_code, reason = "threads write disjoint tiles of one matrix, with vector kernels")]
 
 mod blocked;
@@ -8,7 +8,7 @@ mod thin;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
-pub use long::{MAX_TERMS, product};
+pub use long::{MAX_TERMS, product, sum_of};
 pub use matrix::{Matrix, MatrixMut, Tiles};
 use tensor_compute::StopFlag;
 use tensor_ir::{DType, Layout, Meta, Result};
@@ -22,7 +22,7 @@ use crate::tensor::CpuTensor;
 /// Up to this many rows, reading the right side straight from memory beats packing it.
 const THIN: usize = 4;
 
-/// A type that the right side of a product is stored as.
+/// A type that the right side of a matmul is stored as.
 pub trait Factor: Pod + Send + Sync {
     /// The type of the left side and of the result.
     type Lane: Lane;
@@ -60,7 +60,7 @@ macro_rules! factors {
             ) -> Result<()> {
                 // SAFETY: `with_simd` gives a vector type that this processor has.
                 blocked::PANELS.with_borrow_mut(|panels| unsafe {
-                    with_simd!(isa, S => vector_product::<S, Self>(stop, a, b, out, panels))
+                    with_simd!(isa, S => vector_matmul::<S, Self>(stop, a, b, out, panels))
                 })
             }
         })*
@@ -78,7 +78,7 @@ macro_rules! factors {
                 b: Matrix<Self>,
                 out: &mut MatrixMut<Self>,
             ) -> Result<()> {
-                plain_product(stop, a, b, out)
+                plain_matmul(stop, a, b, out)
             }
         })*
     };
@@ -110,7 +110,7 @@ impl Path {
 /// # Safety
 /// The processor has `S`'s instructions.
 #[inline(always)]
-unsafe fn vector_product<S: Simd, W: Weight>(
+unsafe fn vector_matmul<S: Simd, W: Weight>(
     stop: &StopFlag,
     a: Matrix<f32>,
     b: Matrix<W>,
@@ -123,14 +123,14 @@ unsafe fn vector_product<S: Simd, W: Weight>(
     // SAFETY: the caller gives the instructions, and the assertions give the rest.
     unsafe {
         match Path::of(a, b) {
-            Path::Blocked => blocked::product::<S, W>(stop, a, b, out, panels),
+            Path::Blocked => blocked::matmul::<S, W>(stop, a, b, out, panels),
             Path::ByColumns => thin::by_columns::<S, W>(stop, a, b, out),
             Path::ByRows => thin::by_rows::<S, W>(stop, a, b, out),
         }
     }
 }
 
-fn plain_product<C: Lane>(
+fn plain_matmul<C: Lane>(
     stop: &StopFlag,
     a: Matrix<C>,
     b: Matrix<C>,
@@ -197,7 +197,7 @@ fn multiply<W: Factor>(
     let (mut a, b) = (as_left::<W::Lane>(cx, a)?, as_right(cx, b)?);
     let (mut batch, depth) = (&out.shape[..out.shape.len() - 2], a.dims()[a.dims().len() - 1]);
     let (mut m, n) = (out.shape[batch.len()], out.shape[batch.len() + 1]);
-    // One right side for the whole batch makes it one product with more rows.
+    // One right side for the whole batch makes it one matmul with more rows.
     if b.layout.numel() == depth * n {
         (batch, m) = (&[], out.shape.numel() / n);
         a = as_left::<W::Lane>(cx, &copy::reshape(cx, &a, &[m, depth])?)?;
@@ -209,7 +209,7 @@ fn multiply<W: Factor>(
     let (a_origins, b_origins) = (origins(&a), origins(&b));
 
     let mut buffer = cx.buffer(out.shape.numel(), W::Lane::DTYPE)?;
-    // A packed product does some eight multiplications in the time of a streamed one.
+    // A packed matmul does some eight multiplications in the time of a streamed one.
     let work = out.shape.numel().saturating_mul(depth) / if m > THIN { 8 } else { 1 };
     let shares = cx.threads_for(work).div_ceil(batch.iter().product());
     let tile = tile_size(m, Matrix::<W>::of(&b, b.layout.offset), shares);
@@ -234,7 +234,7 @@ pub fn streamed_share(count: usize, bytes: usize, threads: usize) -> usize {
     count.div_ceil(shares).next_multiple_of(thin::COLUMNS)
 }
 
-/// The rows and columns of one task, for a product that `threads` threads share.
+/// The rows and columns of one task, for a matmul that `threads` threads share.
 fn tile_size<W: Pod>(m: usize, b: Matrix<W>, threads: usize) -> [usize; 2] {
     let [depth, n] = b.dims();
     if m <= THIN {
@@ -300,7 +300,7 @@ mod tests {
     }
 
     #[test]
-    fn every_instruction_set_gives_the_exact_product() {
+    fn every_instruction_set_gives_the_exact_result() {
         let stop = StopFlag::default();
         for isa in Isa::available() {
             check(|x| x, &|a, b, out| f32::kernel(isa, &stop, a, b, out));
@@ -313,7 +313,7 @@ mod tests {
     fn the_kernels_hold_for_vectors_as_wide_as_avx512_on_any_machine() {
         // SAFETY: portable vectors need no special instructions.
         check(bf16::from_f32, &|a, b, out| unsafe {
-            vector_product::<Portable<16, 4>, _>(&StopFlag::default(), a, b, out, &mut Vec::new())
+            vector_matmul::<Portable<16, 4>, _>(&StopFlag::default(), a, b, out, &mut Vec::new())
         });
     }
 }

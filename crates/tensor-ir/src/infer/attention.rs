@@ -14,7 +14,7 @@ fn capacity(cache: &Meta, table: Option<&Meta>, batch: usize) -> Result<usize> {
     };
     dtype_in(table.dtype, DTypeSet::INDEX, "the block table")?;
     match *table.shape {
-        [rows, blocks] if rows == batch => Ok(blocks.saturating_mul(len)),
+        [rows, blocks] if rows == batch => Ok(Shape::new(&[blocks, len])?.numel()),
         _ => Err(Error::invalid(format!("the block table is not [{batch}, blocks]"))),
     }
 }

@@ -4,7 +4,7 @@ use super::{
     Outputs, broadcasts_to, gradient_of, last_dim, replace_dim, require, same_dtype, size_of,
     weight_dtype,
 };
-use crate::{DType, Meta, Result};
+use crate::{AdamParams, DType, Meta, Result};
 
 /// A norm's parameters have one value for each of `size` features. Either they or `x` may be half
 /// precision where the other is `f32`.
@@ -53,6 +53,11 @@ pub fn rope(x: &Meta, cos: &Meta, sin: &Meta) -> Result<Meta> {
         broadcasts_to(angles, &half.shape)?;
     }
     Ok(*x)
+}
+
+pub fn adam_step(params: &AdamParams, updated: &[&Meta], gradient: &Meta) -> Result<Outputs> {
+    require!(params.step > 0, "the step is 0; count steps from 1");
+    optimizer_step(updated, gradient)
 }
 
 /// `updated` are the weight and its optimizer's state.

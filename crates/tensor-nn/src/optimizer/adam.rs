@@ -1,6 +1,6 @@
 //! Adam and AdamW.
 
-use tensor_core::{Result, Tensor};
+use tensor_core::{AdamParams, Error, Result, Tensor};
 
 use super::{Optimizer, OptimizerState, check_setting};
 use crate::Parameter;
@@ -69,25 +69,23 @@ impl<const DECOUPLED: bool> Optimizer for AdamLike<DECOUPLED> {
         &mut self.state
     }
 
-    /// The slots are decaying sums and not averages, which spares two passes over memory.
-    fn update(&self, weight: &mut Tensor, mut gradient: Tensor, slots: &[Parameter]) -> Result<()> {
-        let rate = self.state.learning_rate;
-        match self.weight_decay {
-            0.0 => {}
-            decay if DECOUPLED => weight.mul_(1.0 - rate * decay)?,
-            decay => gradient.add_(&weight.mul(decay)?)?,
+    fn update(&self, weight: &mut Tensor, gradient: Tensor, slots: &[Parameter]) -> Result<()> {
+        let params = AdamParams {
+            rate: self.state.learning_rate,
+            beta1: self.betas[0],
+            beta2: self.betas[1],
+            eps: self.eps,
+            weight_decay: self.weight_decay,
+            decoupled: DECOUPLED,
+            // Checkpoints hold decaying sums.
+            summed: true,
+            step: self.state.parameter_steps(),
+        };
+        match slots {
+            [first, second] if first != second => first.update(|first| {
+                second.update(|second| weight.adam_step_([first, second], &gradient, params))
+            }),
+            _ => Err(Error::invalid("Adam needs two different slots for each weight")),
         }
-        slots[0].update(|sum| sum.mul_(self.betas[0]).and(sum.add_(&gradient)))?;
-        let squares = { gradient }.pow(2)?;
-        slots[1].update(|sum| sum.mul_(self.betas[1]).and(sum.add_(&{ squares })))?;
-
-        // What turns each sum into an average without bias.
-        let steps = self.state.parameter_steps() as f64;
-        let [first, second] = self.betas.map(|beta| (1.0 - beta) / (1.0 - beta.powf(steps)));
-        let mut divisor = slots[1].value().sqrt()?;
-        divisor.add_(self.eps / second.sqrt())?;
-        let mut change = (rate * first / second.sqrt() / divisor)?;
-        change.mul_(&slots[0].value())?;
-        weight.sub_(&change)
     }
 }

@@ -1,6 +1,6 @@
 //! Stochastic gradient descent.
 
-use tensor_core::{Result, Tensor};
+use tensor_core::{Result, SgdParams, Tensor};
 
 use super::{Optimizer, OptimizerState, check_setting};
 use crate::Parameter;
@@ -48,15 +48,17 @@ impl Optimizer for Sgd {
         &mut self.state
     }
 
-    fn update(&self, weight: &mut Tensor, mut gradient: Tensor, slots: &[Parameter]) -> Result<()> {
-        if self.weight_decay > 0.0 {
-            gradient.add_(&weight.mul(self.weight_decay)?)?;
+    fn update(&self, weight: &mut Tensor, gradient: Tensor, slots: &[Parameter]) -> Result<()> {
+        let params = SgdParams {
+            rate: self.state.learning_rate,
+            momentum: self.momentum,
+            dampening: 0.0,
+            weight_decay: self.weight_decay,
+            nesterov: false,
+        };
+        match slots {
+            [velocity] => velocity.update(|it| weight.sgd_step_(Some(it), &gradient, params)),
+            _ => weight.sgd_step_(None, &gradient, params),
         }
-        if let [velocity] = slots {
-            velocity.update(|it| it.mul_(self.momentum).and(it.add_(&gradient)))?;
-            gradient = velocity.value();
-        }
-        gradient.mul_(self.state.learning_rate)?;
-        weight.sub_(&gradient)
     }
 }

@@ -24,6 +24,7 @@ const FAMILIES: &[(&str, &str, &[u8])] = &families![
     "matmul",
     "movement",
     "norms",
+    "optimizers",
     "quantized",
     "reductions",
     "rowwise",

@@ -1,4 +1,4 @@
-//! Products with many rows, which arithmetic bounds.
+//! Matmuls with many rows, which arithmetic bounds.
 //!
 //! A block of the right side is widened to `f32` and packed into panels that stay in the
 //! second-level cache. Six rows of the left side at a time, read where they lie, then pass along
@@ -36,7 +36,7 @@ thread_local! {
 /// The processor has `S`'s instructions. The sizes agree and the inner one is not zero. `b` has
 /// contiguous rows or columns.
 #[inline(always)]
-pub unsafe fn product<S: Simd, W: Weight>(
+pub unsafe fn matmul<S: Simd, W: Weight>(
     stop: &StopFlag,
     a: Matrix<f32>,
     b: Matrix<W>,

@@ -26,25 +26,28 @@ pub fn product<W: Factor>(
         return W::kernel(cx.isa, &cx.stop, a, b, out);
     }
     // Once there are slices, shorter ones cost little more and lose less.
-    in_slices::<W::Lane, W>(cx, a, b, out, max_depth / 8)
+    let step = max_depth / 8;
+    let depth = a.dims()[1];
+    sum_of(cx, (0..depth).step_by(step), out, |start, out| {
+        let len = step.min(depth - start);
+        W::kernel(cx.isa, &cx.stop, a.columns(start, len), b.rows(start, len), out)
+    })
 }
 
-/// Lets the kernel put each slice's sums in `out`, and adds them up as totals.
-fn in_slices<C: Lane, W: Factor<Lane = C>>(
+/// Sets `out` to the sum of what `compute` puts in it for each of `parts`, added up as totals.
+pub fn sum_of<C: Lane, P>(
     cx: &Context,
-    a: Matrix<C>,
-    b: Matrix<W>,
+    parts: impl Iterator<Item = P>,
     out: &mut MatrixMut<C>,
-    step: usize,
+    compute: impl Fn(P, &mut MatrixMut<C>) -> Result<()>,
 ) -> Result<()> {
-    let ([m, k], n) = (a.dims(), out.columns());
+    let (m, n) = (out.rows(), out.columns());
     let mut totals = cx.buffer(m * n, C::Total::DTYPE)?;
     let totals = totals.as_mut::<C::Total>();
     totals.fill(C::Total::ZERO);
-    for start in (0..k).step_by(step) {
-        let depth = step.min(k - start);
+    for part in parts {
         cx.stop.check()?;
-        W::kernel(cx.isa, &cx.stop, a.columns(start, depth), b.rows(start, depth), out)?;
+        compute(part, out)?;
         for i in 0..m {
             for (total, sum) in totals[i * n..].iter_mut().zip(out.row(i)) {
                 *total = total.plus(sum.into_total());

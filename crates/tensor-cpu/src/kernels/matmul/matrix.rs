@@ -119,6 +119,18 @@ impl<'a, T> MatrixMut<'a, T> {
         unsafe { std::slice::from_raw_parts_mut(self.first.add(row * self.pitch), self.dims[1]) }
     }
 
+    /// `count` of its columns, from `first`.
+    #[inline]
+    pub fn columns_mut(&mut self, first: usize, count: usize) -> MatrixMut<'_, T> {
+        assert!(first + count <= self.dims[1]);
+        MatrixMut {
+            first: self.first.wrapping_add(first),
+            dims: [self.dims[0], count],
+            pitch: self.pitch,
+            borrowed: PhantomData,
+        }
+    }
+
     /// The first element, and the distance from one row to the next.
     #[inline]
     pub fn raw(&mut self) -> (*mut T, usize) {

@@ -1,4 +1,4 @@
-//! Products with few rows. Memory bounds them, so the right side is read once, as it is stored.
+//! Matmuls with few rows. Memory bounds them, so the right side is read once, as it is stored.
 
 use tensor_compute::StopFlag;
 use tensor_ir::Result;
@@ -21,9 +21,9 @@ pub unsafe fn by_columns<S: Simd, W: Weight>(
     out: &mut MatrixMut<f32>,
 ) -> Result<()> {
     let (b, n) = (b.transposed(), out.columns());
-    for turn in 0..n.div_ceil(COLUMNS) {
+    for step in 0..n.div_ceil(COLUMNS) {
         stop.check()?;
-        let places = far_apart::<COLUMNS>(turn, n);
+        let places = far_apart::<COLUMNS>(step, n);
         let columns: [&[W]; COLUMNS] = std::array::from_fn(|c| b.row(places[c]));
         for i in 0..out.rows() {
             // SAFETY: the caller gives the instructions.

@@ -3,7 +3,7 @@
 
 use std::arch::x86_64::*;
 
-use super::dots::{GROUP, Rounded};
+use super::dots::{GROUP, Rounded, Tuned};
 use crate::simd::{far_apart, prefetch_stream};
 
 /// The rows that share each load of the activations.
@@ -21,19 +21,19 @@ pub fn store_totals([a, b, c, d]: [__m256; ROWS], places: [usize; ROWS], out: &m
     }
 }
 
-/// As [`super::dots::dots`], for blocks of `BYTES`: 34 for `q8_0`, and 18 for `q4_0`.
+/// As [`super::dots::dots`].
 #[target_feature(enable = "avx2,fma,f16c")]
-pub fn dots<const BYTES: usize>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
+pub fn dots<F: Tuned>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
     let pitch = blocks.len() / out.len();
-    let (len, ones, nibbles) = (pitch / BYTES, _mm256_set1_epi16(1), _mm256_set1_epi8(15));
-    for turn in 0..out.len().div_ceil(ROWS) {
-        let places = far_apart::<ROWS>(turn, out.len());
+    let (len, ones, nibbles) = (pitch / F::BYTES, _mm256_set1_epi16(1), _mm256_set1_epi8(15));
+    for step in 0..out.len().div_ceil(ROWS) {
+        let places = far_apart::<ROWS>(step, out.len());
         let rows: [*const u8; ROWS] = std::array::from_fn(|r| blocks[places[r] * pitch..].as_ptr());
         let mut sums = [_mm256_setzero_ps(); ROWS];
         for at in (0..len).step_by(2) {
             // An odd row's last block is read twice, and meets zeros the second time.
             let (x, place, gap) =
-                (&x[at / GROUP], at % GROUP, if at + 1 < len { BYTES } else { 0 });
+                (&x[at / GROUP], at % GROUP, if at + 1 < len { F::BYTES } else { 0 });
             // SAFETY: each row has `len` blocks, and every load lies within one of them, or within
             // two neighbouring entries of `x`.
             unsafe {
@@ -44,20 +44,11 @@ pub fn dots<const BYTES: usize>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
                 ));
                 let scales = _mm256_loadu_ps(x.scales.as_ptr().add(place).cast());
                 for (row, sum) in rows.iter().zip(&mut sums) {
-                    let (first, second) = (row.add(at * BYTES), row.add(at * BYTES + gap));
+                    let (first, second) = (row.add(at * F::BYTES), row.add(at * F::BYTES + gap));
                     prefetch_stream(first);
                     let both =
                         |from| _mm256_loadu2_m128i(second.add(from).cast(), first.add(from).cast());
-                    let products = if BYTES == 34 {
-                        let half = |weights, x| {
-                            let pairs = _mm256_maddubs_epi16(
-                                _mm256_abs_epi8(weights),
-                                _mm256_sign_epi8(x, weights),
-                            );
-                            _mm256_madd_epi16(pairs, ones)
-                        };
-                        _mm256_add_epi32(half(both(2), low), half(both(18), high))
-                    } else {
+                    let products = if F::HAS_NIBBLES {
                         let half = |weights, x| {
                             _mm256_maddubs_epi16(_mm256_and_si256(weights, nibbles), x)
                         };
@@ -66,6 +57,15 @@ pub fn dots<const BYTES: usize>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
                             half(_mm256_srli_epi16::<4>(both(2)), high),
                         );
                         _mm256_add_epi32(_mm256_madd_epi16(pairs, ones), offset)
+                    } else {
+                        let half = |weights, x| {
+                            let pairs = _mm256_maddubs_epi16(
+                                _mm256_abs_epi8(weights),
+                                _mm256_sign_epi8(x, weights),
+                            );
+                            _mm256_madd_epi16(pairs, ones)
+                        };
+                        _mm256_add_epi32(half(both(2), low), half(both(18), high))
                     };
                     let scale =
                         |block: *const u8| _mm_set1_epi16(block.cast::<i16>().read_unaligned());

@@ -7,7 +7,7 @@
 use std::arch::x86_64::*;
 
 use super::avx2::{ROWS, store_totals};
-use super::dots::{GROUP, Rounded};
+use super::dots::{GROUP, Rounded, Tuned};
 use crate::simd::{far_apart, prefetch_stream};
 
 /// The permutation that takes, for each block of `words`, `count` words from word `first` on, `step`
@@ -23,26 +23,26 @@ const fn gather(words: usize, [first, count, step]: [usize; 3], starts: [usize; 
     places
 }
 
-/// As [`super::dots::dots`], for blocks of `BYTES`: 34 for `q8_0`, and 18 for `q4_0`.
+/// As [`super::dots::dots`].
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-pub fn dots<const BYTES: usize>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
+pub fn dots<F: Tuned>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
     let pitch = blocks.len() / out.len();
-    for turn in 0..out.len().div_ceil(ROWS) {
-        let places = far_apart::<ROWS>(turn, out.len());
+    for step in 0..out.len().div_ceil(ROWS) {
+        let places = far_apart::<ROWS>(step, out.len());
         let rows: [*const u8; ROWS] = std::array::from_fn(|r| blocks[places[r] * pitch..].as_ptr());
         let mut sums = [_mm512_setzero_ps(); ROWS];
-        for (at, x) in (0..pitch).step_by(GROUP * BYTES).zip(x) {
-            for line in 0..GROUP * BYTES / 64 {
+        for (at, x) in (0..pitch).step_by(GROUP * F::BYTES).zip(x) {
+            for line in 0..GROUP * F::BYTES / 64 {
                 rows.iter().for_each(|row| prefetch_stream(row.wrapping_add(at + 64 * line)));
             }
             let words = (pitch - at) / 2;
-            if 2 * words >= GROUP * BYTES {
+            if 2 * words >= GROUP * F::BYTES {
                 // SAFETY: each row has a whole group from `at`, and `add` asks for no more.
-                add::<BYTES>(x, &mut sums, |row, word| unsafe {
+                add::<F>(x, &mut sums, |row, word| unsafe {
                     _mm512_loadu_si512(rows[row].add(at + 2 * word).cast())
                 });
             } else {
-                add::<BYTES>(x, &mut sums, |row, word| {
+                add::<F>(x, &mut sums, |row, word| {
                     let within = ((1u64 << words.saturating_sub(word).min(32)) - 1) as u32;
                     // SAFETY: the mask leaves out every word past the row's end.
                     unsafe {
@@ -63,31 +63,29 @@ pub fn dots<const BYTES: usize>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
 /// Adds one group of each row. `load` gives a row's 32 words from one on, all within the group.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-fn add<const BYTES: usize>(
-    x: &Rounded,
-    sums: &mut [__m512; ROWS],
-    load: impl Fn(usize, usize) -> __m512i,
-) {
+fn add<F: Tuned>(x: &Rounded, sums: &mut [__m512; ROWS], load: impl Fn(usize, usize) -> __m512i) {
     use bytemuck::cast;
-    let second = if BYTES == 34 { 32 } else { 4 };
-    let scale_places = cast(const { gather(BYTES / 2, [0, 4, 0], [0, 32]) });
+    let second = if F::HAS_NIBBLES { 4 } else { 32 };
+    let scale_places = cast(const { gather(F::BYTES / 2, [0, 4, 0], [0, 32]) });
     let low_places =
-        cast(const { gather(BYTES / 2, [1, 8, 1], [0, if BYTES == 34 { 32 } else { 4 }]) });
+        cast(const { gather(F::BYTES / 2, [1, 8, 1], [0, if F::HAS_NIBBLES { 4 } else { 32 }]) });
     let high_places = cast(const { gather(17, [9, 8, 1], [4, 36]) });
-    let offset =
-        _mm512_sllv_epi32(cast(x.minus_sums), _mm512_set1_epi32(if BYTES == 34 { 7 } else { 3 }));
+    let offset = _mm512_sllv_epi32(
+        cast(x.minus_sums),
+        _mm512_set1_epi32(if F::HAS_NIBBLES { 3 } else { 7 }),
+    );
     for (row, sum) in sums.iter_mut().enumerate() {
         let (a, b) = (load(row, 0), load(row, second));
         let bytes = _mm512_permutex2var_epi16(a, low_places, b);
-        let (low, high) = if BYTES == 34 {
+        let (low, high) = if F::HAS_NIBBLES {
+            let nibbles = |bytes| _mm512_and_si512(bytes, _mm512_set1_epi8(15));
+            (nibbles(bytes), nibbles(_mm512_srli_epi16::<4>(bytes)))
+        } else {
             let unsigned = |bytes| _mm512_xor_si512(bytes, _mm512_set1_epi8(i8::MIN));
             (
                 unsigned(bytes),
                 unsigned(_mm512_permutex2var_epi16(load(row, 4), high_places, load(row, 36))),
             )
-        } else {
-            let nibbles = |bytes| _mm512_and_si512(bytes, _mm512_set1_epi8(15));
-            (nibbles(bytes), nibbles(_mm512_srli_epi16::<4>(bytes)))
         };
         let products =
             _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(offset, low, cast(x.low)), high, cast(x.high));

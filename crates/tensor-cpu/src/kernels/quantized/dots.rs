@@ -2,18 +2,42 @@
 #![allow(unsafe_code, reason = "vector kernels need instructions that are detected at run time")]
 
 use bytemuck::{Pod, Zeroable};
+use half::f16;
 use tensor_ir::Quantization;
 
-use super::BLOCK;
 #[cfg(target_arch = "x86_64")]
 use super::{avx2, avx512};
 use crate::simd::Isa;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::Level;
 
+/// The values in a block of each [`Tuned`] format.
+pub const BLOCK: usize = 32;
 /// The blocks that a vector kernel takes at once.
 pub const GROUP: usize = 4;
 const HALF: usize = BLOCK / 2;
+
+/// A format that these kernels read: an `f16` scale, and the [`BLOCK`] integers that it multiplies.
+pub trait Tuned {
+    const FORMAT: Quantization;
+    const BYTES: usize = Self::FORMAT.block_bytes();
+    /// Whether its integers are nibbles with an offset of 8, and not signed bytes.
+    const HAS_NIBBLES: bool;
+}
+
+pub struct Q8_0;
+
+impl Tuned for Q8_0 {
+    const FORMAT: Quantization = Quantization::Q8_0;
+    const HAS_NIBBLES: bool = false;
+}
+
+pub struct Q4_0;
+
+impl Tuned for Q4_0 {
+    const FORMAT: Quantization = Quantization::Q4_0;
+    const HAS_NIBBLES: bool = true;
+}
 
 /// The activations for a group of blocks, rounded to bytes, and zero past a row's end. They lie as
 /// the nibbles of `q4_0` do, so each four of `low` and four of `high` add up to one 32-bit lane.
@@ -57,24 +81,28 @@ impl Rounded {
 }
 
 /// Sets each of `out` to the dot product of `x` with the next row of `blocks`.
-pub fn dots(isa: Isa, format: Quantization, x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
+pub fn dots<F: Tuned>(isa: Isa, x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
     let pitch = blocks.len() / out.len();
-    assert!((pitch / format.block_bytes()).div_ceil(GROUP) == x.len());
+    assert!((pitch / F::BYTES).div_ceil(GROUP) == x.len());
     #[cfg(target_arch = "x86_64")]
     // SAFETY: an `Isa` names only what this processor has, and each level includes AVX2.
     unsafe {
-        let is_wide = isa.level() == Level::Avx512 && is_x86_feature_detected!("avx512vnni");
-        match format {
-            Quantization::Q8_0 if is_wide => return avx512::dots::<34>(x, blocks, out),
-            Quantization::Q4_0 if is_wide => return avx512::dots::<18>(x, blocks, out),
-            _ if isa == Isa::PORTABLE => {}
-            Quantization::Q8_0 => return avx2::dots::<34>(x, blocks, out),
-            Quantization::Q4_0 => return avx2::dots::<18>(x, blocks, out),
-            _ => {}
+        if isa.level() == Level::Avx512 && is_x86_feature_detected!("avx512vnni") {
+            return avx512::dots::<F>(x, blocks, out);
+        } else if isa != Isa::PORTABLE {
+            return avx2::dots::<F>(x, blocks, out);
         }
     }
     let dot = |(at, block): (usize, &[u8])| {
-        let ((scale, integers), x, at) = (format.unpack(block), &x[at / GROUP], at % GROUP);
+        let (x, at) = (&x[at / GROUP], at % GROUP);
+        let scale = f16::from_le_bytes([block[0], block[1]]).to_f32();
+        let integers: [i8; BLOCK] = std::array::from_fn(|i| {
+            if F::HAS_NIBBLES {
+                (block[2 + i % HALF] >> (i / HALF * 4) & 15) as i8 - 8
+            } else {
+                block[2 + i] as i8
+            }
+        });
         let half = |weights: &[i8], x: &[i8; HALF]| -> i32 {
             weights.iter().zip(x).map(|(w, x)| i32::from(*w) * i32::from(*x)).sum()
         };
@@ -86,7 +114,7 @@ pub fn dots(isa: Isa, format: Quantization, x: &[Rounded], blocks: &[u8], out: &
         #[inline(always)]
         || {
             for (out, row) in out.iter_mut().zip(blocks.chunks(pitch)) {
-                *out = row.chunks(format.block_bytes()).enumerate().map(dot).sum();
+                *out = row.chunks_exact(F::BYTES).enumerate().map(dot).sum();
             }
         },
     );
@@ -96,35 +124,33 @@ pub fn dots(isa: Isa, format: Quantization, x: &[Rounded], blocks: &[u8], out: &
 mod tests {
     use super::*;
 
-    #[test]
-    fn every_instruction_set_gives_the_exact_product_for_any_length_of_row() {
-        for format in [Quantization::Q8_0, Quantization::Q4_0] {
-            for (len, rows) in (1..=9).flat_map(|len| [(len, 1), (len, 6)]) {
-                // Whole numbers with scales of 1, 2 and 4 make every sum exact.
-                let value = |i: usize| {
-                    if i.is_multiple_of(BLOCK) { 127 } else { (i * 37 % 101) as i32 - 50 }
-                };
-                let x =
-                    Vec::from_iter((0..len * BLOCK).map(|i| (value(i) << (i / BLOCK % 2)) as f32));
-                let mut blocks = Vec::from_iter(
-                    (0..rows * len * format.block_bytes()).map(|i| (i * 7919 % 256) as u8),
-                );
-                for (at, block) in blocks.chunks_mut(format.block_bytes()).enumerate() {
-                    block[..2].copy_from_slice(&half::f16::from(1u8 << (at % 3)).to_le_bytes());
-                }
-                let weights = blocks.chunks(format.block_bytes()).flat_map(|block| {
-                    let (scale, integers) = format.unpack(block);
-                    integers.map(|it| scale * f32::from(it))
-                });
-                let dot = |row: &[f32]| row.iter().zip(&x).map(|(w, x)| w * x).sum::<f32>();
-                let want = Vec::from_iter(Vec::from_iter(weights).chunks(x.len()).map(dot));
-                let rounded = Vec::from_iter(x.as_chunks().0.chunks(GROUP).map(Rounded::new));
-                for isa in Isa::available() {
-                    let mut got = vec![f32::NAN; rows];
-                    dots(isa, format, &rounded, &blocks, &mut got);
-                    assert_eq!(got, want, "{format}, {len} blocks, {}", isa.name());
-                }
+    fn check<F: Tuned>() {
+        for (len, rows) in (1..=9).flat_map(|len| [(len, 1), (len, 6)]) {
+            // Whole numbers with scales of 1, 2 and 4 make every sum exact.
+            let value =
+                |i: usize| if i.is_multiple_of(BLOCK) { 127 } else { (i * 37 % 101) as i32 - 50 };
+            let x = Vec::from_iter((0..len * BLOCK).map(|i| (value(i) << (i / BLOCK % 2)) as f32));
+            let mut blocks =
+                Vec::from_iter((0..rows * len * F::BYTES).map(|i| (i * 7919 % 256) as u8));
+            for (at, block) in blocks.chunks_mut(F::BYTES).enumerate() {
+                block[..2].copy_from_slice(&f16::from(1u8 << (at % 3)).to_le_bytes());
+            }
+            let mut weights = vec![0.0; rows * x.len()];
+            F::FORMAT.dequantize(&blocks, &mut weights);
+            let dot = |row: &[f32]| row.iter().zip(&x).map(|(w, x)| w * x).sum::<f32>();
+            let want = Vec::from_iter(weights.chunks(x.len()).map(dot));
+            let rounded = Vec::from_iter(x.as_chunks().0.chunks(GROUP).map(Rounded::new));
+            for isa in Isa::available() {
+                let mut got = vec![f32::NAN; rows];
+                dots::<F>(isa, &rounded, &blocks, &mut got);
+                assert_eq!(got, want, "{}, {len} blocks, {}", F::FORMAT, isa.name());
             }
         }
+    }
+
+    #[test]
+    fn every_instruction_set_gives_the_exact_dot_product_for_any_length_of_row() {
+        check::<Q8_0>();
+        check::<Q4_0>();
     }
 }

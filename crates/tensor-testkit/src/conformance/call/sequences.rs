@@ -1,4 +1,4 @@
-//! Attention and quantized weights.
+//! Attention, its cache, experts and quantized weights.
 
 use anyhow::Result;
 use teletensor::{AttentionOptions, Device, Tensor};
@@ -8,27 +8,45 @@ use super::{Args, Case, by_name};
 pub fn call(case: &Case, inputs: &[Tensor], _: &Device) -> Result<Option<Vec<Tensor>>> {
     let (op, args) = (case.op.as_str(), Args(&case.args));
     let [x, rest @ ..] = inputs else { return Ok(None) };
-    by_name!(op, [attention], |method| method(
-        x,
-        &rest[0],
-        &rest[1],
-        attention(&args, &rest[2..])?
-    ));
     if let Some((op, Ok(format))) = op.split_once('_').map(|(op, format)| (op, format.parse())) {
         by_name!(op, [quantize dequantize], |method| method(x, format));
         return Ok(Some(vec![x.matmul_quantized(&rest[0], format)?]));
     }
-    Ok(None)
+    Ok(Some(vec![match op {
+        "attention" => x.attention(&rest[0], &rest[1], attention_options(&args, &rest[2..])?)?,
+        "cache_write" => {
+            let mut cache = x.clone();
+            cache.cache_write_(&rest[1], &rest[0], rest.get(2))?;
+            cache
+        }
+        "expert_matmul" => x.expert_matmul(&rest[0], &rest[1])?,
+        _ => return Ok(None),
+    }]))
 }
 
-fn attention<'a>(args: &Args, extra: &'a [Tensor]) -> Result<AttentionOptions<'a>> {
+/// The arguments are named as the op's fields.
+fn attention_options<'a>(args: &Args, optional: &'a [Tensor]) -> Result<AttentionOptions<'a>> {
+    let is_set = |name: &str| args.0[name] == true;
     let mut options = AttentionOptions::default();
-    for word in args.get::<String>("kind")?.split_whitespace() {
-        options = match word {
-            "mask" => options.mask(&extra[0]),
-            "position" => options.causal_from(&extra[extra.len() - 1]),
-            _ => options.causal(),
-        };
+    if is_set("masked") {
+        options = options.mask(&optional[0]);
     }
-    Ok(args.get::<Option<f64>>("scale")?.map_or(options, |scale| options.scale(scale)))
+    if is_set("paged") {
+        options = options.block_table(&optional[optional.len() - 1]);
+    }
+    if is_set("positioned") {
+        options = options.causal_from(&optional[usize::from(is_set("masked"))]);
+    }
+    if let Some(len) = args.get("window")? {
+        options = options.window(len);
+    } else if is_set("causal") {
+        options = options.causal();
+    }
+    if let Some(scale) = args.get("scale")? {
+        options = options.scale(scale);
+    }
+    if let Some(cap) = args.get("softcap")? {
+        options = options.softcap(cap);
+    }
+    Ok(options)
 }

@@ -1,0 +1,109 @@
+//! What a backend is asked to run, seen by one that only records its ops.
+
+use std::sync::{Arc, Mutex};
+
+use teletensor::backend::{
+    Backend, Bytes, Capabilities, CheckedOp, ComputeServer, DTypeSet, DeviceInfo, MemoryBudget,
+    Meta, Op,
+};
+use teletensor::{
+    AttentionOptions, ConvOptions, DType, Device, DeviceKind, Precision, Quantization, Result,
+    Tensor,
+};
+
+#[derive(Clone, Default)]
+struct Recorder(Arc<Mutex<Vec<Op>>>);
+
+impl ComputeServer for Recorder {
+    type Tensor = ();
+
+    fn empty(&mut self, _: &Meta) -> Result<()> {
+        Ok(())
+    }
+
+    fn write(&mut self, _: &mut (), _: u64, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn read(&mut self, _: &()) -> Result<Bytes> {
+        unreachable!("these tests read nothing")
+    }
+
+    fn execute(&mut self, op: &CheckedOp, _: &mut Vec<()>, outputs: &mut Vec<()>) -> Result<()> {
+        self.0.lock().unwrap().push(op.op().clone());
+        outputs.resize(op.outputs().len(), ());
+        Ok(())
+    }
+}
+
+/// The ops that `program` makes a device with these `capabilities` run.
+fn ops_of(capabilities: Capabilities, program: impl Fn(&Device) -> Result<()>) -> Result<Vec<Op>> {
+    let recorder = Recorder::default();
+    let ops = recorder.0.clone();
+    let info = DeviceInfo::new("recorder", DeviceKind::Other, capabilities);
+    let backend = Backend::new(info, MemoryBudget::new(1 << 20), move |_| recorder.clone());
+    let device = Device::from_backend("recorder", backend);
+    program(&device)?;
+    device.sync()?;
+    Ok(std::mem::take(&mut ops.lock().unwrap()))
+}
+
+fn precision_of(op: &Op) -> Option<Precision> {
+    match op {
+        Op::Matmul { precision } | Op::ExpertMatmul { precision } => Some(*precision),
+        Op::Attention { params } | Op::AttentionGrad { params } => Some(params.precision),
+        Op::Conv2d { params }
+        | Op::ConvTranspose2d { params, .. }
+        | Op::Conv2dWeightGrad { params, .. } => Some(params.precision),
+        _ => None,
+    }
+}
+
+fn leaf(device: &Device) -> Result<Tensor> {
+    Tensor::ones([2, 2, 2, 32], DType::F32, device)?.require_grad()
+}
+
+#[test]
+fn an_op_its_decomposition_and_its_gradient_have_the_precision_set_at_the_call() -> Result<()> {
+    let programs: [fn(&Tensor) -> Result<Tensor>; 6] = [
+        |x| x.matmul(&x.t()?),
+        |x| x.reshape(-1)?.matmul(&x.reshape(-1)?),
+        |x| x.attention(x, x, AttentionOptions::default().causal()),
+        |x| x.conv2d(x, None, ConvOptions::default()),
+        |x| x.matmul_quantized(&x.flatten(0, 2)?.quantize(Quantization::Q4_0)?, Quantization::Q4_0),
+        |x| {
+            let index = Tensor::zeros([4, 2], DType::I64, &x.device())?;
+            x.flatten(0, 1)?.expert_matmul(&x.flatten(0, 1)?.t()?, &index)
+        },
+    ];
+    for (number, program) in programs.into_iter().enumerate() {
+        for capabilities in [Capabilities::all(), Capabilities::core(DTypeSet::ALL)] {
+            for set in [None, Some(Precision::High), Some(Precision::Medium)] {
+                let ops = ops_of(capabilities.clone(), |device| {
+                    if let Some(precision) = set {
+                        device.set_matmul_precision(precision);
+                    }
+                    let out = program(&leaf(device)?)?;
+                    let later = if set.is_some() { Precision::Highest } else { Precision::Medium };
+                    device.set_matmul_precision(later);
+                    out.sum()?.backward()
+                })?;
+                let mut asked: Vec<_> = ops.iter().filter_map(precision_of).collect();
+                asked.dedup();
+                assert_eq!(asked, [set.unwrap_or(Precision::Highest)], "program {number}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_device_that_has_the_gradient_of_attention_gets_it_as_one_op() -> Result<()> {
+    let ops = ops_of(Capabilities::all(), |device| {
+        let x = leaf(device)?;
+        x.attention(&x, &x, AttentionOptions::default())?.sum()?.backward()
+    })?;
+    let matmuls: Vec<_> = ops.iter().filter(|op| precision_of(op).is_some()).collect();
+    assert!(matches!(matmuls[..], [Op::Attention { .. }, Op::AttentionGrad { .. }]), "{ops:?}");
+    Ok(())
+}
