@@ -7,17 +7,25 @@ use crate::{Result, cargo, run};
 
 const ANSWER: &str = "[[ 7.5 11. ]\n [16.5 24. ]]";
 
+/// The slowest to build of the crates that the `dev` profile optimises by name.
+const OPTIMISED: [&str; 6] =
+    ["naga", "noq-proto", "regex-automata", "rustls", "tensor-cpu", "tokio"];
+
 /// `package` alone, with these features. Each set is a build of its own, so it is not optimised.
 fn alone(verb: &str, package: &str, features: &str) -> Command {
     let mut command = cargo(&[verb, "--config", "profile.dev.opt-level=0", "--package", package]);
+    for name in OPTIMISED {
+        command.args(["--config", &format!("profile.dev.package.{name}.opt-level=0")]);
+    }
     command.args(["--no-default-features", "--features", features]);
     command
 }
 
 pub fn check() -> Result {
-    ["", "remote-server"]
-        .into_iter()
-        .try_for_each(|it| run(&mut alone("build", "teletensor", it)))?;
+    // `hello` has nothing to run with these.
+    for feature in ["", "remote-server", "models"] {
+        run(&mut alone("check", "teletensor", feature))?;
+    }
     let mut tree = alone("tree", "teletensor", "remote-websocket");
     tree.args(["--edges", "normal", "--prefix", "none", "--format", "{p} [{f}]"]);
     let tree = String::from_utf8(tree.output()?.stdout)?;
@@ -45,7 +53,8 @@ fn run_hello() -> Result {
         .args(["--iroh", "--iroh-listen", "127.0.0.1:0", "--relays", "disabled", "--identity"])
         .arg(beside("hello.key")?);
     let mut server = Served::start(server.stderr(Stdio::null()))?;
-    let (ws, iroh) = (&*server.next_device()?, &*server.next_device()?);
+    let ws = &*server.next_device()?;
+    let iroh = &*server.next_device()?;
 
     // A feature, a device that it gives, one that it lacks, and the feature that has that one.
     for (feature, given, lacking, needed) in [
