@@ -2,7 +2,7 @@
 //!
 //! The frames, the handshake and both sides' [`Flow`] are the real ones. The server's work is a hash
 //! of all that it was sent, so an op that is lost, repeated or moved changes every later result.
-//! `SIMULATION_SEEDS` says how many runs there are.
+//! `SIMULATION_SEEDS` asks for more than 500 runs.
 
 mod network;
 
@@ -230,7 +230,8 @@ fn compare(seeds: u64, bug: Option<Bug>) -> impl Iterator<Item = (u64, Result<us
 
 #[test]
 fn faults_change_no_result() {
-    let seeds = std::env::var("SIMULATION_SEEDS").map_or(500, |text| text.parse().unwrap());
+    let seeds =
+        std::env::var("SIMULATION_SEEDS").map_or(0u64, |text| text.parse().unwrap()).max(500);
     let links: usize = compare(seeds, None)
         .map(|(seed, links)| links.unwrap_or_else(|e| panic!("seed {seed}: {e}")))
         .sum();
