@@ -12,6 +12,8 @@ use crate::{Result, cargo, target_folder};
 
 /// The longest binary. Most of its tests wait for server processes.
 const REMOTE: &str = "remote";
+/// The binary with the longest test, the conformance suite on the GPU.
+const LOCAL: &str = "local";
 
 /// One test binary, or the doctests.
 struct Suite {
@@ -70,7 +72,10 @@ fn build() -> Result<Vec<Suite>> {
     if !binaries.iter().any(|it| it["target"]["name"] == REMOTE) {
         return Err(format!("cargo listed no test binary named {REMOTE}").into());
     }
-    binaries.sort_by_key(|it| (it["target"]["name"] != REMOTE, it["target"]["kind"][0] != "test"));
+    binaries.sort_by_key(|it| {
+        let target = &it["target"];
+        (target["name"] != REMOTE, target["name"] != LOCAL, target["kind"][0] != "test")
+    });
     binaries.iter().map(Suite::of_artifact).collect()
 }
 

@@ -19,9 +19,35 @@ pub fn mixed_server(arguments: &[&str]) -> Option<Server> {
 }
 
 #[test]
-fn a_served_gpu_passes_the_conformance_suite() {
+fn a_served_gpu_passes_a_sample_of_the_conformance_suite() {
     let Some(server) = mixed_server(&[]) else { return };
-    assert!(conformance::run(&server.connect()).unwrap() > 2000);
+    let device = server.connect();
+    let expected = conformance::count(&device).unwrap() / conformance::SAMPLED;
+    assert_eq!(conformance::run_sample(&device, 5).unwrap(), expected);
+}
+
+/// The whole suite runs in process, as on a hardware GPU. A software adapter has other kernels
+/// for these ops, and a server takes those.
+#[test]
+fn a_served_gpu_passes_every_case_of_the_kernels_that_follow_the_adapter() -> teletensor::Result<()>
+{
+    let Some(server) = mixed_server(&[]) else { return Ok(()) };
+    let device = server.connect();
+    for name in ["matmul", "attention", "softmax", "layer_norm", "rms_norm"] {
+        let passed = conformance::run_some(&device, |op| op.contains(name)).unwrap();
+        assert_ne!(passed, 0, "no case has {name} in its name");
+    }
+
+    // No case is large enough for the wide tiles.
+    let wide_matmul = |device: &Device| {
+        let ramp = |rows: usize, columns: usize| {
+            let values = Tensor::arange(0, rows * columns, 1, DType::F32, device)?;
+            values.remainder(5)?.reshape([rows, columns])
+        };
+        ramp(70, 22)?.matmul(&ramp(22, 132)?)?.to_vec::<f32>()
+    };
+    assert!(wide_matmul(&device)? == wide_matmul(&Device::cpu())?);
+    Ok(())
 }
 
 #[test]

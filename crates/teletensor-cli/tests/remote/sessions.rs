@@ -24,9 +24,17 @@ tensor_testkit::on_every_transport!(
     a_read_that_times_out_fails_alone_and_its_late_reply_is_discarded,
 );
 
+/// A transport carries every op alike, so one runs the whole suite and each other its own sample.
 fn a_server_passes_the_conformance_suite(transport: Transport) {
     let server = Server::start(transport, &[]);
-    assert!(conformance::run(&server.connect()).unwrap() > 2000);
+    let device = server.connect();
+    let count = conformance::count(&Device::cpu()).unwrap();
+    if transport == Transport::Ws {
+        assert_eq!(conformance::run(&device).unwrap(), count);
+    } else {
+        let passed = conformance::run_sample(&device, transport as u64).unwrap();
+        assert_eq!(passed, count / conformance::SAMPLED);
+    }
 }
 
 fn eight_threads_share_tensors_and_leave_no_memory_in_use(transport: Transport) {

@@ -15,23 +15,27 @@ use crate::cpu;
 
 #[test]
 fn the_cpu_passes_the_conformance_suite() {
-    assert!(conformance::run(&cpu()).unwrap() > 2000);
+    let device = cpu();
+    // So no case is left out.
+    assert!(DType::ALL.iter().all(|&dtype| device.supports(dtype) == Ok(true)));
+    assert_eq!(conformance::run(&device).unwrap(), conformance::count(&device).unwrap());
 }
 
 #[test]
 fn the_portable_kernels_pass_the_conformance_suite() {
     let device = Device::cpu_with(&CpuOptions::default().portable(true).threads(3));
     assert!(device.name().unwrap().contains("portable"));
-    assert!(conformance::run(&device).unwrap() > 2000);
+    assert_eq!(conformance::run(&device).unwrap(), conformance::count(&cpu()).unwrap());
 }
 
 #[test]
-fn a_server_behind_an_in_memory_link_passes_the_conformance_suite() {
+fn a_server_behind_an_in_memory_link_passes_a_sample_of_the_conformance_suite() {
     let (connector, listener) = memory::transport();
     let server = RemoteServer::new([cpu()]).with_listener(listener).start().unwrap();
     assert_eq!(server.local_addr(), None);
     let device = Device::remote_options(&RemoteHost::custom("memory", connector)).init().unwrap();
-    assert!(conformance::run(&device).unwrap() > 2000);
+    let expected = conformance::count(&cpu()).unwrap() / conformance::SAMPLED;
+    assert_eq!(conformance::run_sample(&device, 4).unwrap(), expected);
 }
 
 #[test]

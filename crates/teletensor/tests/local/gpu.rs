@@ -12,12 +12,14 @@ fn values(x: Result<Tensor>) -> Result<Vec<f32>> {
     x?.to_dtype(DType::F32)?.to_vec()
 }
 
-/// The served suite runs with the adapter's own settings, so this takes the paths of a real GPU.
+/// The served tests run with the adapter's own settings, so this takes the paths of a real GPU.
 #[test]
 fn the_gpu_passes_the_conformance_suite() {
     let Some(device) = gpu(GpuOptions::default().as_hardware()) else { return };
-    let with_doubles = device.supports(DType::F64).unwrap();
-    assert!(conformance::run(&device).unwrap() > if with_doubles { 2600 } else { 2000 });
+    // So only cases of `f64` may be left out.
+    let mut dtypes = DType::ALL.iter().filter(|&&dtype| dtype != DType::F64);
+    assert!(dtypes.all(|&dtype| device.supports(dtype) == Ok(true)));
+    assert_eq!(conformance::run(&device).unwrap(), conformance::count(&device).unwrap());
 }
 
 #[test]
