@@ -4,9 +4,19 @@ use std::cmp::Ordering;
 
 use tensor_ir::{DType, Result};
 
-use crate::context::{Context, SLICE};
+use crate::context::{BLOCK, Context, SLICE};
 use crate::lane::Lane;
-use crate::tensor::CpuTensor;
+use crate::tensor::{CpuTensor, Reader};
+
+/// The largest `k` that is found in one pass. No budget counts its candidates.
+const MAX_FEW: usize = 1024;
+
+/// The order of two values, with NaN largest.
+#[inline(always)]
+fn ordering<C: Lane>(a: C, b: C, descending: bool) -> Ordering {
+    let rising = a.partial_cmp(&b).unwrap_or_else(|| a.is_unordered().cmp(&b.is_unordered()));
+    if descending { rising.reverse() } else { rising }
+}
 
 /// The indices of the first `k` elements along `dim`, in a stable sort with NaN largest.
 pub fn order<C: Lane>(
@@ -19,8 +29,15 @@ pub fn order<C: Lane>(
     let (last, len) = (x.dims().len() - 1, x.dims()[dim]);
     let moved = x.layout.move_dim(dim, last);
     let source = x.reader_of(&moved);
-    let sorted =
-        cx.rows::<i64>(moved.slice(last, 0, k, 1).dims(), k, 32 * len, &|first, rows| {
+    let firsts = moved.slice(last, 0, k, 1);
+    let sorted = if k <= MAX_FEW && 4 * k <= len {
+        cx.rows::<i64>(firsts.dims(), k, 2 * len + 128 * k, &|first, rows| {
+            let mut few = Few::<C> { descending, candidates: Vec::new(), spare: Vec::new() };
+            let mut rows = (first..).zip(rows.chunks_mut(k));
+            rows.try_for_each(|(row, out)| few.find(cx, &source, row * len, len, out))
+        })?
+    } else {
+        cx.rows::<i64>(firsts.dims(), k, 32 * len, &|first, rows| {
             let (mut values, mut places) = (cx.buffer(len, C::DTYPE)?, cx.buffer(len, DType::I64)?);
             let (values, places) = (values.as_mut::<C>(), places.as_mut::<i64>());
             for (row, out) in (first..).zip(rows.chunks_mut(k)) {
@@ -28,19 +45,69 @@ pub fn order<C: Lane>(
                 cx.slices(places, |start, places| {
                     (start as i64..).zip(places).for_each(|(i, place)| *place = i);
                 })?;
-                let compare = |i: &i64, j: &i64| -> Ordering {
-                    let (a, b) = (values[*i as usize], values[*j as usize]);
-                    let rising = a
-                        .partial_cmp(&b)
-                        .unwrap_or_else(|| a.is_unordered().cmp(&b.is_unordered()));
-                    if descending { rising.reverse() } else { rising }.then(i.cmp(j))
+                let compare = |i: &i64, j: &i64| {
+                    ordering(values[*i as usize], values[*j as usize], descending).then(i.cmp(j))
                 };
                 sort_first(cx, places, k, compare)?;
                 cx.slices(out, |start, out| out.copy_from_slice(&places[start..][..out.len()]))?;
             }
             Ok(())
-        })?;
+        })?
+    };
     Ok(sorted.view(sorted.layout.move_dim(last, dim)))
+}
+
+/// Finds the first few of a long row in one pass. Each time the candidates are thinned out, the
+/// last that stays is the threshold for more, which most of a row fails without a branch.
+struct Few<C> {
+    descending: bool,
+    candidates: Vec<(C, i64)>,
+    spare: Vec<C>,
+}
+
+impl<C: Lane> Few<C> {
+    /// Fills `out` with the first places of the row of `len` elements that begins at `origin`.
+    fn find(
+        &mut self,
+        cx: &Context,
+        source: &Reader,
+        origin: usize,
+        len: usize,
+        out: &mut [i64],
+    ) -> Result<()> {
+        const GROUP: usize = 32;
+        let Self { descending, ref mut candidates, ref mut spare } = *self;
+        let compare =
+            |a: &(C, i64), b: &(C, i64)| ordering(a.0, b.0, descending).then(a.1.cmp(&b.1));
+        let k = out.len();
+        let mut threshold = None;
+        candidates.clear();
+        for start in (0..len).step_by(BLOCK) {
+            cx.stop.check()?;
+            let block = source.slice::<C>(origin + start, BLOCK.min(len - start), spare);
+            for (first, group) in (start as i64..).step_by(GROUP).zip(block.chunks(GROUP)) {
+                let entries = group.iter().copied().zip(first..);
+                if let Some(threshold) = threshold {
+                    // An equal value comes later, and so loses. NaN is left to the comparison.
+                    let loses =
+                        |value: C| if descending { value <= threshold } else { value >= threshold };
+                    if group.iter().fold(true, |all, value| all & loses(*value)) {
+                        continue;
+                    }
+                    candidates.extend(entries.filter(|(value, _)| !loses(*value)));
+                } else {
+                    candidates.extend(entries);
+                }
+                if candidates.len() >= 2 * k {
+                    threshold = Some(candidates.select_nth_unstable_by(k - 1, compare).1.0);
+                    candidates.truncate(k);
+                }
+            }
+        }
+        candidates.sort_unstable_by(compare);
+        out.iter_mut().zip(candidates).for_each(|(to, (_, place))| *to = *place);
+        Ok(())
+    }
 }
 
 /// Puts the `k` least of `places`, of which no two compare equal, first and in order. The library's
