@@ -71,8 +71,8 @@ pub mod backend {
     pub use tensor_ir::{
         AdamParams, ArgReduceOp, AttentionParams, BinaryOp, Capabilities, CheckedOp, CompareOp,
         ConvParams, CoreOp, DTypeSet, DeviceInfo, Dims, GridPadding, Interpolation, MathOp, Meta,
-        NormOp, Op, OpSpec, PoolOp, RandomOp, RangeSubject, ReduceOp, ResizeParams, ScatterOp,
-        SgdParams, Shape, SoftmaxOp, Taps, UnaryOp, Window,
+        NormOp, Op, OpSpec, PoolOp, RandomOp, RangeSubject, ReduceOp, ResizeAxis, ResizeParams,
+        ScatterOp, SgdParams, Shape, SoftmaxOp, Taps, UnaryOp, Window,
     };
 }
 

@@ -4,20 +4,37 @@
 mod attention;
 mod cache;
 mod convolution;
+mod embedding_bag;
 mod experts;
+mod fft;
+mod grid_sample;
+mod indexing;
 mod math;
 mod norm;
 mod optimizer;
+mod padding;
 mod quantized;
+mod resize;
 mod rowwise;
+mod sampling;
 mod scalar;
+mod scatter;
+mod search;
 mod views;
 
 pub use attention::AttentionOptions;
 pub use convolution::{ConvOptions, PoolOptions};
+pub use embedding_bag::{BagMode, EmbeddingBagOptions};
+pub use fft::FftNorm;
+pub use grid_sample::GridSampleOptions;
+pub use padding::PadMode;
+pub use resize::InterpolateOptions;
+pub use scatter::ScatterReduce;
+pub use search::Unique;
 #[doc(hidden)]
 pub use tensor_ir::{AdamParams, SgdParams};
 use tensor_ir::{CheckedOp, Meta, Op, RangeSubject, infer};
+pub use tensor_ir::{GridPadding, Interpolation};
 use tensor_router::RouterTensor;
 
 use crate::autodiff::Backward;
@@ -36,12 +53,17 @@ const DECOMPOSITIONS: &[Decomposition] = &[
     cache::decompose,
     convolution::decompose,
     experts::decompose,
+    fft::decompose,
+    grid_sample::decompose,
     math::decompose,
     norm::decompose,
     optimizer::decompose,
     quantized::decompose,
+    resize::decompose,
     rowwise::decompose,
     scalar::decompose,
+    scatter::decompose,
+    search::decompose,
     views::decompose,
 ];
 
@@ -53,9 +75,11 @@ const GRADIENTS: &[Gradient] = &[
     attention::gradient,
     cache::gradient,
     experts::gradient,
+    fft::gradient,
     math::gradient,
     quantized::gradient,
     rowwise::gradient,
+    scatter::gradient,
 ];
 
 /// What the router queues for an op that its device does not list.

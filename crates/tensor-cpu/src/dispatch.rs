@@ -9,6 +9,7 @@ use crate::kernels::{
     attention, cache, conv, copy, create, elementwise, experts, index, matmul, optimizer, pool,
     quantized, reduce, rowwise, sort,
 };
+use crate::kernels::{fft, resample, search};
 use crate::lane::{with_lane, with_real};
 use crate::tensor::CpuTensor;
 
@@ -113,6 +114,14 @@ kernel_table! {
 
         // Indexing and resampling.
         Op::IndexSelect { dim }, [x, at] => index::select(cx, x, at, *dim, out),
+        Op::IndexAdd { dim }, [x, at, source] => index::add(cx, x, at, source, *dim),
+        Op::Nonzero { .. }, [x] => search::nonzero(cx, x, out),
+        Op::SearchSorted { right }, [sorted, values] =>
+            with_lane!(dtype, C => search::search_sorted::<C>(cx, sorted, values, *right, out)),
+        Op::Resize2d { params }, [x] => with_real!(dtype, C => resample::resize2d::<C>(cx, x, params)),
+        Op::GridSample2d { mode, padding, align_corners }, [x, grid] => with_real!(dtype, C =>
+            resample::grid_sample2d::<C>(cx, [x, grid], *mode, *padding, *align_corners, out)),
+        Op::Fft { inverse }, [x] => with_real!(dtype, C => fft::fft::<C>(cx, x, *inverse)),
 
         // Norms, convolution and pools.
         Op::Norm { op, eps }, [x, weight, bias @ ..] =>

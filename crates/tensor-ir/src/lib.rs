@@ -22,8 +22,8 @@ pub use layout::{Layout, Run};
 pub use op::{
     AdamParams, ArgReduceOp, AttentionParams, BinaryOp, CompareOp, ConvParams, CoreOp, CustomCall,
     FieldSource, GridPadding, Interpolation, MathOp, NormOp, Op, OpSpec, PoolOp, Precision,
-    RandomOp, RangeSubject, ReduceOp, ResizeParams, ScatterOp, SgdParams, SoftmaxOp, Taps, UnaryOp,
-    Window,
+    RandomOp, RangeSubject, ReduceOp, ResizeAxis, ResizeParams, ScatterOp, SgdParams, SoftmaxOp,
+    Taps, UnaryOp, Window,
 };
 pub use quantization::Quantization;
 pub use scalar::Scalar;

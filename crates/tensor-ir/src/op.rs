@@ -4,6 +4,7 @@ mod custom;
 mod fields;
 mod members;
 mod params;
+mod resize;
 #[cfg(test)]
 mod snapshots;
 mod spec;
@@ -16,6 +17,7 @@ use self::fields::Field;
 pub use self::fields::FieldSource;
 pub use self::members::*;
 pub use self::params::*;
+pub use self::resize::ResizeAxis;
 pub use self::spec::OpSpec;
 use self::table::op_table;
 pub use self::window::{Taps, Window};

@@ -2,7 +2,7 @@
 //! in the broadcast shape or another float dtype: the backward pass sums and converts it.
 
 use smallvec::SmallVec;
-use tensor_ir::{Dims, Meta, Op, ReduceOp, ScatterOp};
+use tensor_ir::{Dims, Meta, Op, ReduceOp};
 
 use super::graph::{Backward, Gradients};
 use super::{decomposed, elementwise};
@@ -94,9 +94,8 @@ fn scattered(x: &Meta, dim: usize, index: &Tensor, gradient: &Tensor) -> Result<
 
 /// The gradient of `x.index_select(dim, index)`.
 fn unselected(x: &Meta, dim: usize, index: &Tensor, gradient: &Tensor) -> Result<Tensor> {
-    let (mut flat, mut line) = (Dims::from_slice(&x.shape), Dims::from_elem(1, x.shape.len()));
-    (flat[dim], line[dim]) = (index.numel(), index.numel());
-    scattered(x, dim, &index.reshape(&line[..])?.expand(&flat)?, &gradient.reshape(&flat[..])?)
+    let mut sums = Tensor::zeros(&*x.shape, x.dtype, &gradient.device())?;
+    sums.index_add_(dim, index, gradient).map(|()| sums)
 }
 
 /// The derivative by input number `place`. `y` is the output, or a sort's indices.
@@ -112,8 +111,7 @@ fn derivative(op: &Op, inputs: &[&Tensor], place: usize, y: &Tensor) -> Result<D
             elementwise::with_scalar(op, x, scalar, reversed, y)?
                 .ok_or_else(|| no_rule(&Op::Binary { op }))?
         }
-        (Op::Cast { .. } | Op::Contiguous | Op::Expand { .. }, _)
-        | (Op::Scatter { op: ScatterOp::Add, .. }, 0) => Box::new(Ok),
+        (Op::Cast { .. } | Op::Contiguous | Op::Expand { .. }, _) => Box::new(Ok),
         (Op::Where, _) => {
             let condition = inputs[2];
             keeping!(condition => |g| {
@@ -193,9 +191,6 @@ fn derivative(op: &Op, inputs: &[&Tensor], place: usize, y: &Tensor) -> Result<D
             keeping!(=> |g| g.narrow(dim, start, meta.shape[dim]))
         }
         (Op::Gather { dim }, _) => keeping!(other => |g| scattered(&meta, dim, &other, &g)),
-        (Op::Scatter { op: ScatterOp::Add, dim }, _) => {
-            keeping!(other => |g| g.gather(dim, &other))
-        }
         (Op::IndexSelect { dim }, _) => keeping!(other => |g| unselected(&meta, dim, &other, &g)),
         (op, _) => return Err(no_rule(&op)),
     })

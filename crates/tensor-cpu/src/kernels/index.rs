@@ -8,8 +8,12 @@ use crate::context::{BLOCK, Context};
 use crate::lane::{Lane, with_lane, with_word};
 use crate::tensor::CpuTensor;
 
-/// Where more terms than this may meet in one element, floats are scattered as `f64`.
+/// Where more terms than this may meet in one element, floats are added as `f64`.
 const MAX_F32_TERMS: usize = 1 << 16;
+
+fn sum_dtype(x: &CpuTensor, terms: usize) -> DType {
+    if x.dtype.is_float() && terms > MAX_F32_TERMS { DType::F64 } else { x.dtype }
+}
 
 #[inline]
 fn checked(index: i64, dim: usize, size: usize) -> Result<usize> {
@@ -77,8 +81,7 @@ pub fn scatter(
     source: &CpuTensor,
     dim: usize,
 ) -> Result<CpuTensor> {
-    let is_long = op == ScatterOp::Add && x.dtype.is_float() && index.dims()[dim] > MAX_F32_TERMS;
-    let dtype = if is_long { DType::F64 } else { x.dtype };
+    let dtype = if op == ScatterOp::Add { sum_dtype(x, index.dims()[dim]) } else { x.dtype };
     with_lane!(dtype, C => match op {
         ScatterOp::Set => scatter_with(cx, x, index, source, dim, |_, new: C| new),
         ScatterOp::Add => scatter_with(cx, x, index, source, dim, C::plus),
@@ -134,4 +137,58 @@ pub fn select(
         Ok(())
     }))?;
     Ok(CpuTensor::new(buffer, &out.shape, out.dtype))
+}
+
+pub fn add(
+    cx: &Context,
+    x: &mut CpuTensor,
+    index: &CpuTensor,
+    source: &CpuTensor,
+    dim: usize,
+) -> Result<CpuTensor> {
+    let count = index.layout.numel();
+    if count == 0 {
+        return Ok(x.clone());
+    }
+    let index = copy::contiguous(cx, &elementwise::cast(cx, index, DType::I64)?)?;
+    let indices = &index.storage::<i64>()[index.layout.offset..][..count];
+    with_lane!(sum_dtype(x, count), C => add_slices::<C>(cx, x, indices, source, dim))
+}
+
+/// One thread adds along `dim`, in index order, so the result is the same each time.
+fn add_slices<C: Lane>(
+    cx: &Context,
+    x: &mut CpuTensor,
+    indices: &[i64],
+    source: &CpuTensor,
+    dim: usize,
+) -> Result<CpuTensor> {
+    *x = elementwise::cast(cx, x, C::DTYPE)?;
+    let size = x.dims()[dim];
+    let width: usize = x.dims()[dim + 1..].iter().product();
+    let (source, len) = (source.reader(), indices.len() * width);
+    let elements = cast_slice_mut::<u8, C>(copy::make_exclusive(cx, x)?);
+    cx.share(elements, size * width, 2 * len, &|first, planes| {
+        let mut spare = Vec::new();
+        for (number, plane) in (first..).zip(planes.chunks_mut(size * width)) {
+            let (mut row, mut column) = (0, 0);
+            for start in (0..len).step_by(BLOCK) {
+                cx.stop.check()?;
+                let count = BLOCK.min(len - start);
+                let mut values = source.slice::<C>(number * len + start, count, &mut spare);
+                while !values.is_empty() {
+                    let run;
+                    (run, values) = values.split_at(values.len().min(width - column));
+                    let sums = &mut plane[checked(indices[row], dim, size)? * width + column..];
+                    sums.iter_mut().zip(run).for_each(|(sum, value)| *sum = sum.plus(*value));
+                    column += run.len();
+                    if column == width {
+                        (row, column) = (row + 1, 0);
+                    }
+                }
+            }
+        }
+        Ok(())
+    })?;
+    Ok(x.clone())
 }

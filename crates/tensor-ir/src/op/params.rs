@@ -47,6 +47,10 @@ choices! {
         Block = 2, "block";
         /// For each row of weights to draw by, how many are positive, or -1 if one is no weight.
         Weights = 3, "weights";
+        /// How many probabilities lie outside 0 to 1.
+        Probabilities = 4, "probabilities";
+        /// The offsets of bags, or how many of them are out of order.
+        Offsets = 5, "offsets";
     }
 }
 
@@ -57,6 +61,10 @@ impl RangeSubject {
             Self::Index => "index",
             Self::Position => "position",
             Self::Block => "block",
+            Self::Probabilities => return "a probability is outside 0 to 1".into(),
+            Self::Offsets => {
+                return "offsets must begin with 0, never fall, and not pass the end".into();
+            }
             Self::Weights if value < 0 => return "a weight is negative, infinite or NaN".into(),
             Self::Weights => {
                 return format!("a row has {value} positive weights, and needs {start}");

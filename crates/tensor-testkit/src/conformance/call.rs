@@ -2,7 +2,9 @@
 //! op table that has its name, with the case's arguments as its fields.
 
 mod basic;
+mod indexing;
 mod sequences;
+mod signals;
 mod vision;
 
 use anyhow::{Context, Result};
@@ -29,7 +31,8 @@ use by_name;
 
 type Methods = fn(&Case, &[Tensor], &Device) -> Result<Option<Vec<Tensor>>>;
 
-const METHODS: &[Methods] = &[basic::call, sequences::call, vision::call];
+const METHODS: &[Methods] =
+    &[basic::call, indexing::call, sequences::call, signals::call, vision::call];
 
 pub fn call(case: &Case, inputs: &[Tensor], device: &Device) -> Result<Vec<Tensor>> {
     for methods in METHODS {

@@ -21,6 +21,7 @@ const FAMILIES: &[(&str, &str, &[u8])] = &families![
     "convolution",
     "creation",
     "elementwise",
+    "indexing",
     "matmul",
     "movement",
     "norms",
@@ -28,6 +29,7 @@ const FAMILIES: &[(&str, &str, &[u8])] = &families![
     "quantized",
     "reductions",
     "rowwise",
+    "signals",
 ];
 
 pub struct Case {

@@ -1,5 +1,6 @@
 //! What only a kernel can see to be wrong poisons its output, and nothing else.
 
+mod indexing;
 mod sequences;
 
 use anyhow::{Result, ensure};
@@ -30,6 +31,7 @@ pub fn check(device: &Device) -> Result<()> {
     let whole = x.to_dtype(DType::I32)?;
     poisoned(whole.floor_divide(0)?, "division by zero")?;
     poisoned(whole.remainder(&whole.sub(2)?)?, "division by zero")?;
+    indexing::check(device, poisoned)?;
     sequences::check(device, poisoned)?;
 
     ensure!(x.to_vec::<f32>()? == [1., 2., 3.], "a failed op has changed its input");
