@@ -1,74 +1,71 @@
-//! A small backend, written with Teletensor's public items only. It keeps `f32` tensors in
-//! vectors, and fills, negates, adds and multiplies them.
+//! A whole backend, written with Teletensor's public items only. It has the core ops, each as a
+//! plain loop, and so it runs every op: clients decompose the others.
+
+mod array;
+mod functions;
+mod kernels;
 
 use std::rc::Rc;
 
 use teletensor::backend::{
-    Backend, BinaryOp, Bytes, Capabilities, CheckedOp, ComputeServer, DTypeSet, DeviceInfo,
-    MemoryBudget, Meta, Op, OpSpec, Reservation, UnaryOp,
+    Backend, Bytes, Capabilities, CheckedOp, ComputeServer, DTypeSet, DeviceInfo, MemoryBudget,
+    Meta, StopFlag,
 };
 use teletensor::{DType, Device, DeviceKind, Error, ErrorKind, Result};
 
-/// A device of this backend, with 1 MiB of memory.
+use self::array::Array;
+
+/// A device of this backend, with 1 GiB of memory.
 pub fn device() -> Device {
-    let only_f32 = DTypeSet::of(&[DType::F32]);
-    let runs = |op: OpSpec| match &*op.to_string() {
-        "full" | "neg" | "add" | "mul" => only_f32,
-        _ => DTypeSet::NONE,
-    };
-    let info = DeviceInfo::new("abacus", DeviceKind::Other, Capabilities::new(only_f32, runs));
-    let budget = MemoryBudget::new(1 << 20);
-    Device::from_backend("abacus", Backend::new(info, budget, Abacus))
+    let info = DeviceInfo::new("abacus", DeviceKind::Other, Capabilities::core(DTypeSet::ALL));
+    let open = |budget| Abacus { budget, stop: StopFlag::default() };
+    Device::from_backend("abacus", Backend::new(info, MemoryBudget::new(1 << 30), open))
 }
 
-struct Abacus(MemoryBudget);
-
-type Beads = Rc<(Vec<f32>, Reservation)>;
-
-impl Abacus {
-    fn make(&self, meta: &Meta, element: impl Fn(usize) -> f32) -> Result<Beads> {
-        let reserved = self.0.reserve(meta.bytes())?;
-        Ok(Rc::new(((0..meta.shape.numel()).map(element).collect(), reserved)))
-    }
+/// One session's server.
+struct Abacus {
+    budget: MemoryBudget,
+    stop: StopFlag,
 }
 
 impl ComputeServer for Abacus {
-    type Tensor = Beads;
+    type Tensor = Rc<Array>;
 
-    fn empty(&mut self, meta: &Meta) -> Result<Beads> {
-        self.make(meta, |_| 0.0)
+    fn set_stop_flag(&mut self, stop: StopFlag) {
+        self.stop = stop;
     }
 
-    fn write(&mut self, tensor: &mut Beads, offset: u64, data: &[u8]) -> Result<()> {
-        let (values, _) =
-            Rc::get_mut(tensor).ok_or_else(|| Error::invalid("the tensor is in use"))?;
-        for (value, bytes) in values[offset as usize / 4..].iter_mut().zip(data.as_chunks().0) {
-            *value = f32::from_le_bytes(*bytes);
+    fn empty(&mut self, meta: &Meta) -> Result<Rc<Array>> {
+        Array::zeros(meta, &self.budget).map(Rc::new)
+    }
+
+    fn write(&mut self, tensor: &mut Rc<Array>, offset: u64, data: &[u8]) -> Result<()> {
+        let array = Rc::get_mut(tensor).ok_or_else(|| Error::invalid("the tensor is in use"))?;
+        let is_bool = array.meta.dtype == DType::Bool;
+        for (to, &byte) in array.bytes[offset as usize..].iter_mut().zip(data) {
+            *to = if is_bool { byte.min(1) } else { byte };
         }
         Ok(())
     }
 
-    fn read(&mut self, tensor: &Beads) -> Result<Bytes> {
-        Ok(tensor.0.iter().flat_map(|value| value.to_le_bytes()).collect())
+    fn read(&mut self, tensor: &Rc<Array>) -> Result<Bytes> {
+        Ok(tensor.bytes.clone().into())
     }
 
     fn execute(
         &mut self,
         op: &CheckedOp,
-        inputs: &mut Vec<Beads>,
-        outputs: &mut Vec<Beads>,
+        inputs: &mut Vec<Rc<Array>>,
+        outputs: &mut Vec<Rc<Array>>,
     ) -> Result<()> {
-        let out = &op.outputs()[0];
-        if inputs.iter().any(|input| input.0.len() != out.shape.numel()) {
-            return Err(Error::new(ErrorKind::Unsupported, "an abacus does not broadcast"));
+        let unlisted = || Error::new(ErrorKind::Unsupported, "an abacus has only the core ops");
+        let core = op.op().core().ok_or_else(unlisted)?;
+        let zeros = op.outputs().iter().map(|meta| Array::zeros(meta, &self.budget));
+        let mut made = zeros.collect::<Result<Vec<_>>>()?;
+        if made[0].len() > 0 {
+            kernels::run(core, inputs, &mut made, &self.stop)?;
         }
-        outputs.push(match (op.op(), &inputs[..]) {
-            (Op::Full { value, .. }, []) => self.make(out, |_| value.to_f64() as f32),
-            (Op::Unary { op: UnaryOp::Neg }, [x]) => self.make(out, |i| -x.0[i]),
-            (Op::Binary { op: BinaryOp::Add }, [a, b]) => self.make(out, |i| a.0[i] + b.0[i]),
-            (Op::Binary { op: BinaryOp::Mul }, [a, b]) => self.make(out, |i| a.0[i] * b.0[i]),
-            _ => Err(Error::new(ErrorKind::Unsupported, "an abacus cannot do that")),
-        }?);
+        outputs.extend(made.into_iter().map(Rc::new));
         Ok(())
     }
 }

@@ -1,10 +1,16 @@
-//! The backend, behind a server process.
+//! The backend, in this process and behind a server process.
 
-use teletensor::{DType, ErrorKind, Tensor};
-use tensor_testkit::{Server, Transport, clean_command};
+use teletensor::Tensor;
+use tensor_testkit::{Server, Transport, clean_command, conformance};
 
 #[test]
-fn it_is_served_over_a_socket_and_what_it_lacks_is_refused_at_the_call() {
+fn the_core_ops_are_enough_for_the_whole_conformance_suite() {
+    let device = custom_backend::device();
+    assert_eq!(conformance::run(&device).unwrap(), conformance::count(&device).unwrap());
+}
+
+#[test]
+fn it_is_served_over_a_socket_and_its_clients_decompose_what_it_lacks() {
     let server = Server::from_command(
         &mut clean_command(env!("CARGO_BIN_EXE_abacus-server")),
         Transport::Ws,
@@ -12,19 +18,8 @@ fn it_is_served_over_a_socket_and_what_it_lacks_is_refused_at_the_call() {
     let remote = server.connect();
     assert_eq!(remote.name().unwrap(), "abacus");
 
-    let x = Tensor::from_vec(vec![1f32, 2., 3.], [3], &remote).unwrap();
-    let y = (&x * &x + x.full_like(-1).unwrap().neg().unwrap()).unwrap();
-    assert_eq!(y.to_vec::<f32>().unwrap(), [2., 5., 10.]);
-    assert_eq!(remote.memory().unwrap().used, 24);
-
-    let refusals = [
-        (x.exp(), "exp on f32 is not supported by abacus"),
-        (Tensor::ones([1], DType::F64, &remote), "full on f64 is not supported by abacus"),
-        (Tensor::from_vec(vec![1u8], [1], &remote), "upload on u8 is not supported by abacus"),
-    ];
-    for (result, message) in refusals {
-        let error = result.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Unsupported);
-        assert!(error.to_string().contains(message), "{error}");
-    }
+    let x = Tensor::from_vec(vec![7f32; 4], [4], &remote).unwrap();
+    let y = x.softmax(0).unwrap();
+    assert_eq!(y.to_vec::<f32>().unwrap(), [0.25; 4]);
+    assert_eq!(remote.memory().unwrap().used, 32);
 }

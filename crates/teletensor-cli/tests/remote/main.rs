@@ -36,6 +36,7 @@ mod store;
 mod tls;
 mod training;
 mod unattended;
+mod unchecked_ops;
 mod unchecked_peer;
 #[cfg(target_os = "linux")]
 mod users;

@@ -12,7 +12,7 @@ use teletensor::{DType, ErrorKind, Result};
 use tensor_client::{RemoteChannel, SessionOptions, Target};
 use tensor_comm::Address;
 use tensor_compute::{Answer, Fetch, Query, Reply, Request, Routes, Source, Ticket, TransferToken};
-use tensor_ir::{Instruction, Meta, Op, TensorId, TensorIr, TensorStatus, infer};
+use tensor_ir::{Instruction, Op, TensorId, TensorIr, TensorStatus};
 use tensor_protocol::{Head, Hello, Message, Purpose, Versions, WINDOW};
 use tensor_router::RunnerChannel;
 use tensor_testkit::{Server, Transport, eventually};
@@ -24,7 +24,7 @@ tensor_testkit::on_every_transport!(
     no_session_can_name_the_tensors_of_another
 );
 
-struct Peer(RemoteChannel);
+pub struct Peer(pub RemoteChannel);
 
 struct Collected(Vec<u8>, Sender<Result<Vec<u8>>>);
 
@@ -39,16 +39,16 @@ impl Reply for Collected {
 }
 
 impl Peer {
-    fn of(server: &Server) -> Self {
+    pub fn of(server: &Server) -> Self {
         Self::on(server, 0)
     }
 
-    fn on(server: &Server, device: usize) -> Self {
+    pub fn on(server: &Server, device: usize) -> Self {
         let target = Target { address: server.spec.parse::<Address>().unwrap(), credential: None };
         Self(RemoteChannel::new(target, device, SessionOptions::default()))
     }
 
-    fn ask(&self, query: Query) -> Result<Vec<u8>> {
+    pub fn ask(&self, query: Query) -> Result<Vec<u8>> {
         let (sender, answer) = channel();
         self.0.submit(Request::Query { query, reply: Box::new(Collected(Vec::new(), sender)) });
         self.0.flush();
@@ -56,7 +56,7 @@ impl Peer {
     }
 }
 
-fn execute(op: Op, inputs: &[u32], outputs: &[u32]) -> Request {
+pub fn execute(op: Op, inputs: &[u32], outputs: &[u32]) -> Request {
     let uses = |ids: &[u32], status| {
         ids.iter().map(|&id| TensorIr { id: TensorId(id), status }).collect::<Vec<_>>()
     };
@@ -66,7 +66,7 @@ fn execute(op: Op, inputs: &[u32], outputs: &[u32]) -> Request {
     Request::Execute(vec![Instruction { op, inputs, outputs }])
 }
 
-fn create(id: u32, dims: &[usize], dtype: DType, data: Vec<u8>) -> Request {
+pub fn create(id: u32, dims: &[usize], dtype: DType, data: Vec<u8>) -> Request {
     Request::Create { id: TensorId(id), dims: dims.into(), dtype, data: data.into() }
 }
 
@@ -77,6 +77,10 @@ fn shapes_ids_and_ranges_that_do_not_fit_fail_that_op_alone(transport: Transport
     let (huge, id) = (usize::MAX, TensorId(0));
     let write = |id, offset| Request::Write { id: TensorId(id), offset, data: vec![9; 2].into() };
     let empty = || Request::Empty { id: TensorId(1), dims: [4][..].into(), dtype: DType::U8 };
+    let list = |number: usize| [number][..].into();
+    let strided =
+        |len, stride, offset| Op::AsStrided { dims: list(len), strides: list(stride), offset };
+    let assign = |stride, offset| Op::StridedAssign { strides: list(stride), offset };
     let cases = [
         (vec![execute(Op::Contiguous, &[7], &[1])], "no tensor with id 7"),
         (vec![execute(Op::Contiguous, &[0], &[0])], "id 0 is not a free slot"),
@@ -93,6 +97,10 @@ fn shapes_ids_and_ranges_that_do_not_fit_fail_that_op_alone(transport: Transport
             "past the limit",
         ),
         (vec![execute(Op::Permute { order: [9][..].into() }, &[0], &[1])], "does not name each"),
+        (vec![execute(strided(4, 1, 1), &[0], &[1])], "outside the tensor"),
+        (vec![execute(strided(3, huge, huge), &[0], &[1])], "outside the tensor"),
+        (vec![execute(assign(1, 1), &[0, 0], &[1])], "outside the tensor"),
+        (vec![execute(assign(0, 0), &[0, 0], &[1])], "overwrite each other"),
         (vec![create(1, &[400], DType::F64, vec![0; 3])], "takes 3200 bytes, not 3"),
         (vec![create(1, &[1; 9], DType::U8, vec![0])], "rank 9"),
         (vec![empty(), write(1, 3)], "cannot put 2 bytes at 3"),
@@ -169,110 +177,8 @@ impl Source for Claimed {
     }
 }
 
-fn random_op(random: &mut Rng) -> Op {
+pub fn random_op(random: &mut Rng) -> Op {
     teletensor_fuzz::random_op(random.choice(teletensor_fuzz::rows()).unwrap(), random)
-}
-
-/// Whatever `infer` lets through, on views and empty tensors of every kind, a kernel must take.
-#[test]
-fn no_kernel_panics_on_a_random_stream_of_instructions() {
-    random_streams(&Server::start(Transport::Ws, &["--memory-limit", "64MiB"]), 1, 150);
-}
-
-#[test]
-fn the_gpu_and_the_cpu_agree_on_a_random_stream_of_instructions() {
-    crate::gpu::mixed_server(&[]).inspect(|server| random_streams(server, 2, 12));
-}
-
-/// Whether two devices' bytes of one result differ only by rounding.
-fn are_close(dtype: DType, a: &[u8], b: &[u8]) -> bool {
-    let number = |bytes: &[u8]| match *bytes {
-        [low, high] if dtype == DType::F16 => teletensor::f16::from_le_bytes([low, high]).into(),
-        [low, high] => f64::from(f32::from_le_bytes([0, 0, low, high])),
-        [a, b, c, d] => f32::from_le_bytes([a, b, c, d]).into(),
-        _ => f64::from_le_bytes(bytes.try_into().unwrap()),
-    };
-    let bound = if dtype.size() == 2 { 1e-2 } else { 1e-4 };
-    let close = |(a, b): (f64, f64)| {
-        a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= bound * b.abs().max(1.0)
-    };
-    a == b
-        || (dtype.is_float()
-            && a.chunks(dtype.size())
-                .map(number)
-                .zip(b.chunks(dtype.size()).map(number))
-                .all(close))
-}
-
-/// Runs the same streams on each of a server's `devices`, the last of which is the reference.
-fn random_streams(server: &Server, devices: usize, streams: usize) {
-    let mut random = Rng::with_seed(1);
-    for _ in 0..streams {
-        let (peers, mut metas) =
-            (Vec::from_iter((0..devices).map(|index| Peer::on(server, index))), Vec::new());
-        let submit =
-            |request: &dyn Fn() -> Request| peers.iter().for_each(|peer| peer.0.submit(request()));
-        for id in 0..16 {
-            let rank = random.choice([0, 1, 2, 3, 4, 4, 4]).unwrap();
-            let dims: Vec<_> =
-                (0..rank).map(|_| random.choice([0, 1, 1, 1, 2, 2, 2, 2, 3, 6]).unwrap()).collect();
-            let meta = Meta::new(&dims, if id < 12 { DType::F32 } else { DType::I32 }).unwrap();
-            let word = |_| {
-                if id < 12 {
-                    f32::from(random.i8(-3..4)).to_le_bytes()
-                } else {
-                    random.u32(..2).to_le_bytes()
-                }
-            };
-            let bytes: Vec<u8> = (0..meta.shape.numel()).flat_map(word).collect();
-            submit(&|| create(id, &dims, meta.dtype, bytes.clone()));
-            metas.push(meta);
-        }
-        while metas.len() < 160 {
-            // Rules that are hard to meet get many tries, or their kernels would never run.
-            let op = random_op(&mut random);
-            let attempt = |_| {
-                let ids: Vec<u32> =
-                    (0..random.usize(..6)).map(|_| random.u32(..metas.len() as u32)).collect();
-                let inputs: Vec<_> = ids.iter().map(|&id| &metas[id as usize]).collect();
-                let made = infer(&op, &inputs).ok()?;
-                let is_listed = peers[0].0.info().unwrap().has_kernel(&made, &inputs);
-                (is_listed && made.outputs().iter().all(teletensor_fuzz::is_small))
-                    .then(|| (ids, made.outputs().to_vec()))
-            };
-            let Some((inputs, made)) = (0..200).find_map(attempt) else { continue };
-            let outputs: Vec<u32> = (metas.len() as u32..).take(made.len()).collect();
-            submit(&|| execute(op.clone(), &inputs, &outputs));
-            let what = format!(
-                "{op:?} of {:?}",
-                Vec::from_iter(inputs.iter().map(|&id| metas[id as usize]))
-            );
-            let mut results: Vec<_> = peers
-                .iter()
-                .map(|peer| peer.ask(Query::Read { id: TensorId(outputs[0]) }))
-                .collect();
-            let want = results[devices - 1].clone();
-            for got in results.drain(..) {
-                match (got, &want) {
-                    (Ok(got), Ok(want)) if got != *want => {
-                        assert!(
-                            got.len() == want.len() && are_close(made[0].dtype, &got, want),
-                            "{what}"
-                        );
-                        // A later comparison or sort would make much of the difference.
-                        submit(&|| execute(Op::Drop, &outputs[..1], &[]));
-                        submit(&|| create(outputs[0], &made[0].shape, made[0].dtype, want.clone()));
-                    }
-                    (Ok(got), Ok(_)) => assert_eq!(got.len() as u64, made[0].bytes()),
-                    (Err(error), Err(_)) => {
-                        assert_eq!(error.kind(), ErrorKind::InvalidUse, "{what}: {error}")
-                    }
-                    differing => panic!("{what}: {differing:?}"),
-                }
-            }
-            metas.extend(made);
-        }
-    }
 }
 
 /// A binary WebSocket message, with a mask of zeros.

@@ -4,6 +4,7 @@
 mod autodiff;
 mod composite_values;
 mod composites;
+mod decompositions;
 mod derive;
 mod devices;
 mod gpu;
@@ -16,6 +17,7 @@ mod misuse;
 mod optimizers;
 mod pending_reads;
 mod precision;
+mod random_calls;
 mod reference;
 mod sampling;
 mod sequences;
@@ -29,6 +31,11 @@ use teletensor::{CpuOptions, Device, ErrorKind, GpuOptions};
 /// A device that no other test shares, so that its counters and its `sync` are this test's alone.
 fn cpu() -> Device {
     Device::cpu_with(&CpuOptions::default().threads(2))
+}
+
+/// The same, listing only the core ops.
+fn core_only() -> Device {
+    Device::from_backend("core", CpuOptions::default().threads(2).build().core_only())
 }
 
 /// The same for the first GPU; none if the test has to be skipped.
