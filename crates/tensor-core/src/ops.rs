@@ -13,6 +13,8 @@ mod math;
 mod norm;
 mod optimizer;
 mod padding;
+mod patches;
+mod pool;
 mod quantized;
 mod resize;
 mod rowwise;
@@ -23,11 +25,12 @@ mod search;
 mod views;
 
 pub use attention::AttentionOptions;
-pub use convolution::{ConvOptions, PoolOptions};
+pub use convolution::ConvOptions;
 pub use embedding_bag::{BagMode, EmbeddingBagOptions};
 pub use fft::FftNorm;
 pub use grid_sample::GridSampleOptions;
 pub use padding::PadMode;
+pub use pool::PoolOptions;
 pub use resize::InterpolateOptions;
 pub use scatter::ScatterReduce;
 pub use search::Unique;
@@ -58,6 +61,7 @@ const DECOMPOSITIONS: &[Decomposition] = &[
     math::decompose,
     norm::decompose,
     optimizer::decompose,
+    pool::decompose,
     quantized::decompose,
     resize::decompose,
     rowwise::decompose,
@@ -74,9 +78,12 @@ type Gradient = fn(&Op, &[&Tensor], &Tensor, &[Tensor]) -> Result<Option<Backwar
 const GRADIENTS: &[Gradient] = &[
     attention::gradient,
     cache::gradient,
+    convolution::gradient,
     experts::gradient,
     fft::gradient,
     math::gradient,
+    norm::gradient,
+    pool::gradient,
     quantized::gradient,
     rowwise::gradient,
     scatter::gradient,

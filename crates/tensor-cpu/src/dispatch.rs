@@ -6,8 +6,8 @@ use tensor_ir::{CoreOp, DType, Meta, Op, Quantization, Result};
 use crate::context::Context;
 use crate::kernels::elementwise::Operand;
 use crate::kernels::{
-    attention, cache, conv, copy, create, elementwise, experts, index, matmul, optimizer, pool,
-    quantized, reduce, rowwise, sort,
+    attention, cache, conv, copy, create, elementwise, experts, index, matmul, norm, optimizer,
+    pool, quantized, reduce, rowwise, sort,
 };
 use crate::kernels::{fft, resample, search};
 use crate::lane::{with_lane, with_real};
@@ -124,12 +124,42 @@ kernel_table! {
         Op::Fft { inverse }, [x] => with_real!(dtype, C => fft::fft::<C>(cx, x, *inverse)),
 
         // Norms, convolution and pools.
-        Op::Norm { op, eps }, [x, weight, bias @ ..] =>
-            with_real!(dtype, C => rowwise::norm::<C>(cx, *op, x, weight, bias.first(), *eps)),
+        Op::Norm { op, eps }, [x, weight, bias @ ..] => {
+            let rows = norm::Rows::of_last_dim(*op, x.dims(), *eps);
+            with_real!(dtype, C => norm::norm::<C>(cx, rows, x, weight, bias.first()))
+        },
+        Op::NormGrad { op, eps }, [x, weight, g] => {
+            let rows = norm::Rows::of_last_dim(*op, x.dims(), *eps);
+            with_real!(dtype, C => norm::norm_grad::<C>(cx, rows, x, weight, g))
+        },
+        Op::GroupNorm { groups, eps }, [x, weight, bias] => {
+            let rows = norm::Rows::of_groups(*groups, x.dims(), *eps);
+            with_real!(dtype, C => norm::norm::<C>(cx, rows, x, weight, Some(bias)))
+        },
+        Op::GroupNormGrad { groups, eps }, [x, weight, g] => {
+            let rows = norm::Rows::of_groups(*groups, x.dims(), *eps);
+            with_real!(dtype, C => norm::norm_grad::<C>(cx, rows, x, weight, g))
+        },
+        Op::BatchNorm { eps }, [x, weight, bias, mean, var] =>
+            with_real!(dtype, C => norm::batch_norm::<C>(cx, x, [weight, bias, mean, var], *eps)),
+        Op::BatchNormTrain { eps }, [x, weight, bias] =>
+            with_real!(dtype, C => norm::batch_norm_train::<C>(cx, x, weight, bias, *eps)),
+        Op::BatchNormGrad { eps, training }, [x, weight, mean, var, g] => with_real!(dtype, C =>
+            norm::batch_norm_grad::<C>(cx, x, [weight, mean, var], g, *eps, *training)),
         Op::Conv2d { params }, [x, weight, bias @ ..] =>
             with_real!(dtype, C => conv::conv2d::<C>(cx, x, weight, bias.first(), params, out)),
+        Op::ConvTranspose2d { params, .. }, [x, weight, bias @ ..] =>
+            conv::conv_transpose2d(cx, x, weight, bias.first(), params, out),
+        Op::Conv2dWeightGrad { params, .. }, [x, g] =>
+            with_real!(dtype, C => conv::weight_grad::<C>(cx, x, g, params, out)),
         Op::Pool2d { op, window }, [x] =>
             with_real!(dtype, C => pool::pool2d::<C>(cx, *op, x, window, out)),
+        Op::MaxPool2dIndices { window }, [x] =>
+            with_real!(dtype, C => pool::max_with_indices::<C>(cx, x, window, out)),
+        Op::MaxPool2dGrad { .. }, [g, indices] =>
+            with_real!(dtype, C => pool::max_grad::<C>(cx, g, indices, out)),
+        Op::AvgPool2dGrad { window, .. }, [g] =>
+            with_real!(dtype, C => pool::avg_grad::<C>(cx, g, window, out)),
 
         // Language models and training.
         Op::Rope { interleaved }, [x, cos, sin] =>

@@ -11,6 +11,7 @@ pub mod fft;
 mod functions;
 pub mod index;
 pub mod matmul;
+pub mod norm;
 pub mod optimizer;
 pub mod pool;
 pub mod quantized;

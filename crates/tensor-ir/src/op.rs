@@ -208,7 +208,7 @@ op_table! {
         Pool2d { op: PoolOp, window: Window } = 42, op, "",
             [x] => windows::pool2d(*op, window, x);
         /// `[x]` to `[values, i64 indices]`: a maximum, and the place in its plane of the first
-        /// that has it.
+        /// that has it, or of the last NaN.
         MaxPool2dIndices { window: Window } = 56, "max_pool2d_with_indices", FLOAT,
             [x] => windows::max_pool2d_indices(window, x);
         /// `[gradient, indices]`: the gradient of that op's input of `size`.

@@ -1,11 +1,17 @@
-//! Convolution and pooling. The 1-D forms are the 2-D ones on an image of one row.
+//! Convolution and its transpose. The 1-D forms are the 2-D ones on an image of one row, and the
+//! 3-D forms take the kernel's depth as further channels.
+
+mod decompose;
+mod gradient;
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use tensor_ir::{ConvParams, Dims, Meta, Op, PoolOp, Window};
+use tensor_ir::{ConvParams, Op};
 
-use super::Decomposed;
+pub use self::decompose::decompose;
+pub use self::gradient::gradient;
+use super::patches::{Patches, last_two};
 use crate::{DType, Result, Tensor};
 
 /// The geometry of a convolution over `N` dimensions.
@@ -50,270 +56,211 @@ impl<const N: usize> ConvOptions<N> {
     pub fn group_count(&self) -> usize {
         self.groups
     }
-}
 
-/// The window of a pool over `N` dimensions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct PoolOptions<const N: usize> {
-    kernel: [usize; N],
-    stride: [usize; N],
-    padding: [usize; N],
-}
-
-impl<const N: usize> PoolOptions<N> {
-    /// A window of size `kernel` that moves by its own size.
-    pub fn new(kernel: [usize; N]) -> Self {
-        Self { kernel, stride: kernel, padding: [0; N] }
-    }
-
-    /// How far the window moves.
-    pub fn stride(self, stride: [usize; N]) -> Self {
-        Self { stride, ..self }
-    }
-
-    /// What is added at both ends, at most half the window. An average counts it as zeros.
-    pub fn padding(self, padding: [usize; N]) -> Self {
-        Self { padding, ..self }
-    }
-}
-
-impl PoolOptions<1> {
-    fn in_one_row(self) -> PoolOptions<2> {
-        PoolOptions {
-            kernel: [1, self.kernel[0]],
-            stride: [1, self.stride[0]],
-            padding: [0, self.padding[0]],
+    /// One or two of the `axes`, for an op on `x`. A single one is the width.
+    pub(super) fn params(&self, axes: Range<usize>, x: &Tensor) -> ConvParams {
+        ConvParams {
+            stride: last_two(&self.stride[axes.clone()], 1),
+            padding: last_two(&self.padding[axes.clone()], 0),
+            dilation: last_two(&self.dilation[axes], 1),
+            groups: self.groups,
+            precision: x.0.client().precision(),
         }
     }
 }
 
 impl Tensor {
-    /// Convolves `[batch, in, height, width]` with `[out, in / groups, height, width]`.
-    pub fn conv2d(
-        &self,
-        weight: &Self,
-        bias: Option<&Self>,
-        options: ConvOptions<2>,
-    ) -> Result<Self> {
-        let ConvOptions { stride, padding, dilation, groups } = options;
-        let rest: SmallVec<[_; 2]> = [weight].into_iter().chain(bias).collect();
-        self.apply(
-            Op::Conv2d {
-                params: ConvParams {
-                    stride,
-                    padding,
-                    dilation,
-                    groups,
-                    precision: self.0.client().precision(),
-                },
-            },
-            &rest,
-        )
-    }
-
-    /// Convolves `[batch, in, length]` with `[out, in / groups, length]`.
+    /// Convolves `[batch, in, length]` with `[out, in / groups, length]`, as
+    /// [`conv2d`](Self::conv2d) does.
     pub fn conv1d(
         &self,
         weight: &Self,
         bias: Option<&Self>,
         options: ConvOptions<1>,
     ) -> Result<Self> {
-        if self.rank() != 3 || weight.rank() != 3 {
-            return Err(self.misuse(
-                "conv1d",
-                format_args!("it and the weight {} must have rank 3", weight.0.meta()),
-            ));
-        }
-        let ConvOptions { stride: [stride], padding: [padding], dilation: [dilation], groups } =
-            options;
-        let options = ConvOptions {
-            stride: [1, stride],
-            padding: [0, padding],
-            dilation: [1, dilation],
-            groups,
-        };
-        self.as_one_row("conv1d", |row| row.conv2d(&weight.unsqueeze(-2)?, bias, options))
+        self.conv_shapes::<3>("conv1d", weight)?;
+        let op = Op::Conv2d { params: options.params(0..1, self) };
+        self.convolve_row(op, weight, bias).map_err(|e| e.context("conv1d"))
     }
 
-    /// The largest value in each window over the last two dimensions.
-    pub fn max_pool2d(&self, options: PoolOptions<2>) -> Result<Self> {
-        self.pool(PoolOp::Max, options)
-    }
-
-    /// The mean of each window over the last two dimensions.
-    pub fn avg_pool2d(&self, options: PoolOptions<2>) -> Result<Self> {
-        self.pool(PoolOp::Avg, options)
-    }
-
-    /// The largest value in each window over the last dimension.
-    pub fn max_pool1d(&self, options: PoolOptions<1>) -> Result<Self> {
-        self.as_one_row("max_pool1d", |row| row.max_pool2d(options.in_one_row()))
-    }
-
-    /// The mean of each window over the last dimension.
-    pub fn avg_pool1d(&self, options: PoolOptions<1>) -> Result<Self> {
-        self.as_one_row("avg_pool1d", |row| row.avg_pool2d(options.in_one_row()))
-    }
-
-    /// Pools the last two dimensions to `size`, by their largest values.
-    pub fn adaptive_max_pool2d(&self, size: [usize; 2]) -> Result<Self> {
-        self.apply(Op::Pool2d { op: PoolOp::Max, window: Window::Adaptive { size } }, &[])
-    }
-
-    /// Pools the last two dimensions to `size`, by their means.
-    pub fn adaptive_avg_pool2d(&self, size: [usize; 2]) -> Result<Self> {
-        self.apply(Op::Pool2d { op: PoolOp::Avg, window: Window::Adaptive { size } }, &[])
-    }
-
-    /// Pools the last dimension to `size`, by its largest values.
-    pub fn adaptive_max_pool1d(&self, size: usize) -> Result<Self> {
-        self.as_one_row("adaptive_max_pool1d", |row| row.adaptive_max_pool2d([1, size]))
-    }
-
-    /// Pools the last dimension to `size`, by its means.
-    pub fn adaptive_avg_pool1d(&self, size: usize) -> Result<Self> {
-        self.as_one_row("adaptive_avg_pool1d", |row| row.adaptive_avg_pool2d([1, size]))
-    }
-
-    fn pool(
+    /// Convolves `[batch, in, height, width]` with `[out, in / groups, height, width]`, and adds a
+    /// `bias` of `[out]`. As in PyTorch, the kernel is not flipped.
+    ///
+    /// In every convolution, the weight and the bias may be `f16` or `bf16` where `self` is `f32`.
+    pub fn conv2d(
         &self,
-        op: PoolOp,
-        PoolOptions { kernel, stride, padding }: PoolOptions<2>,
+        weight: &Self,
+        bias: Option<&Self>,
+        options: ConvOptions<2>,
     ) -> Result<Self> {
-        self.apply(
-            Op::Pool2d {
-                op,
-                window: Window::Sliding {
-                    kernel,
-                    stride,
-                    padding,
-                    dilation: [1; 2],
-                    ceil_mode: false,
-                    count_padding: true,
-                },
-            },
-            &[],
-        )
+        self.convolve(Op::Conv2d { params: options.params(0..2, self) }, weight, bias)
     }
 
-    fn as_one_row(&self, name: &str, op: impl FnOnce(Self) -> Result<Self>) -> Result<Self> {
-        self.unsqueeze(-2).and_then(op).and_then(|row| row.squeeze(-2)).map_err(|e| e.context(name))
+    /// Convolves `[batch, in, depth, height, width]` with `[out, in / groups, depth, height,
+    /// width]`, as [`conv2d`](Self::conv2d) does. It copies `self` once for each slice of the kernel.
+    pub fn conv3d(
+        &self,
+        weight: &Self,
+        bias: Option<&Self>,
+        options: ConvOptions<3>,
+    ) -> Result<Self> {
+        let [[batch, channels, depth, ..], [_, per_group, taps, ..]] =
+            self.conv_shapes::<5>("conv3d", weight)?;
+        let groups = options.groups;
+        if per_group.checked_mul(groups) != Some(channels) {
+            let why = format!(
+                "it has {channels} channels, and the weight takes {per_group} in each of {groups} groups"
+            );
+            return Err(self.misuse("conv3d", why));
+        }
+        let convolve = || {
+            let slices = Patches::new(&options.params(0..1, self), [1, depth], [1, taps], self)?;
+            let images = slices.gather(self, 2)?.permute([0, 3, 1, 2, 4, 5])?;
+            let images = images.flatten(2, 3)?.flatten(0, 1)?;
+            let op = Op::Conv2d { params: options.params(1..3, self) };
+            let y = images.convolve(op, &weight.flatten(1, 2)?, bias)?;
+            y.reshape([&[batch, slices.places()], &y.shape()[1..]].concat())?.transpose(1, 2)
+        };
+        convolve().map_err(|e| e.context("conv3d"))
     }
-}
 
-pub fn decompose(op: &Op, inputs: &[Tensor], _: &Meta) -> Decomposed {
-    let wide = || inputs.iter().cloned().map(Tensor::upcast).collect::<Result<Vec<_>>>();
-    Ok(Some(vec![match *op {
-        Op::Conv2d { params } => {
-            conv2d([params.stride, params.padding, params.dilation], params.groups, &wide()?)?
+    /// [`conv_transpose2d`](Self::conv_transpose2d) of `[batch, in, length]` with
+    /// `[in, out / groups, length]`.
+    pub fn conv_transpose1d(
+        &self,
+        weight: &Self,
+        bias: Option<&Self>,
+        options: ConvOptions<1>,
+        output_padding: [usize; 1],
+    ) -> Result<Self> {
+        const NAME: &str = "conv_transpose1d";
+        self.conv_shapes::<3>(NAME, weight)?;
+        let (x, [len]) = self.transposed_input(NAME, weight, options, output_padding)?;
+        let op = Op::ConvTranspose2d { params: options.params(0..1, self), size: [1, len] };
+        x.convolve_row(op, weight, bias).map_err(|e| e.context(NAME))
+    }
+
+    /// The transposed convolution of `[batch, in, height, width]` with `[in, out / groups, height,
+    /// width]`: each element adds a scaled copy of the kernel to the output, `stride` apart.
+    ///
+    /// An output's size is `(size - 1) * stride + (kernel - 1) * dilation + 1 - 2 * padding +
+    /// output_padding`. The `output_padding` must be below the stride or the dilation.
+    pub fn conv_transpose2d(
+        &self,
+        weight: &Self,
+        bias: Option<&Self>,
+        options: ConvOptions<2>,
+        output_padding: [usize; 2],
+    ) -> Result<Self> {
+        const NAME: &str = "conv_transpose2d";
+        self.conv_shapes::<4>(NAME, weight)?;
+        let (x, size) = self.transposed_input(NAME, weight, options, output_padding)?;
+        x.convolve(Op::ConvTranspose2d { params: options.params(0..2, self), size }, weight, bias)
+    }
+
+    /// [`conv_transpose2d`](Self::conv_transpose2d) of `[batch, in, depth, height, width]` with
+    /// `[in, out / groups, depth, height, width]`.
+    pub fn conv_transpose3d(
+        &self,
+        weight: &Self,
+        bias: Option<&Self>,
+        options: ConvOptions<3>,
+        output_padding: [usize; 3],
+    ) -> Result<Self> {
+        const NAME: &str = "conv_transpose3d";
+        let [[batch, ..], [_, per_group, taps, ..]] = self.conv_shapes::<5>(NAME, weight)?;
+        let filters = per_group.saturating_mul(options.groups);
+        // The steps below run in `f32`, and add the bias by broadcasting, so they would take more.
+        for other in [weight].into_iter().chain(bias).map(Self::dtype) {
+            let is_half = matches!(other, DType::F16 | DType::BF16);
+            if other != self.dtype() && !(is_half && self.dtype() == DType::F32) {
+                let why = format!("dtypes {} and {other} differ; cast one of them", self.dtype());
+                return Err(self.misuse(NAME, why));
+            }
         }
-        Op::Pool2d { op, window: Window::Adaptive { size } } => {
-            pool(op, &wide()?[0], adaptive(&inputs[0], size), None)?
+        if bias.is_some_and(|bias| bias.shape() != [filters]) {
+            return Err(self.misuse(NAME, format_args!("the bias must be [{filters}]")));
         }
-        Op::Pool2d { op, window: Window::Sliding { kernel, stride, padding, .. } } => {
-            pool(op, &wide()?[0], sliding(&inputs[0], [kernel, stride, padding]), Some(kernel))?
+        let (x, [depth, height, width]) =
+            self.transposed_input(NAME, weight, options, output_padding)?;
+        let convolve = || {
+            let slices = Patches::new(&options.params(0..1, self), [1, depth], [1, taps], self)?;
+            let images = x.upcast()?.transpose(1, 2)?.flatten(0, 1)?;
+            let params = options.params(1..3, self);
+            let op = Op::ConvTranspose2d { params, size: [height, width] };
+            let spread = images.convolve(op, &weight.flatten(1, 2)?, None)?;
+            let spread = spread.reshape([batch, slices.places(), filters, taps, height, width])?;
+            let mut y = slices.scatter(&spread.permute([0, 2, 3, 1, 4, 5])?, 2)?;
+            if let Some(bias) = bias {
+                y = y.add(&bias.clone().upcast()?.reshape([filters, 1, 1, 1])?)?;
+            }
+            y.to_dtype(self.dtype())
+        };
+        convolve().map_err(|e| e.context(NAME))
+    }
+
+    fn convolve(&self, op: Op, weight: &Self, bias: Option<&Self>) -> Result<Self> {
+        let rest: SmallVec<[_; 2]> = [weight].into_iter().chain(bias).collect();
+        self.apply(op, &rest)
+    }
+
+    fn convolve_row(&self, op: Op, weight: &Self, bias: Option<&Self>) -> Result<Self> {
+        self.unsqueeze(2)?.convolve(op, &weight.unsqueeze(2)?, bias)?.squeeze(2)
+    }
+
+    /// The shapes of `self` and `weight`, which must have this rank.
+    fn conv_shapes<const RANK: usize>(
+        &self,
+        name: &str,
+        weight: &Self,
+    ) -> Result<[[usize; RANK]; 2]> {
+        match (self.shape().try_into(), weight.shape().try_into()) {
+            (Ok(own), Ok(weights)) => Ok([own, weights]),
+            _ => Err(self.misuse(
+                name,
+                format_args!("it and the weight {} must have rank {RANK}", weight.0.meta()),
+            )),
         }
-        _ => return Ok(None),
-    }]))
-}
+    }
 
-/// The elements of `x`'s last two dimensions that `places` name, as `[..., taps, outputs]`. For
-/// each of the two, `places` is `[taps, outputs]`.
-fn unfold(x: &Tensor, [rows, columns]: [Tensor; 2]) -> Result<Tensor> {
-    x.flatten(-2, -1)?
-        .index_select(-1, &crossed(&rows.mul(x.size(-1)?)?, &columns, |a, b| a.add(b))?)
-}
-
-/// Joins the `[taps, outputs]` of two dimensions into those of both.
-fn crossed(
-    rows: &Tensor,
-    columns: &Tensor,
-    join: fn(&Tensor, &Tensor) -> Result<Tensor>,
-) -> Result<Tensor> {
-    let (down, across) = (rows.shape(), columns.shape());
-    let both = join(
-        &rows.reshape([down[0], 1, down[1], 1])?,
-        &columns.reshape([1, across[0], 1, across[1]])?,
-    )?;
-    both.reshape([down[0] * across[0], down[1] * across[1]])
-}
-
-fn conv2d(
-    [stride, padding, dilation]: [[usize; 2]; 3],
-    groups: usize,
-    inputs: &[Tensor],
-) -> Result<Tensor> {
-    let (x, weight) = (inputs[0].pad(&padding.map(|side| (side, side)), 0)?, &inputs[1]);
-    let (batch, filters, kernel) = (x.shape()[0], weight.shape()[0], &weight.shape()[2..]);
-    let size = [0, 1].map(|axis| {
-        (x.shape()[2 + axis] - (kernel[axis] - 1) * dilation[axis] - 1) / stride[axis] + 1
-    });
-    let steps =
-        |count: usize, step: usize| Tensor::arange(0, count * step, step, DType::I64, &x.device());
-    let places = |axis: usize| {
-        steps(kernel[axis], dilation[axis])?.unsqueeze(1)? + steps(size[axis], stride[axis])
-    };
-    let taps = weight.shape()[1..].iter().product();
-    let patches =
-        unfold(&x, [places(0)?, places(1)?])?.reshape([batch, groups, taps, size[0] * size[1]])?;
-    let out = weight
-        .reshape([groups, filters / groups, taps])?
-        .matmul(&patches)?
-        .reshape([batch, filters, size[0], size[1]])?;
-    inputs[2..].iter().try_fold(out, |out, bias| out + bias.reshape([filters, 1, 1]))
-}
-
-/// For each of the last two dimensions, what each output pools.
-type Spans = [Vec<Range<usize>>; 2];
-
-fn sliding(x: &Tensor, [kernel, stride, padding]: [[usize; 2]; 3]) -> Spans {
-    [0, 1].map(|axis| {
-        let (size, kernel, padding) = (x.shape()[x.rank() - 2 + axis], kernel[axis], padding[axis]);
-        let starts = (0..=size + 2 * padding - kernel).step_by(stride[axis]);
-        starts
-            .map(|start| start.saturating_sub(padding)..size.min(start + kernel - padding))
-            .collect()
-    })
-}
-
-fn adaptive(x: &Tensor, parts: [usize; 2]) -> Spans {
-    [0, 1].map(|axis| {
-        let (size, parts) = (x.shape()[x.rank() - 2 + axis], parts[axis]);
-        (0..parts).map(|part| part * size / parts..((part + 1) * size).div_ceil(parts)).collect()
-    })
-}
-
-/// An average is over the whole `kernel` if there is one, and else over what each span holds.
-fn pool(op: PoolOp, x: &Tensor, spans: Spans, kernel: Option<[usize; 2]>) -> Result<Tensor> {
-    // For each tap of each span, its place and whether it is inside. A span that is shorter than
-    // the others repeats its last element.
-    let taps = |spans: &[Range<usize>]| {
-        let shape = [spans.iter().map(Range::len).max().unwrap_or(1), spans.len()];
-        let all = (0..shape[0]).flat_map(|tap| {
-            spans
-                .iter()
-                .map(move |span| ((span.start + tap).min(span.end - 1) as i64, tap < span.len()))
-        });
-        let (places, inside): (Vec<_>, Vec<_>) = all.unzip();
-        Tensor::from_vec(places, shape, &x.device())
-            .and_then(|places| Ok((places, Tensor::from_vec(inside, shape, &x.device())?)))
-    };
-    let ((rows, in_rows), (columns, in_columns)) = (taps(&spans[0])?, taps(&spans[1])?);
-    let windows = unfold(x, [rows, columns])?;
-    let pooled = if op == PoolOp::Max {
-        windows.gather(-2, &windows.argmax(-2, true)?)?
-    } else {
-        let inside =
-            crossed(&in_rows, &in_columns, |a, b| a.logical_and(b))?.to_dtype(x.dtype())?;
-        let sums = windows.mul(&inside)?.sum_dim(-2, false)?;
-        kernel.map_or_else(
-            || &sums / inside.sum_dim(0, false),
-            |[height, width]| sums.div(height * width),
-        )?
-    };
-    let shape = Dims::from_iter(
-        x.shape()[..x.rank() - 2].iter().copied().chain(spans.each_ref().map(Vec::len)),
-    );
-    pooled.reshape(&shape[..])
+    /// The input of a transposed convolution's op, and the size of its output. The op wants an
+    /// element for each place of the kernel in the output. An output padding that reaches the
+    /// stride makes room for more places, which get zeros.
+    fn transposed_input<const N: usize>(
+        &self,
+        name: &str,
+        weight: &Self,
+        options: ConvOptions<N>,
+        output_padding: [usize; N],
+    ) -> Result<(Self, [usize; N])> {
+        let mut sizes = [0; N];
+        let mut zeros = [(0, 0); N];
+        for (axis, extra) in output_padding.into_iter().enumerate() {
+            let len = self.shape()[2 + axis];
+            let kernel = weight.shape()[2 + axis];
+            let stride = options.stride[axis];
+            let dilation = options.dilation[axis];
+            let padding = options.padding[axis];
+            if len == 0 {
+                return Err(self.misuse(name, format_args!("dimension {} is empty", 2 + axis)));
+            }
+            if extra >= stride.max(dilation) {
+                let why = format!(
+                    "output padding {extra} must be below stride {stride} or dilation {dilation}"
+                );
+                return Err(self.misuse(name, why));
+            }
+            let reach = kernel.saturating_sub(1).saturating_mul(dilation);
+            let full = (len - 1).saturating_mul(stride).saturating_add(reach);
+            let full = full.saturating_add(extra).saturating_add(1);
+            sizes[axis] = full.saturating_sub(padding.saturating_mul(2));
+            if sizes[axis] == 0 {
+                let why = format!("padding {padding} leaves nothing of an output of {full}");
+                return Err(self.misuse(name, why));
+            }
+            zeros[axis].1 = extra / stride.max(1);
+        }
+        let x = if zeros == [(0, 0); N] { self.clone() } else { self.pad(&zeros, 0)? };
+        Ok((x, sizes))
+    }
 }

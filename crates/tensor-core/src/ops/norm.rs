@@ -1,13 +1,20 @@
-//! Norms.
+//! Norms: over rows, over groups of channels, and over a batch.
+
+mod decompose;
+mod gradient;
 
 use smallvec::SmallVec;
-use tensor_ir::{Meta, NormOp, Op};
+use tensor_ir::{NormOp, Op};
 
-use super::Decomposed;
+pub use self::decompose::decompose;
+pub use self::gradient::gradient;
 use crate::{Result, Tensor};
 
 impl Tensor {
     /// Brings the last dimension to mean 0 and variance 1, then scales by `weight` and adds `bias`.
+    ///
+    /// In every norm, `eps` is added to the variance, and either `self` or its parameters may be
+    /// `f16` or `bf16` where the other is `f32`. The result has `self`'s dtype.
     pub fn layer_norm(&self, weight: &Self, bias: Option<&Self>, eps: f64) -> Result<Self> {
         let parameters: SmallVec<[_; 2]> = [weight].into_iter().chain(bias).collect();
         self.apply(Op::Norm { op: NormOp::Layer, eps }, &parameters)
@@ -17,20 +24,70 @@ impl Tensor {
     pub fn rms_norm(&self, weight: &Self, eps: f64) -> Result<Self> {
         self.apply(Op::Norm { op: NormOp::Rms, eps }, &[weight])
     }
-}
 
-pub fn decompose(op: &Op, inputs: &[Tensor], _: &Meta) -> Decomposed {
-    let Op::Norm { op, eps } = *op else { return Ok(None) };
-    let inputs = inputs.iter().cloned().map(Tensor::upcast).collect::<Result<Vec<_>>>()?;
-    Ok(Some(vec![norm(op, eps, &inputs)?]))
-}
+    /// Cuts each item of `[batch, channels, ...]` into `groups` of channels, and brings each group
+    /// to mean 0 and variance 1. Then it scales by `weight` and adds `bias`, both `[channels]`.
+    pub fn group_norm(
+        &self,
+        groups: usize,
+        weight: Option<&Self>,
+        bias: Option<&Self>,
+        eps: f64,
+    ) -> Result<Self> {
+        let [weight, bias] = self.affine("group_norm", weight, bias)?;
+        self.apply(Op::GroupNorm { groups, eps }, &[&weight, &bias])
+    }
 
-fn norm(op: NormOp, eps: f64, inputs: &[Tensor]) -> Result<Tensor> {
-    let x = if op == NormOp::Layer {
-        inputs[0].sub(&inputs[0].mean_dim(-1, true)?)?
-    } else {
-        inputs[0].clone()
-    };
-    let scaled = x.mul(&x.square()?.mean_dim(-1, true)?.add(eps)?.rsqrt()?)?.mul(&inputs[1])?;
-    inputs[2..].iter().try_fold(scaled, |scaled, bias| scaled + bias)
+    /// [`group_norm`](Self::group_norm) with a group for each channel.
+    pub fn instance_norm(
+        &self,
+        weight: Option<&Self>,
+        bias: Option<&Self>,
+        eps: f64,
+    ) -> Result<Self> {
+        let groups = self.channels("instance_norm")?;
+        self.group_norm(groups, weight, bias, eps).map_err(|e| e.context("instance_norm"))
+    }
+
+    /// Batch norm for inference: `(self - mean) / sqrt(var + eps) * weight + bias`, where `self` is
+    /// `[batch, channels, ...]` and the others are `[channels]`.
+    pub fn batch_norm(
+        &self,
+        mean: &Self,
+        var: &Self,
+        weight: Option<&Self>,
+        bias: Option<&Self>,
+        eps: f64,
+    ) -> Result<Self> {
+        let [weight, bias] = self.affine("batch_norm", weight, bias)?;
+        self.apply(Op::BatchNorm { eps }, &[&weight, &bias, mean, var])
+    }
+
+    /// [`batch_norm`](Self::batch_norm) by each channel's own mean and biased variance, which it
+    /// gives after the result. These two are at least `f32` and have no gradient: they are for
+    /// updating running statistics.
+    pub fn batch_norm_train(
+        &self,
+        weight: Option<&Self>,
+        bias: Option<&Self>,
+        eps: f64,
+    ) -> Result<(Self, Self, Self)> {
+        let [weight, bias] = self.affine("batch_norm_train", weight, bias)?;
+        Ok(self.apply_n::<3>(Op::BatchNormTrain { eps }, &[&weight, &bias])?.into())
+    }
+
+    fn channels(&self, name: &str) -> Result<usize> {
+        let channels = self.shape().get(1).copied();
+        channels.ok_or_else(|| self.misuse(name, "it is not [batch, channels, ...]"))
+    }
+
+    /// The weight and the bias of a norm over channels, with ones and zeros where none is given.
+    fn affine(&self, name: &str, weight: Option<&Self>, bias: Option<&Self>) -> Result<[Self; 2]> {
+        let channels = self.channels(name)?;
+        let or_full = |given: Option<&Self>, value: i64| match given {
+            Some(given) => Ok(given.clone()),
+            None => Self::full([channels], value, self.dtype(), &self.device()),
+        };
+        Ok([or_full(weight, 1)?, or_full(bias, 0)?])
+    }
 }

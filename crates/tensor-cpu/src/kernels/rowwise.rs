@@ -1,8 +1,7 @@
-//! Ops that turn each row into a new one: running sums, softmax, the norms and rotary embedding.
+//! Ops that turn each row into a new one: running sums, softmax and rotary embedding.
 
-use tensor_ir::{NormOp, Result, SoftmaxOp};
+use tensor_ir::{Result, SoftmaxOp};
 
-use super::{copy, elementwise};
 use crate::context::{BLOCK, Context, SLICE};
 use crate::lane::Lane;
 use crate::maths::{self, Real, fold};
@@ -47,7 +46,7 @@ pub fn cumsum<C: Lane>(cx: &Context, x: &CpuTensor, dim: usize) -> Result<CpuTen
 
 /// The sum of `map` over `row`.
 #[inline(always)]
-fn sum<C: Real>(cx: &Context, row: &[C], map: impl Fn(C) -> C + Copy) -> Result<C> {
+pub fn sum<C: Real>(cx: &Context, row: &[C], map: impl Fn(C) -> C + Copy) -> Result<C> {
     let mut total = C::Total::ZERO;
     for part in row.chunks(SLICE) {
         cx.stop.check()?;
@@ -121,43 +120,6 @@ pub fn softmax<C: Real>(
             },
         ),
         _ => softmax_row(cx, row, C::nan()),
-    })
-}
-
-pub fn norm<C: Real>(
-    cx: &Context,
-    op: NormOp,
-    x: &CpuTensor,
-    weight: &CpuTensor,
-    bias: Option<&CpuTensor>,
-    eps: f64,
-) -> Result<CpuTensor> {
-    let widened = |vector| copy::contiguous(cx, &elementwise::cast(cx, vector, C::DTYPE)?);
-    let (weight, bias) = (widened(weight)?, bias.map(widened).transpose()?);
-    let weight = &weight.storage::<C>()[weight.layout.offset..];
-    let bias = bias.as_ref().map(|bias| &bias.storage::<C>()[bias.layout.offset..]);
-    along::<C>(cx, x, x.dims().len() - 1, 3, &|_, row, _| {
-        cx.isa.vectorize(
-            #[inline(always)]
-            || {
-                let len = C::from_f64(row.len() as f64);
-                let mean = if op == NormOp::Layer { sum(cx, row, |v| v)? / len } else { C::ZERO };
-                let variance = sum(cx, row, move |v| (v - mean) * (v - mean))? / len;
-                let scale = (variance + C::from_f64(eps)).sqrt().recip();
-                for (index, part) in row.chunks_mut(SLICE).enumerate() {
-                    cx.stop.check()?;
-                    for (value, weight) in part.iter_mut().zip(&weight[index * SLICE..]) {
-                        *value = (*value - mean) * scale * *weight;
-                    }
-                    if let Some(bias) = bias {
-                        for (value, bias) in part.iter_mut().zip(&bias[index * SLICE..]) {
-                            *value = *value + *bias;
-                        }
-                    }
-                }
-                Ok(())
-            },
-        )
     })
 }
 

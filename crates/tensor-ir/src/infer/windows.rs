@@ -31,6 +31,17 @@ fn places(
     Ok(usize::try_from(last + u64::from(!starts_outside)).unwrap_or(usize::MAX))
 }
 
+impl ConvParams {
+    /// The `[height, width]` of the output, from those of the input and of the kernel.
+    pub fn output_size(&self, input: [usize; 2], kernel: [usize; 2]) -> Result<[usize; 2]> {
+        let along = |axis: usize| {
+            let window = [kernel, self.stride, self.padding, self.dilation].map(|pair| pair[axis]);
+            places(input[axis], window, false)
+        };
+        Ok([along(0)?, along(1)?])
+    }
+}
+
 fn bias_fits(x: &Meta, bias: Option<&&Meta>, channels: usize) -> Result<()> {
     if let Some(bias) = bias {
         weight_dtype(x, bias)?;
@@ -40,10 +51,10 @@ fn bias_fits(x: &Meta, bias: Option<&&Meta>, channels: usize) -> Result<()> {
 }
 
 pub fn conv2d(params: &ConvParams, x: &Meta, weight: &Meta, bias: Option<&&Meta>) -> Result<Meta> {
-    let ConvParams { stride, padding, dilation, groups, .. } = *params;
+    let groups = params.groups;
     weight_dtype(x, weight)?;
-    let [batch, channels, ..] = four_dims(x, IMAGES)?;
-    let [out, per_group, ..] = four_dims(weight, FILTERS)?;
+    let [batch, channels, height, width] = four_dims(x, IMAGES)?;
+    let [out, per_group, rows, columns] = four_dims(weight, FILTERS)?;
     let divides = groups > 0 && out.is_multiple_of(groups);
     require!(divides, "{groups} groups do not divide {out} output channels");
     require!(
@@ -51,11 +62,8 @@ pub fn conv2d(params: &ConvParams, x: &Meta, weight: &Meta, bias: Option<&&Meta>
         "the input has {channels} channels, and the weight takes {per_group} in each of {groups} groups"
     );
     bias_fits(x, bias, out)?;
-    let size = |axis: usize| {
-        let window = [weight.shape[2 + axis], stride[axis], padding[axis], dilation[axis]];
-        places(x.shape[2 + axis], window, false)
-    };
-    Meta::new(&[batch, out, size(0)?, size(1)?], x.dtype)
+    let [height, width] = params.output_size([height, width], [rows, columns])?;
+    Meta::new(&[batch, out, height, width], x.dtype)
 }
 
 pub fn conv_transpose2d(

@@ -26,6 +26,7 @@ const FAMILIES: &[(&str, &str, &[u8])] = &families![
     "movement",
     "norms",
     "optimizers",
+    "pools",
     "quantized",
     "reductions",
     "rowwise",
