@@ -24,6 +24,7 @@ mod sequences;
 mod state_dict;
 mod tensors;
 mod training;
+mod vision;
 mod weights;
 
 use teletensor::{CpuOptions, Device, ErrorKind, GpuOptions};

@@ -6,8 +6,11 @@ use crate::ops::Decomposed;
 use crate::ops::patches::{Patches, last_two};
 use crate::{Result, Tensor};
 
+/// From an op's first two inputs and its output's shape, the output's elements.
+type Form = fn(&ConvParams, &Tensor, &Tensor, &[usize]) -> Result<Tensor>;
+
 pub fn decompose(op: &Op, inputs: &[Tensor], out: &Meta) -> Decomposed {
-    let (params, product): (_, fn(&ConvParams, &Tensor, &Tensor, &[usize]) -> _) = match op {
+    let (params, form): (_, Form) = match op {
         Op::Conv2d { params } => (params, conv2d),
         Op::ConvTranspose2d { params, .. } => (params, conv_transpose2d),
         Op::Conv2dWeightGrad { params, .. } => (params, weight_grad),
@@ -18,7 +21,7 @@ pub fn decompose(op: &Op, inputs: &[Tensor], out: &Meta) -> Decomposed {
     let mut y = if a.numel() == 0 || b.numel() == 0 {
         Tensor::zeros(&*out.shape, a.dtype(), &a.device())?
     } else {
-        product(params, &a, &b, &out.shape)?.reshape(&*out.shape)?
+        form(params, &a, &b, &out.shape)?.reshape(&*out.shape)?
     };
     if let Some(bias) = inputs.get(2) {
         y.add_(&bias.clone().upcast()?.reshape([bias.numel(), 1, 1])?)?;
