@@ -2,6 +2,7 @@
 
 mod indexing;
 mod sequences;
+mod vision;
 
 use anyhow::{Result, ensure};
 use teletensor::{AttentionOptions, DType, Device, ErrorKind, Tensor};
@@ -33,6 +34,8 @@ pub fn check(device: &Device) -> Result<()> {
     poisoned(whole.remainder(&whole.sub(2)?)?, "division by zero")?;
     indexing::check(device, poisoned)?;
     sequences::check(device, poisoned)?;
+
+    vision::check(device)?;
 
     ensure!(x.to_vec::<f32>()? == [1., 2., 3.], "a failed op has changed its input");
     Ok(device.sync()?)
