@@ -39,7 +39,9 @@ pub trait Optimizer: Send + Sync {
 
     /// Drops the gradients without a step.
     fn zero_grad(&self) {
-        self.state().entries.iter().for_each(|entry| drop(entry.parameter.value().take_grad()));
+        for entry in &self.state().entries {
+            entry.parameter.value().take_grad();
+        }
     }
 
     /// Sets the learning rate, as a [`Schedule`](crate::Schedule) calls for.
@@ -75,10 +77,11 @@ pub fn clip_grad_norm(parameters: &[(String, Parameter)], limit: f64) -> Result<
     let ((home, first), rest) = sums.split_first().ok_or_else(|| {
         Error::invalid("clip_grad_norm: no parameter has a gradient; call backward first")
     })?;
-    let norm = rest
-        .iter()
-        .try_fold(first.clone(), |total, (_, sum)| total + sum.to_device(home))?
-        .sqrt()?;
+    let mut total = first.clone();
+    for (_, sum) in rest {
+        total.add_(&sum.to_device(home)?)?;
+    }
+    let norm = total.sqrt()?;
     let scale = (limit / norm.add(1e-6)?)?.minimum(1)?;
     for (device, _) in &sums {
         let scale = scale.to_device(device)?;

@@ -1,6 +1,6 @@
 //! The matmul indexed by expert. Rows are grouped, so that each expert's weights are read once.
 
-use tensor_ir::{Layout, Meta, RangeSubject, Result};
+use tensor_ir::{Layout, Meta, RangeSubject, Result, Shape};
 
 use super::{cache, matmul, sort};
 use crate::context::Context;
@@ -23,7 +23,7 @@ pub fn matmul<C: Real>(
     let flat = index.view(Layout::packed(&[experts.len()]));
     let order = sort::order::<i64>(cx, &flat, 0, false, experts.len())?;
     let expert_of = |row: &i64| experts[*row as usize] as usize;
-    let x = x.broadcast(&[out.shape[0], out.shape[1], k]);
+    let x = x.broadcast(&Shape::new(&[out.shape[0], out.shape[1], k])?);
 
     let mut buffer = cx.buffer(out.shape.numel(), C::DTYPE)?;
     let results = buffer.as_mut::<C>();
