@@ -132,7 +132,7 @@ fn weight_gradient(
     if sums.numel() > 0 && index.numel() > 0 {
         let tiles = Tiles::new(index, experts)?;
         let each = tiles.fill(g)?.t()?.matmul_with(&tiles.fill(x)?, precision)?;
-        sums.update(Op::IndexAdd { dim: 0 }, &[&tiles.experts, &each])?;
+        sums.index_add_(0, &tiles.experts, &each)?;
     }
     sums.t()
 }
