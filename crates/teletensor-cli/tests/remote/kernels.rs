@@ -5,6 +5,7 @@ use teletensor::{
     AttentionOptions, ConvOptions, DType, Device, PoolOptions, Quantization, Result, Tensor,
     TokenInfo,
 };
+use tensor_ir::{ConvParams, Precision};
 use tensor_testkit::{Server, Transport, eventually, status_field};
 
 type Op = fn(&Device) -> Result<Tensor>;
@@ -19,7 +20,7 @@ fn matmul([m, k, n]: [usize; 3], dtype: DType, device: &Device) -> Result<Tensor
 }
 
 /// Ops that take from several seconds to days.
-const LONG_OPS: [(&str, Op); 14] = [
+const LONG_OPS: [(&str, Op); 17] = [
     ("sum", |device| expanded(&[1 << 44], 0, DType::F32, device)?.sum()),
     ("sum of columns", |device| expanded(&[1 << 34, 512], 1, DType::F32, device)?.sum_dim(0, true)),
     ("argmax", |device| expanded(&[2, 1 << 42], 0, DType::I32, device)?.argmax(1, true)),
@@ -44,6 +45,27 @@ const LONG_OPS: [(&str, Op); 14] = [
         let weight = expanded(&[1, 1, 256, 256], 0, DType::F32, device)?;
         let image = expanded(&[1, 1, 2048, 2048], 0, DType::F32, device)?;
         image.conv2d(&weight, None, ConvOptions::default())
+    }),
+    ("conv_transpose2d", |device| {
+        let weight = expanded(&[1, 1, 256, 256], 0, DType::F32, device)?;
+        let image = expanded(&[1, 1, 1024, 1024], 0, DType::F32, device)?;
+        image.conv_transpose2d(&weight, None, ConvOptions::default(), [0; 2])
+    }),
+    ("gradient of a convolution's weight", |device| {
+        let params = ConvParams {
+            stride: [1; 2],
+            padding: [0; 2],
+            dilation: [1; 2],
+            groups: 1,
+            precision: Precision::Highest,
+        };
+        let images = expanded(&[1 << 24, 1, 256, 256], 0, DType::F32, device)?;
+        let op = tensor_ir::Op::Conv2dWeightGrad { params, kernel: [1; 2] };
+        Ok(images.apply_many(op, &[&images])?.remove(0))
+    }),
+    ("max_pool2d_with_indices", |device| {
+        let window = PoolOptions::new([1024, 1024]).stride([1, 1]);
+        Ok(expanded(&[1, 1, 2048, 2048], 0, DType::F32, device)?.max_pool2d_with_indices(window)?.1)
     }),
     ("max_pool2d", |device| {
         let window = PoolOptions::new([1024, 1024]).stride([1, 1]);

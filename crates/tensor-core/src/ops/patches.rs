@@ -3,7 +3,6 @@
 use tensor_ir::{ConvParams, Dims, Shape};
 
 use super::ConvOptions;
-use super::views::along;
 use crate::{Result, Tensor};
 
 impl Tensor {
@@ -109,11 +108,11 @@ impl Patches {
 
     /// The transpose of [`gather`](Self::gather): what falls on one element is added up.
     pub fn scatter(&self, patches: &Tensor, dim: usize) -> Result<Tensor> {
-        let source = patches.flatten(dim, dim + 1)?;
-        let mut shape = Dims::from_slice(source.shape());
+        let mut shape = Dims::from_slice(patches.shape());
+        shape.remove(dim);
         shape[dim] = self.len + 1;
-        let mut sums = Tensor::zeros(&shape, source.dtype(), &source.device())?;
-        sums.scatter_add_(dim, &along(&self.index, dim, source.shape())?, &source)?;
+        let mut sums = Tensor::zeros(&shape, patches.dtype(), &patches.device())?;
+        sums.index_add_(dim, &self.index, patches)?;
         sums.narrow(dim, 0, self.len)
     }
 }

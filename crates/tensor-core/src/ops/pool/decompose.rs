@@ -4,7 +4,6 @@ use tensor_ir::{Meta, Op, PoolOp, RangeSubject, Window};
 
 use crate::ops::Decomposed;
 use crate::ops::patches::last_two;
-use crate::ops::views::along;
 use crate::{DType, Result, Tensor};
 
 pub fn decompose(op: &Op, inputs: &[Tensor], out: &Meta) -> Decomposed {
@@ -119,10 +118,10 @@ impl Taps {
     /// From the `gradient` of [`mean`](Self::mean)'s output, that of its input.
     fn mean_gradient(&self, gradient: &Tensor) -> Result<Tensor> {
         let shares = gradient.t()?.div(&self.divisors.to_dtype(gradient.dtype())?)?;
-        let shares = shares.unsqueeze(2)?.masked_fill(&self.is_repeat, 0)?.flatten(2, 3)?;
+        let shares = shares.unsqueeze(2)?.masked_fill(&self.is_repeat, 0)?;
         let shape = [shares.shape()[0], shares.shape()[1], self.len];
         let mut sums = Tensor::zeros(shape, shares.dtype(), &shares.device())?;
-        sums.scatter_add_(2, &along(&self.places, 2, shares.shape())?, &shares)?;
+        sums.index_add_(2, &self.places, &shares)?;
         Ok(sums)
     }
 }
