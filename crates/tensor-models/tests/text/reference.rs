@@ -68,6 +68,8 @@ pub struct Chat {
 fn ask(questions: &[Question]) -> Vec<Answer> {
     let mut command = python(&ENVIRONMENT);
     command.args(["-c", include_str!("reference.py")]).env("HF_HUB_OFFLINE", "1");
+    // Without its bytecode, each import of transformers takes seconds.
+    command.env_remove("PYTHONDONTWRITEBYTECODE");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().unwrap();
     let sent = child.stdin.take().unwrap().write_all(&serde_json::to_vec(questions).unwrap());

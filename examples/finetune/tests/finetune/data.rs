@@ -1,4 +1,4 @@
-//! The formats of the file to learn from.
+//! The formats of the file of training data.
 
 use crate::desk::Desk;
 use crate::tiny;
@@ -10,7 +10,7 @@ const JSON_LINES: &str = r#"{"id": 1, "text": "Le caf\u00e9, \"t\u00f4t\".\nIl f
 "#;
 const CSV: &str = "id,text\n1,\"Le café, \"\"tôt\"\".\nIl ferme.\"\n2,La rivière; froide.\n";
 
-/// Each text is one piece, so this is the loss on all of its tokens.
+/// Each text is one sequence, so this is the loss on all of its tokens.
 fn loss(name: &'static str, content: impl AsRef<[u8]>, flags: &str) -> f32 {
     let flags = format!("--device cpu --steps 1 --batch 1 {flags}");
     Desk::with_file(name, content).losses("qwen2", "out", &flags)[0]

@@ -28,7 +28,7 @@ fn a_run_waits_while_another_client_fills_the_memory_and_ends_with_the_same_weig
     let cases = [
         ("before", false, "--steps 3"),
         ("split", false, "--steps 3 --split 1"),
-        ("during", true, "--steps 300 --checkpoint-every 10"),
+        ("during", true, "--steps 120 --checkpoint-every 10"),
     ];
     for (out, is_running, how) in cases {
         let flags = format!("{how} --length 32 --patience 2min --device {}", server.spec);

@@ -11,11 +11,11 @@ use crate::desk::{Desk, TEXT, losses};
 use crate::{assert_follows, tiny};
 
 #[test]
-fn the_saved_model_is_the_trained_one_after_full_and_low_rank_training() {
+fn the_saved_model_is_the_trained_one_after_full_and_lora_training() {
     for (model, how) in
         ["llama3", "qwen2", "gpt2"].into_iter().flat_map(|model| [(model, ""), (model, "--lora 4")])
     {
-        // The text is one piece, so each step has the same batch.
+        // The text is one sequence, so each step has the same batch.
         let (desk, flags) =
             (Desk::with(TEXT), format!("{how} --batch 1 --learning-rate 0.01 --steps"));
         let losses = desk.losses(model, "longer", &format!("{flags} 13"));
@@ -149,7 +149,7 @@ fn a_loss_that_is_no_number_or_a_poisoned_tensor_stops_the_run_and_keeps_the_che
 }
 
 #[test]
-fn a_low_rank_run_saves_in_little_memory_and_goes_on_only_with_its_own_model() {
+fn a_lora_run_saves_in_little_memory_and_goes_on_only_with_its_own_model() {
     let (desk, server) =
         (Desk::with(TEXT), Server::start(Transport::Ws, &["--memory-limit", "140000"]));
     let flags = format!("--lora 1 --batch 1 --length 2 --device {} --steps 3", server.spec);
@@ -206,9 +206,9 @@ fn each_bad_input_is_one_line_and_overwrites_nothing() {
 #[test]
 fn a_run_whose_link_is_cut_again_and_again_ends_with_the_same_weights() {
     let (desk, server) = (Desk::with(TEXT.repeat(9)), Server::start(Transport::Ws, &[]));
-    let proxy = Middlebox::start(server.address(), Mischief::ResetAfter(1_500_000));
+    let proxy = Middlebox::start(server.address(), Mischief::ResetAfter(750_000));
     let flags =
-        |spec: &str| format!("--steps 200 --checkpoint-every 20 --length 16 --device {spec}");
+        |spec: &str| format!("--steps 100 --checkpoint-every 20 --length 16 --device {spec}");
     let cut = desk.report("llama3", "cut", &flags(&proxy.before(&server.spec)));
     assert!(cut["reconnects"].as_u64().unwrap() >= 2, "{cut}");
     assert_eq!(losses(&cut), desk.losses("llama3", "whole", &flags(&server.spec)));
@@ -219,15 +219,15 @@ fn a_run_whose_link_is_cut_again_and_again_ends_with_the_same_weights() {
 fn a_run_goes_on_from_its_checkpoint_after_a_crash_and_after_a_drain() {
     let (desk, mut server) = (Desk::with(TEXT.repeat(9)), Server::start(Transport::Ws, &[]));
     let flags = format!(
-        "--steps 600 --checkpoint-every 20 --length 16 --lora --json --device {}",
+        "--steps 200 --checkpoint-every 10 --length 16 --lora --json --device {}",
         server.spec
     );
     let mut run = desk.command(&tiny("llama3"), "troubled", &flags);
     let run = run.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    eventually("there is a checkpoint", || desk.saved_step("troubled") >= 20);
+    eventually("there is a checkpoint", || desk.saved_step("troubled") >= 10);
     server.restart();
     let step = desk.saved_step("troubled");
-    eventually("it goes on", || desk.saved_step("troubled") > step + 20);
+    eventually("it goes on", || desk.saved_step("troubled") > step + 10);
     server.signal("TERM");
     assert!(server.wait().success());
     server.restart();

@@ -3,6 +3,9 @@
 use std::process::Command;
 
 use serde_json::Value;
+use teletensor::models::Tokenizer;
+use teletensor::models::unstable::{Checkpoint, Generation, GenerationConfig};
+use teletensor::{DType, Device};
 use tensor_testkit::{Server, Transport, hub_model};
 
 use crate::{fixture, generate, read_json, report};
@@ -49,27 +52,54 @@ pub fn check(case: &Value, arguments: &[&str]) -> Value {
     got
 }
 
-fn check_model(model: &str, dtypes: &[&[&str]]) {
+/// A case's prompt and the tokens that follow it.
+pub fn ids(case: &Value) -> [Vec<u32>; 2] {
+    ["prompt_ids", "token_ids"].map(|field| serde_json::from_value(case[field].clone()).unwrap())
+}
+
+/// Loading takes longer than generating, so each loaded model runs all cases.
+fn check_model(name: &str, dtypes: &[Option<DType>]) {
+    let Some(folder) = hub_model(name) else { return };
     let server = Server::start(Transport::Ws, &["--no-store"]);
-    for case in cases(model) {
-        for &dtype in dtypes {
-            assert_eq!(check(&case, &[&["--device", "cpu"], dtype].concat())["bytes_sent"], 0);
-            let served = check(&case, &[&["--device", &server.spec], dtype].concat());
-            assert!(served["bytes_sent"].as_u64().unwrap() > 250_000_000);
-            assert!(served["bytes_received"].as_u64().unwrap() < 20_000, "only tokens come back");
+    let tokenizer = Tokenizer::read(&folder).unwrap();
+    for (&dtype, is_served) in dtypes.iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {
+        let device = if is_served { server.connect() } else { Device::cpu() };
+        let model = Checkpoint::open(&folder).unwrap().with_dtype(dtype).load(&device).unwrap();
+        let settings = GenerationConfig::read(&folder, model.config(), false).unwrap();
+        for case in cases(name) {
+            let question = case["prompt"].as_str().unwrap();
+            let prompt = tokenizer.encode_prompt(question, case["raw"] == true).unwrap();
+            let generation = Generation {
+                prompt: &prompt,
+                max_tokens: case["max_tokens"].as_u64().unwrap() as usize,
+                context: usize::MAX,
+                temperature: 0.0,
+                stop: &settings.stop,
+            };
+            let (generated, text) =
+                generation.stream(&model, &settings, &tokenizer, |_| Ok(())).unwrap();
+            assert_eq!([prompt, generated.tokens], ids(&case), "as {dtype:?} on {device}");
+            assert_eq!(case["text"], text, "as {dtype:?} on {device}");
+        }
+        let stats = device.stats().unwrap();
+        if is_served {
+            assert!(stats.bytes_sent > 250_000_000);
+            assert!(stats.bytes_received < 20_000, "only tokens come back: {stats:?}");
+        } else {
+            assert_eq!(stats.bytes_sent, 0);
         }
     }
 }
 
 #[test]
 fn smollm2_gives_the_reference_tokens_in_process_and_through_a_server() {
-    check_model(SMOL, &[&[], &["--dtype", "f32"]]);
+    check_model(SMOL, &[None, Some(DType::F32)]);
 }
 
 #[test]
 fn distilgpt2_gives_the_reference_tokens_in_process_and_through_a_server() {
     // It is stored as f32.
-    check_model("distilbert/distilgpt2", &[&[]]);
+    check_model("distilbert/distilgpt2", &[None]);
 }
 
 #[test]

@@ -134,18 +134,19 @@ fn sampled_tokens_follow_the_softmax_and_the_seed() {
     let logits = model
         .forward(&Tensor::from_slice(&prompt, [2], &device).unwrap(), &mut model.start(2).unwrap())
         .unwrap();
-    let chances: Vec<f32> = logits.div(temperature).unwrap().softmax(-1).unwrap().to_vec().unwrap();
+    let probabilities: Vec<f32> =
+        logits.div(temperature).unwrap().softmax(-1).unwrap().to_vec().unwrap();
     device.manual_seed(3);
-    let mut counts = vec![0f32; chances.len()];
+    let mut counts = vec![0f32; probabilities.len()];
     for _ in 0..4000 {
-        let draw =
+        let sample =
             Generation { prompt: &prompt, max_tokens: 1, context: 128, temperature, stop: &[] };
-        counts[draw.run(&model, |_| Ok(())).unwrap().tokens[0] as usize] += 1.0;
+        counts[sample.run(&model, |_| Ok(())).unwrap().tokens[0] as usize] += 1.0;
     }
-    for (count, chance) in counts.into_iter().zip(chances) {
+    for (count, probability) in counts.into_iter().zip(probabilities) {
         assert!(
-            (count - 4000.0 * chance).abs() < 4.5 * (4000.0 * chance).sqrt() + 2.0,
-            "{count} draws at {chance}"
+            (count - 4000.0 * probability).abs() < 4.5 * (4000.0 * probability).sqrt() + 2.0,
+            "{count} samples at {probability}"
         );
     }
 

@@ -148,7 +148,7 @@ fn windows_penalties_bans_and_cut_offs_hold_on_a_gpu_and_in_a_split_model() {
     let server = tensor_testkit::Server::start(tensor_testkit::Transport::Ws, &[]);
     let devices = ["--device", second, "--device", &server.spec, "--split", "1,2"];
     for variant in windows.chain(rules) {
-        // A draw from one token is the greedy choice.
+        // A sample from one token is the greedy choice.
         let flags = [&devices[..], &["--top-k", "2", "--top-p", "0.1"]].concat();
         assert_eq!(
             tokens(variant, build(variant).path(), &flags),
@@ -159,14 +159,14 @@ fn windows_penalties_bans_and_cut_offs_hold_on_a_gpu_and_in_a_split_model() {
 }
 
 #[test]
-fn draws_have_the_chances_that_transformers_gives_them() {
-    const DRAWS: f64 = 1000.0;
+fn samples_have_the_probabilities_that_transformers_gives_them() {
+    const SAMPLES: f64 = 1000.0;
     for variant in group("sampling") {
         let folder = build(&variant);
         let device = Device::cpu_with(&Default::default());
         let model = Checkpoint::open(folder.path()).unwrap().load(&device).unwrap();
         let settings = GenerationConfig::read(folder.path(), model.config(), true).unwrap();
-        let draw = Generation {
+        let sample = Generation {
             prompt: &prompt(&variant)[..4],
             max_tokens: 1,
             context: 128,
@@ -175,12 +175,16 @@ fn draws_have_the_chances_that_transformers_gives_them() {
         };
         device.manual_seed(5);
         let mut counts = vec![0.0; model.config().vocabulary];
-        for _ in 0..DRAWS as usize {
-            counts[draw.run_with(&model, &settings, |_| Ok(())).unwrap().tokens[0] as usize] += 1.0;
+        for _ in 0..SAMPLES as usize {
+            counts[sample.run_with(&model, &settings, |_| Ok(())).unwrap().tokens[0] as usize] +=
+                1.0;
         }
         for (id, count) in counts.into_iter().enumerate() {
-            let mean = DRAWS * variant["chances"][id.to_string()].as_f64().unwrap_or(0.0);
-            assert!((count - mean).abs() <= 4.0 * mean.sqrt(), "{count} draws of {id}: {variant}");
+            let mean = SAMPLES * variant["chances"][id.to_string()].as_f64().unwrap_or(0.0);
+            assert!(
+                (count - mean).abs() <= 4.0 * mean.sqrt(),
+                "{count} samples of {id}: {variant}"
+            );
         }
     }
 }
