@@ -1,19 +1,22 @@
-//! Normalisation over a batch.
+//! Normalization over a batch.
 
-use tensor_core::{DType, Device, Error, Result, Tensor};
+use tensor_core::{Device, Result, Tensor};
 
-use crate::norm::filled;
-use crate::{Members, Mode, Module, Parameter};
+use crate::{Mode, Module, Parameter};
 
-/// Brings each channel of `[batch, channels, ...]` to mean 0 and variance 1, then scales and shifts
-/// it. Training uses the batch's own statistics, and evaluation their running averages.
-#[derive(Clone, Debug)]
+/// Unlike PyTorch's, it serves any rank and has no `num_batches_tracked`.
+///
+/// It brings each channel of `[batch, channels, ...]` to mean 0 and variance 1, then scales and
+/// shifts it. Training uses the batch's own statistics, and evaluation their running averages.
+#[derive(Clone, Debug, Module)]
 pub struct BatchNorm {
     weight: Parameter,
     bias: Parameter,
     running_mean: Parameter,
     running_var: Parameter,
+    #[module(skip)]
     momentum: f64,
+    #[module(skip)]
     eps: f64,
     mode: Mode,
 }
@@ -21,18 +24,26 @@ pub struct BatchNorm {
 impl BatchNorm {
     /// A norm with a momentum of 0.1 and an eps of 1e-5.
     pub fn new(channels: usize, device: &Device) -> Result<Self> {
-        let running = |value: f64| {
-            Tensor::full([channels], value, DType::F32, device).map(|it| Parameter::frozen(&it))
-        };
-        Ok(Self {
-            weight: filled(channels, 1.0, device)?,
-            bias: filled(channels, 0.0, device)?,
-            running_mean: running(0.0)?,
-            running_var: running(1.0)?,
+        let full = |value| Parameter::full(channels, value, device);
+        Ok(Self::from_parameters(full(1.0)?, full(0.0)?, &full(0.0)?.value(), &full(1.0)?.value()))
+    }
+
+    /// The same, from tensors with a value for each channel.
+    pub fn from_parameters(
+        weight: impl Into<Parameter>,
+        bias: impl Into<Parameter>,
+        running_mean: &Tensor,
+        running_var: &Tensor,
+    ) -> Self {
+        Self {
+            weight: weight.into(),
+            bias: bias.into(),
+            running_mean: Parameter::frozen(running_mean),
+            running_var: Parameter::frozen(running_var),
             momentum: 0.1,
             eps: 1e-5,
             mode: Mode::default(),
-        })
+        }
     }
 
     /// How far each batch moves the running averages.
@@ -45,49 +56,25 @@ impl BatchNorm {
         Self { eps, ..self }
     }
 
-    /// Normalises `x`.
+    /// Normalizes `x`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let channels = self.weight.value().numel();
-        let count = x.numel() / channels.max(1);
-        if x.shape().get(1) != Some(&channels) || (self.mode.is_training() && count < 2) {
-            return Err(Error::invalid(format!(
-                "batch_norm: {x:?} is not [batch, {channels}, ...] with several values in each channel"
-            )));
+        let weight = self.weight.value();
+        let bias = self.bias.value();
+        if !self.mode.is_training() {
+            let mean = self.running_mean.value();
+            let var = self.running_var.value();
+            return x.batch_norm(&mean, &var, Some(&weight), Some(&bias), self.eps);
         }
-        let others: Vec<_> = (0..x.rank()).filter(|dim| *dim != 1).collect();
-        let by_channel = |values: Tensor| {
-            values.reshape(Vec::from_iter(
-                (0..x.rank()).map(|dim| if dim == 1 { channels } else { 1 }),
-            ))
-        };
-        let (centred, variance) = if self.mode.is_training() {
-            let mean = x.mean_dim(&others[..], false)?;
-            let centred = x.sub(&by_channel(mean.clone())?)?;
-            let variance = centred.square()?.mean_dim(&others[..], false)?;
-            for (running, seen, scale) in [
-                (&self.running_mean, &mean, 1.0),
-                (&self.running_var, &variance, count as f64 / (count - 1) as f64),
-            ] {
-                running.update(|it| {
-                    it.mul_(1.0 - self.momentum).and(it.add_(&seen.mul(scale * self.momentum)?))
-                })?;
-            }
-            (centred, variance)
-        } else {
-            (x.sub(&by_channel(self.running_mean.value())?)?, self.running_var.value())
-        };
-        let scale = variance.add(self.eps)?.rsqrt()?.mul(&self.weight.value())?;
-        centred * by_channel(scale)? + by_channel(self.bias.value())?
+        let (y, mean, var) = x.batch_norm_train(Some(&weight), Some(&bias), self.eps)?;
+        let count = x.numel() as f64 / mean.numel() as f64;
+        self.update_average(&self.running_mean, &mean)?;
+        // The running variance is unbiased, as PyTorch's is.
+        self.update_average(&self.running_var, &var.detach().mul(count / (count - 1.0))?)?;
+        Ok(y)
     }
-}
 
-impl Module for BatchNorm {
-    fn members(&self) -> Members {
-        let trained =
-            Members::default().parameter("weight", &self.weight).parameter("bias", &self.bias);
-        trained
-            .parameter("running_mean", &self.running_mean)
-            .parameter("running_var", &self.running_var)
-            .mode(&self.mode)
+    fn update_average(&self, average: &Parameter, batch: &Tensor) -> Result<()> {
+        let kept = average.value_beside(batch)?.mul(1.0 - self.momentum)?;
+        average.set(&kept.add(&batch.detach().mul(self.momentum)?)?)
     }
 }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tensor_core::Result;
+use tensor_core::{DType, Error, Result};
 
 use crate::{LoadOptions, LoadReport, Parameter, WeightFiles};
 
@@ -82,6 +82,15 @@ pub trait Module: Send + Sync {
         for mode in self.members().modes {
             mode.evaluating.store(true, Ordering::Relaxed);
         }
+    }
+
+    /// Converts every float parameter to `dtype`. With `f16` or `bf16`, layers still take and give
+    /// `f32`, and keep no `f32` copy. Call it before an optimizer is made.
+    fn set_weight_dtype(&self, dtype: DType) -> Result<()> {
+        if !dtype.is_float() {
+            return Err(Error::invalid(format!("set_weight_dtype: {dtype} is no float")));
+        }
+        self.members().parameters.iter().try_for_each(|(_, it)| it.convert_floats(dtype))
     }
 }
 

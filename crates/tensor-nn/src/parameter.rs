@@ -38,15 +38,36 @@ impl Parameter {
         Self(Arc::new(Cell { value: Mutex::new(value), is_frozen: AtomicBool::new(false) }))
     }
 
-    /// A trained one of `f32`, uniform within `1 / sqrt(inputs)` of zero, as PyTorch's layers start.
-    pub fn uniform(shape: impl AsRef<[usize]>, inputs: usize, device: &Device) -> Result<Self> {
-        let bound = (inputs.max(1) as f64).sqrt().recip();
+    /// A trained one of `f32`, uniform within `1 / sqrt(fan_in)` of zero, as PyTorch's layers start.
+    pub fn uniform(shape: impl AsRef<[usize]>, fan_in: usize, device: &Device) -> Result<Self> {
+        let bound = (fan_in.max(1) as f64).sqrt().recip();
         Self::new(&Tensor::rand(shape, DType::F32, device)?.mul(2.0 * bound)?.sub(bound)?)
     }
 
-    /// Its value now. While that is held, an update has to copy the weight.
+    /// A trained one of `size` numbers of `f32` that are all `value`.
+    pub(crate) fn full(size: usize, value: f64, device: &Device) -> Result<Self> {
+        Self::new(&Tensor::full([size], value, DType::F32, device)?)
+    }
+
+    /// Its current value. While that is held, an update has to copy the weight.
     pub fn value(&self) -> Tensor {
         self.0.value.lock().clone()
+    }
+
+    /// Its value for an element-wise op with `x`: half precision becomes `f32` if `x` is. That is a
+    /// copy, so it is for small parameters such as a bias.
+    pub(crate) fn value_beside(&self, x: &Tensor) -> Result<Tensor> {
+        if x.dtype() == DType::F32 { self.value().upcast() } else { Ok(self.value()) }
+    }
+
+    /// Converts it if it holds floats. Its gradient is then dropped.
+    pub(crate) fn convert_floats(&self, dtype: DType) -> Result<()> {
+        let mut value = self.0.value.lock();
+        if value.dtype().is_float() && value.dtype() != dtype {
+            let new = value.detach().to_dtype(dtype)?;
+            *value = if value.requires_grad() { new.require_grad()? } else { new };
+        }
+        Ok(())
     }
 
     /// Whether it gets a gradient.
@@ -94,6 +115,31 @@ impl Parameter {
     pub fn update<T>(&self, change: impl FnOnce(&mut Tensor) -> Result<T>) -> Result<T> {
         no_grad(|| change(&mut self.0.value.lock()))
     }
+}
+
+/// Checks that a layer's weight has `rank`, and its bias one value for each of the `outputs` that
+/// the weight's shape gives.
+pub(crate) fn check_weights(
+    layer: &str,
+    weight: &Parameter,
+    rank: usize,
+    bias: Option<&Parameter>,
+    outputs: impl FnOnce(&[usize]) -> usize,
+) -> Result<()> {
+    let weight = weight.value();
+    if weight.rank() != rank {
+        return Err(Error::invalid(format!(
+            "{layer}: the weight {weight:?} does not have {rank} dimensions"
+        )));
+    }
+    if let Some(bias) = bias.map(Parameter::value)
+        && bias.shape() != [outputs(weight.shape())]
+    {
+        return Err(Error::invalid(format!(
+            "{layer}: the bias {bias:?} does not fit the weight {weight:?}"
+        )));
+    }
+    Ok(())
 }
 
 impl From<&Tensor> for Parameter {

@@ -31,6 +31,16 @@ impl Reference {
         self.files.load(&format!("{case}/{name}"), &self.device).ok()
     }
 
+    /// The names of a case's tensors of one kind, in order.
+    pub fn names(&self, case: &str, kind: &str) -> Vec<String> {
+        let prefix = format!("{case}/{kind}.");
+        self.files
+            .iter()
+            .filter_map(|(name, _)| name.strip_prefix(&prefix))
+            .map(String::from)
+            .collect()
+    }
+
     fn list(&self, case: &str, kind: &str) -> Vec<Tensor> {
         (0..).map_while(|index| self.get(case, &format!("{kind}.{index}"))).collect()
     }

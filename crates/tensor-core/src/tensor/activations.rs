@@ -14,9 +14,7 @@ impl Tensor {
             let is_positive = x.gt(0)?;
             // An overflow in the branch that is not taken would make the gradient NaN.
             let negative = x.masked_fill(&is_positive, 0)?;
-            // This is `e^x - 1`, without its cancellation near zero.
-            let expm1 = negative.mul(0.5)?.tanh()?.mul(&negative.exp()?.add(1)?)?;
-            is_positive.where_cond(x, &expm1.mul(alpha)?)
+            is_positive.where_cond(x, &negative.expm1()?.mul(alpha)?)
         })
     }
 
