@@ -1,4 +1,4 @@
-//! All that a run needs to go on as if it had never stopped, in one safetensors file.
+//! All that a training run needs to resume exactly, in one safetensors file.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
@@ -10,12 +10,12 @@ use crate::optimizer::{Entry, REMAINDER};
 use crate::weights::{file_error, save_with_metadata};
 use crate::{Module, Optimizer, OptimizerState, Parameter, WeightFiles};
 
-/// The keys of the file's metadata that hold the format's version, and the [`Facts`] as JSON.
+/// The keys of the file's metadata that hold the format's version, and the [`Metadata`] as JSON.
 const VERSION_KEY: &str = "teletensor_checkpoint_version";
-const FACTS_KEY: &str = "teletensor_checkpoint";
+const METADATA_KEY: &str = "teletensor_checkpoint";
 const VERSION: &str = "1";
 
-/// Where a run stands. It is saved with the model's weights, the optimizer's state and the random
+/// A training run's progress. It is saved with the model's weights, the optimizer's state and the random
 /// state of each device that holds a weight.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -27,7 +27,7 @@ pub struct Checkpoint {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Facts {
+struct Metadata {
     step: u64,
     notes: BTreeMap<String, String>,
     optimizer_steps: u64,
@@ -71,8 +71,10 @@ impl Checkpoint {
         model: &dyn Module,
         optimizer: &dyn Optimizer,
     ) -> Result<()> {
-        let (path, parameters, state) = (path.as_ref(), named(model, optimizer), optimizer.state());
-        let facts = Facts {
+        let path = path.as_ref();
+        let parameters = named(model, optimizer);
+        let state = optimizer.state();
+        let metadata = Metadata {
             step: self.step,
             notes: self.notes.clone(),
             optimizer_steps: state.steps,
@@ -82,15 +84,15 @@ impl Checkpoint {
             learning_rate: state.learning_rate.to_string(),
             random: devices(&parameters).iter().map(Device::rng_state).collect(),
         };
-        let facts = serde_json::to_string(&facts).map_err(|e| file_error(path, e))?;
+        let metadata = serde_json::to_string(&metadata).map_err(|e| file_error(path, e))?;
         let tensors =
             parameters.into_iter().map(|(name, it)| (name, it.value().detach())).collect();
-        save_with_metadata(path, tensors, &[(VERSION_KEY, VERSION), (FACTS_KEY, &facts)])
+        save_with_metadata(path, tensors, &[(VERSION_KEY, VERSION), (METADATA_KEY, &metadata)])
     }
 
-    /// Reads only where the run stood.
+    /// Reads only the step and the notes.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        open(path.as_ref()).map(|(_, Facts { step, notes, .. })| Self { step, notes })
+        open(path.as_ref()).map(|(_, Metadata { step, notes, .. })| Self { step, notes })
     }
 
     /// Puts `model`, `optimizer` and their devices' random numbers back as they were saved. If the
@@ -101,33 +103,34 @@ impl Checkpoint {
         optimizer: &mut dyn Optimizer,
     ) -> Result<Self> {
         let path = path.as_ref();
-        let (file, facts) = open(path)?;
-        let learning_rate = facts
+        let (file, metadata) = open(path)?;
+        let learning_rate = metadata
             .learning_rate
             .parse()
             .map_err(|e| file_error(path, format_args!("its learning rate is damaged: {e}")))?;
         check_fit(path, &file, model, optimizer.state())?;
 
         let state = optimizer.state_mut();
-        (state.steps, state.learning_rate) = (facts.optimizer_steps, learning_rate);
+        state.steps = metadata.optimizer_steps;
+        state.learning_rate = learning_rate;
         for entry in &mut state.entries {
             let is_stored = has_slots(&file, entry, state.slot_names);
-            (entry.slots, entry.remainder) = (Vec::new(), None);
+            entry.slots = Vec::new();
+            entry.remainder = None;
             if is_stored || entry.parameter.is_trainable() {
                 entry.reset(state.slot_names)?;
             }
             let usual = if is_stored || state.slot_names.is_empty() { state.steps } else { 0 };
-            entry.steps = facts.parameter_steps.get(&entry.name).copied().unwrap_or(usual);
+            entry.steps = metadata.parameter_steps.get(&entry.name).copied().unwrap_or(usual);
         }
         let parameters = named(model, optimizer);
         for (name, parameter) in parameters.iter().filter(|(name, _)| file.get(name).is_ok()) {
             parameter.set(&file.load(name, &parameter.value().device())?)?;
         }
-        devices(&parameters)
-            .iter()
-            .zip(facts.random)
-            .for_each(|(device, state)| device.set_rng_state(state));
-        Ok(Self { step: facts.step, notes: facts.notes })
+        for (device, state) in devices(&parameters).iter().zip(metadata.random) {
+            device.set_rng_state(state);
+        }
+        Ok(Self { step: metadata.step, notes: metadata.notes })
     }
 }
 
@@ -149,7 +152,8 @@ fn check_fit(
     let mut known = HashSet::new();
     let mut check = |name: String, value: Tensor, other_dtype: DType| {
         let stored = file.get(&name)?;
-        let (shape, dtype) = (stored.shape(), stored.dtype()?);
+        let shape = stored.shape();
+        let dtype = stored.dtype()?;
         if shape != value.shape() || ![value.dtype(), other_dtype].contains(&dtype) {
             let why = format_args!("{name} is {dtype}{shape:?} there, and {value:?} here");
             return Err(file_error(path, why));
@@ -178,11 +182,11 @@ fn check_fit(
     }
 }
 
-fn open(path: &Path) -> Result<(WeightFiles, Facts)> {
+fn open(path: &Path) -> Result<(WeightFiles, Metadata)> {
     let file = WeightFiles::open(path)?.without_store();
-    let facts = match file.metadata(VERSION_KEY) {
+    let metadata = match file.metadata(VERSION_KEY) {
         None => return Err(file_error(path, "it holds weights, but is no checkpoint")),
-        Some(VERSION) => serde_json::from_str(file.metadata(FACTS_KEY).unwrap_or_default()),
+        Some(VERSION) => serde_json::from_str(file.metadata(METADATA_KEY).unwrap_or_default()),
         Some(other) => {
             return Err(file_error(
                 path,
@@ -190,5 +194,8 @@ fn open(path: &Path) -> Result<(WeightFiles, Facts)> {
             ));
         }
     };
-    Ok((file, facts.map_err(|e| file_error(path, format_args!("its metadata is damaged: {e}")))?))
+    Ok((
+        file,
+        metadata.map_err(|e| file_error(path, format_args!("its metadata is damaged: {e}")))?,
+    ))
 }

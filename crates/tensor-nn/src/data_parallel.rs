@@ -1,4 +1,4 @@
-//! One model on several devices, each with a part of the batch.
+//! One model on several devices, each with a shard of the batch.
 
 use std::ops::Range;
 
@@ -22,26 +22,26 @@ impl<M: Module> DataParallel<M> {
         let lists: Vec<_> = replicas.iter().map(Module::named_parameters).collect();
         let first =
             lists.first().ok_or_else(|| Error::invalid("data parallel: there is no replica"))?;
-        let outline =
+        let signature =
             |list: &[(String, Parameter)]| {
                 Vec::from_iter(list.iter().map(|(name, it)| {
                     (name.clone(), it.value().shape().to_vec(), it.is_trainable())
                 }))
             };
-        if let Some(other) = lists.iter().position(|list| outline(list) != outline(first)) {
+        if let Some(other) = lists.iter().position(|list| signature(list) != signature(first)) {
             return Err(Error::invalid(format!(
                 "data parallel: replica {other} has other parameters than the first"
             )));
         }
         let parameters: Vec<Vec<_>> = (0..first.len())
-            .map(|at| lists.iter().map(|list| list[at].1.clone()).collect())
+            .map(|index| lists.iter().map(|list| list[index].1.clone()).collect())
             .collect();
         for copies in &parameters {
             let devices: Vec<_> = copies[1..].iter().map(|copy| copy.value().device()).collect();
-            copies[1..]
-                .iter()
-                .zip(broadcast(&copies[0].value().detach(), &devices)?)
-                .try_for_each(|(copy, value)| copy.set(&value))?;
+            let values = broadcast(&copies[0].value().detach(), &devices)?;
+            for (copy, value) in copies[1..].iter().zip(values) {
+                copy.set(&value)?;
+            }
         }
         Ok(Self { replicas, parameters })
     }
@@ -51,7 +51,7 @@ impl<M: Module> DataParallel<M> {
         &self.replicas
     }
 
-    /// Shares out a batch of `rows`. `loss` gives a replica's mean loss over its range of them.
+    /// Splits a batch of `rows` among the replicas. `loss` gives a replica's mean loss over its range of them.
     ///
     /// The gradient of the whole batch's mean loss is added to every replica, and that loss is
     /// returned. Nothing is read back.
@@ -67,40 +67,43 @@ impl<M: Module> DataParallel<M> {
             )));
         }
         let trained = || self.parameters.iter().filter(|copies| copies[0].is_trainable());
-        // What earlier batches have left is summed over the replicas already.
+        // The gradients that earlier batches have accumulated are all-reduced already.
         let earlier: Vec<Vec<_>> = trained()
             .map(|copies| copies.iter().map(|copy| copy.value().take_grad()).collect())
             .collect();
-        let share = |(place, replica)| {
-            let range = rows * place / count..rows * (place + 1) / count;
-            let share = loss(replica, range.clone())?.mul(range.len() as f64 / rows as f64)?;
-            share.backward().map(|()| share.detach())
+        let weighted_loss = |(rank, replica)| {
+            let range = rows * rank / count..rows * (rank + 1) / count;
+            let weighted = loss(replica, range.clone())?.mul(range.len() as f64 / rows as f64)?;
+            weighted.backward()?;
+            Ok(weighted.detach())
         };
-        let shares = self.replicas.iter().enumerate().map(share).collect::<Result<Vec<_>>>();
+        // A failure is returned only once the earlier gradients are back in place.
+        let losses: Result<Vec<_>> = self.replicas.iter().enumerate().map(weighted_loss).collect();
         for (copies, earlier) in trained().zip(earlier) {
             let weights: Vec<_> = copies.iter().map(Parameter::value).collect();
-            let mut sums: Vec<_> = weights
+            let mut gradients: Vec<_> = weights
                 .iter()
-                .map(|weight| weight.take_grad().filter(|_| shares.is_ok()))
+                .map(|weight| weight.take_grad().filter(|_| losses.is_ok()))
                 .collect();
-            if count > 1 && sums.iter().any(Option::is_some) {
-                let own = sums
+            if count > 1 && gradients.iter().any(Option::is_some) {
+                let local = gradients
                     .into_iter()
                     .zip(&weights)
-                    .map(|(own, weight)| own.map_or_else(|| weight.zeros_like(), Ok));
-                sums =
-                    all_reduce(&own.collect::<Result<Vec<_>>>()?)?.into_iter().map(Some).collect();
+                    .map(|(gradient, weight)| gradient.map_or_else(|| weight.zeros_like(), Ok))
+                    .collect::<Result<Vec<_>>>()?;
+                gradients = all_reduce(&local)?.into_iter().map(Some).collect();
             }
-            for ((weight, earlier), sum) in weights.iter().zip(earlier).zip(sums) {
-                earlier
-                    .into_iter()
-                    .chain(sum)
-                    .try_for_each(|gradient| weight.add_grad(gradient))?;
+            for ((weight, earlier), new) in weights.iter().zip(earlier).zip(gradients) {
+                for gradient in [earlier, new].into_iter().flatten() {
+                    weight.add_grad(gradient)?;
+                }
             }
         }
-        let shares = shares?;
-        shares[1..]
-            .iter()
-            .try_fold(shares[0].clone(), |total, share| &total + share.to_device(&total.device()))
+        let losses = losses?;
+        let mut total = losses[0].clone();
+        for loss in &losses[1..] {
+            total = total.add(&loss.to_device(&total.device())?)?;
+        }
+        Ok(total)
     }
 }

@@ -1,4 +1,4 @@
-//! Learning rates that change with the step.
+//! Learning rate schedules.
 
 use std::f64::consts::PI;
 
@@ -16,7 +16,7 @@ enum Decay {
     None,
     Linear { steps: u64 },
     Cosine { steps: u64 },
-    Stairs { every: u64, factor: f64 },
+    Step { every: u64, factor: f64 },
 }
 
 impl Schedule {
@@ -25,22 +25,22 @@ impl Schedule {
         Self { peak: rate, warmup: 0, decay: Decay::None }
     }
 
-    /// From `rate` straight down to 0 at step `steps`.
+    /// Linear decay from `rate` to 0 at step `steps`.
     pub fn linear(rate: f64, steps: u64) -> Self {
         Self { decay: Decay::Linear { steps }, ..Self::constant(rate) }
     }
 
-    /// From `rate` down to 0 at step `steps`, along half a cosine.
+    /// Cosine decay from `rate` to 0 at step `steps`.
     pub fn cosine(rate: f64, steps: u64) -> Self {
         Self { decay: Decay::Cosine { steps }, ..Self::constant(rate) }
     }
 
-    /// `rate`, multiplied by `factor` after `every` steps, again and again.
+    /// Step decay, as PyTorch's `StepLR`: `rate` is multiplied by `factor` once in `every` steps.
     pub fn stairs(rate: f64, every: u64, factor: f64) -> Self {
-        Self { decay: Decay::Stairs { every, factor }, ..Self::constant(rate) }
+        Self { decay: Decay::Step { every, factor }, ..Self::constant(rate) }
     }
 
-    /// Rises to the rate over the first `steps`, and only then decays.
+    /// Warms up linearly to the rate over the first `steps`, and only then decays.
     pub fn with_warmup(self, steps: u64) -> Self {
         Self { warmup: steps, ..self }
     }
@@ -50,13 +50,14 @@ impl Schedule {
         let Some(after) = step.checked_sub(self.warmup) else {
             return self.peak * (step + 1) as f64 / self.warmup as f64;
         };
-        let done = |steps: u64| (after as f64 / steps.saturating_sub(self.warmup) as f64).min(1.0);
+        let progress =
+            |steps: u64| (after as f64 / steps.saturating_sub(self.warmup) as f64).min(1.0);
         self.peak
             * match self.decay {
                 Decay::None => 1.0,
-                Decay::Linear { steps } => 1.0 - done(steps),
-                Decay::Cosine { steps } => (1.0 + (PI * done(steps)).cos()) / 2.0,
-                Decay::Stairs { every, factor } => factor.powf((after / every.max(1)) as f64),
+                Decay::Linear { steps } => 1.0 - progress(steps),
+                Decay::Cosine { steps } => (1.0 + (PI * progress(steps)).cos()) / 2.0,
+                Decay::Step { every, factor } => factor.powf((after / every.max(1)) as f64),
             }
     }
 }
