@@ -38,21 +38,25 @@ impl KvCache {
         &self.values
     }
 
-    /// Stores `keys` and `values` from `position`, a one-element integer tensor, and gives the
-    /// causal attention of `queries` over all that is stored up to them.
+    /// Stores `keys` and `values` from `position`, and gives the causal attention of `queries` over
+    /// all that is stored up to them. `position` holds one integer, or one for each sequence.
+    ///
+    /// The cache may be `f16` or `bf16` where these are `f32`. If `options` has a block table, the
+    /// cache is paged, and its first dimension is blocks.
     pub fn attend(
         &mut self,
         [queries, keys, values]: [&Tensor; 3],
         position: &Tensor,
         options: AttentionOptions<'_>,
     ) -> Result<Tensor> {
-        self.keys.slice_assign_at_(2, position, keys)?;
-        self.values.slice_assign_at_(2, position, values)?;
+        self.keys.cache_write_(position, keys, options.table())?;
+        self.values.cache_write_(position, values, options.table())?;
         queries.attention(&self.keys, &self.values, options.causal_from(position))
     }
 
     /// Makes sequence `i` a copy of sequence `indices[i]`, as beam search does after each step.
     /// The batch grows or shrinks to the number of indices. An index out of range poisons the cache.
+    /// For a paged cache, reorder the rows of its block table instead.
     pub fn reorder(&mut self, indices: &Tensor) -> Result<()> {
         if indices.rank() != 1 {
             return Err(Error::invalid(format!("reorder: the indices {indices:?} are no vector")));

@@ -219,6 +219,32 @@ fn a_reordered_cache_continues_each_beam_as_if_it_had_run_alone() -> Result<()> 
 }
 
 #[test]
+fn a_half_precision_or_paged_cache_takes_a_position_for_each_sequence() -> Result<()> {
+    let device = cpu();
+    device.manual_seed(0);
+    let plain = AttentionOptions::default();
+    let layer = MultiheadAttention::new(4, 2, &device)?;
+    let x = Tensor::randn([2, 4, 4], DType::F32, &device)?;
+    let whole = layer.forward(&x, &x, plain.causal())?;
+    // After three tokens of each, the first sequence goes on, and the second repeats its token 1.
+    let next = |it: &Tensor| {
+        Tensor::stack(&[it.select(0, 0)?.narrow(0, 3, 1)?, it.select(0, 1)?.narrow(0, 1, 1)?], 0)
+    };
+    let position = Tensor::from_vec(vec![3, 1], [2], &device)?;
+    let table = Tensor::from_vec(vec![3, 0, 1, 2], [2, 2], &device)?;
+    for (mut cache, options) in [
+        (layer.new_cache(2, 4, DType::F16)?, plain),
+        (layer.new_cache(4, 2, DType::F16)?, plain.block_table(&table)),
+    ] {
+        layer.forward_cached(&x.slice(1, ..3)?, &mut cache, &position.zeros_like()?, options)?;
+        let y = layer.forward_cached(&next(&x)?, &mut cache, &position, options)?;
+        assert_eq!(y.dtype(), DType::F32);
+        assert_close(&y.to_dtype(DType::F16)?, &next(&whole)?, "the next tokens")?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_half_precision_table_gives_its_own_dtype_unless_f32_is_asked_for() -> Result<()> {
     let device = cpu();
     let table = Embedding::from_parameters(Tensor::ones([2, 3], DType::BF16, &device)?)?;

@@ -52,6 +52,12 @@ impl<'a> AttentionOptions<'a> {
         self
     }
 
+    /// What [`block_table`](Self::block_table) has set.
+    #[doc(hidden)]
+    pub fn table(&self) -> Option<&'a Tensor> {
+        self.block_table
+    }
+
     /// A mask that broadcasts to `[batch, heads, queries, keys]`. A `bool` one is true for the keys
     /// that take part; a float one is added to the scores.
     pub fn mask(mut self, mask: &'a Tensor) -> Self {
