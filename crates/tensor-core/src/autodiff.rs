@@ -19,7 +19,8 @@ use tensor_ir::Op;
 use crate::{Result, Tensor};
 
 impl Tensor {
-    /// The same values as a new leaf, whose gradient [`backward`](Self::backward) computes.
+    /// Unlike PyTorch's `requires_grad_`, it leaves this tensor as it is. The same values as a new
+    /// leaf, whose gradient [`backward`](Self::backward) computes.
     ///
     /// ```
     /// # #[cfg(feature = "cpu")] {
@@ -43,7 +44,8 @@ impl Tensor {
         self.1.is_some()
     }
 
-    /// The same values, through which no gradient flows.
+    /// Unlike PyTorch's, it is a value of its own, which a later in-place op on this tensor does
+    /// not change. It has the same elements, and no gradient flows through it.
     pub fn detach(&self) -> Self {
         Self::untracked(self.0.clone())
     }

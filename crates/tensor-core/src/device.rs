@@ -70,7 +70,8 @@ impl Device {
         self.0.channel().ready()
     }
 
-    /// Restarts this session's random numbers. A seed gives the same numbers on every device.
+    /// Unlike PyTorch's, it seeds only this session, and the numbers are not PyTorch's. A seed
+    /// gives the same numbers on every device.
     pub fn manual_seed(&self, seed: u64) {
         self.0.seed(seed, 0);
     }

@@ -4,7 +4,8 @@ use tensor_core::{Device, Error, Result, Tensor};
 
 use crate::{Module, Parameter};
 
-/// [`Tensor::layer_norm`] with its parameters. Unlike PyTorch's, it spans only the last dimension.
+/// Unlike PyTorch's, it spans only the last dimension. It is [`Tensor::layer_norm`] with its
+/// parameters.
 #[derive(Clone, Debug, Module)]
 pub struct LayerNorm {
     weight: Parameter,
@@ -41,7 +42,7 @@ impl LayerNorm {
     }
 }
 
-/// [`Tensor::rms_norm`] with its weight.
+/// Unlike PyTorch's, it spans only the last dimension. It is [`Tensor::rms_norm`] with its weight.
 #[derive(Clone, Debug, Module)]
 pub struct RmsNorm {
     weight: Parameter,

@@ -26,7 +26,8 @@ pub trait Optimizer: Send + Sync {
     /// counted this step. A weight of half precision comes as `f32`.
     fn update(&self, weight: &mut Tensor, gradient: Tensor, slots: &[Parameter]) -> Result<()>;
 
-    /// Changes each parameter that has a gradient, and takes that away.
+    /// Unlike PyTorch's, it takes the gradients away, so no `zero_grad` is needed. It updates each
+    /// parameter that has one.
     fn step(&mut self) -> Result<()> {
         self.state_mut().steps += 1;
         for index in 0..self.state().entries.len() {

@@ -51,8 +51,8 @@ impl<'a> EmbeddingBagOptions<'a> {
 }
 
 impl Tensor {
-    /// Looks up `indices` in this `[embeddings, size]` table and joins the rows of each bag, to
-    /// `[bags, size]`. An empty bag gives zeros.
+    /// Unlike PyTorch's, it takes the table first. Looks up `indices` in this `[embeddings, size]`
+    /// table and joins the rows of each bag, to `[bags, size]`. An empty bag gives zeros.
     pub fn embedding_bag(&self, indices: &Self, options: EmbeddingBagOptions) -> Result<Self> {
         if self.rank() != 2 || !self.dtype().is_float() {
             return Err(self.misuse("embedding_bag", "the table must be a matrix of floats"));

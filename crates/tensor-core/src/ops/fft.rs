@@ -55,9 +55,9 @@ macro_rules! transforms {
 
 impl Tensor {
     transforms! {
-        /// The discrete Fourier transform along `dim`. Unlike in PyTorch, complex numbers are a
-        /// last dimension of 2, as from `view_as_real`; `dim` does not count it, so -1 is the one
-        /// before. With `len`, the signal is first cut or padded with zeros to that length.
+        /// Unlike in PyTorch, complex numbers are a last dimension of 2, as from `view_as_real`;
+        /// `dim` does not count it, so -1 is the one before. It is the discrete Fourier transform
+        /// along `dim`. With `len`, the signal is first cut or padded with zeros to that length.
         fft, fftn => Forward;
         /// The inverse of [`fft`](Self::fft).
         ifft, ifftn => Inverse;

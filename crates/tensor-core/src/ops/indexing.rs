@@ -39,9 +39,9 @@ impl Tensor {
         joined.index_select(dim, &index)
     }
 
-    /// This tensor with `values` broadcast and written where [`index`](Self::index) would read
-    /// them. With `accumulate` they are added; without, the last for one place stays and,
-    /// unlike in PyTorch, alone has a gradient.
+    /// Unlike in PyTorch, a value that another overwrites has no gradient. It is this tensor with
+    /// `values` broadcast and written where [`index`](Self::index) would read them. With
+    /// `accumulate` they are added; without, the last for one place stays.
     pub fn index_put<'a>(
         &self,
         indices: &[impl Into<Option<&'a Self>> + Copy],

@@ -11,7 +11,8 @@ pub use self::gradient::gradient;
 use crate::{Result, Tensor};
 
 impl Tensor {
-    /// Brings the last dimension to mean 0 and variance 1, then scales by `weight` and adds `bias`.
+    /// Unlike PyTorch's, it spans only the last dimension. It brings that to mean 0 and variance 1,
+    /// then scales by `weight` and adds `bias`.
     ///
     /// In every norm, `eps` is added to the variance, and either `self` or its parameters may be
     /// `f16` or `bf16` where the other is `f32`. The result has `self`'s dtype.
@@ -20,7 +21,8 @@ impl Tensor {
         self.apply(Op::Norm { op: NormOp::Layer, eps }, &parameters)
     }
 
-    /// Divides the last dimension by its root mean square, then scales by `weight`.
+    /// Unlike PyTorch's, it spans only the last dimension. It divides that by its root mean square,
+    /// then scales by `weight`.
     pub fn rms_norm(&self, weight: &Self, eps: f64) -> Result<Self> {
         self.apply(Op::Norm { op: NormOp::Rms, eps }, &[weight])
     }

@@ -19,7 +19,8 @@ impl Tensor {
         x.apply(Op::Quantize { format }, &[])
     }
 
-    /// The `f32` values of these blocks. After `index_select`, this is an embedding lookup.
+    /// Unlike PyTorch's, it reads ggml's blocks, and gives their `f32` values. After
+    /// `index_select`, this is an embedding lookup.
     pub fn dequantize(&self, format: Quantization) -> Result<Self> {
         self.apply(Op::Dequantize { format }, &[])
     }

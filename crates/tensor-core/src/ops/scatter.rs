@@ -24,9 +24,9 @@ pub enum ScatterReduce {
 }
 
 impl Tensor {
-    /// This tensor with each element of `source` written where [`gather`](Self::gather) would read
-    /// it. Unlike PyTorch's, `source` has exactly the shape of `index`, and of several elements for
-    /// one place the last stays, and alone has a gradient.
+    /// Unlike PyTorch's, `source` has exactly the shape of `index`, and of several elements for one
+    /// place the last stays, and alone has a gradient. It is this tensor with each element of
+    /// `source` written where [`gather`](Self::gather) would read it.
     ///
     /// For rank 2 and `dim` 1, `out[i][index[i][j]]` is `source[i][j]`. An index out of range
     /// poisons the result.

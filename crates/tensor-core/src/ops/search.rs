@@ -52,9 +52,10 @@ impl Tensor {
         runs.unique(as_size(&count)?, self.shape())
     }
 
-    /// How often each number from 0 occurs among these integers, in at least `min_length` bins of
-    /// `i64`. With `weights`, a bin has the sum of theirs, and unlike PyTorch's their dtype. It
-    /// waits to read the largest number; [`index_add`](Self::index_add) fills known bins without.
+    /// Unlike PyTorch's, it keeps the dtype of `weights`. It counts how often each number from 0
+    /// occurs among these integers, in at least `min_length` bins of `i64`. With `weights`, a bin
+    /// has the sum of theirs. It waits to read the largest number; [`index_add`](Self::index_add)
+    /// fills known bins without.
     pub fn bincount(&self, weights: Option<&Self>, min_length: usize) -> Result<Self> {
         if self.rank() != 1 || !DTypeSet::INT.contains(self.dtype()) {
             return Err(self.misuse("bincount", "it counts integers in one dimension"));

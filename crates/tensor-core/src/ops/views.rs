@@ -6,8 +6,9 @@ use super::Decomposed;
 use crate::{Result, Tensor};
 
 impl Tensor {
-    /// A view of `shape` whose element `i` is element `offset + i · strides` of this tensor in
-    /// row-major order. Unlike PyTorch's, it never reaches into a larger tensor that this one views.
+    /// Unlike PyTorch's, it never reaches into a larger tensor that this one views. It is a view of
+    /// `shape` whose element `i` is element `offset + i · strides` of this tensor in row-major
+    /// order.
     pub fn as_strided(
         &self,
         shape: impl AsRef<[usize]>,

@@ -59,7 +59,8 @@ macro_rules! with_operand {
 
 macro_rules! in_place {
     ($($name:ident => $op:ident, $plain:literal;)*) => {$(
-        #[doc = concat!("[`", $plain, "`](Self::", $plain, ") in place: without a copy, unless the tensor is shared.")]
+        #[doc = concat!("Unlike PyTorch's, it changes no view or clone. It is [`", $plain, "`](Self::", $plain, ")")]
+        /// in place: without a copy, unless the tensor is shared.
         pub fn $name<'a>(&mut self, other: impl Into<Operand<'a>>) -> Result<()> {
             self.binary_in_place(stringify!($name), BinaryOp::$op, other.into())
         }
@@ -111,7 +112,7 @@ impl Tensor {
         gelu => Gelu;
         /// [`gelu`](Self::gelu) by its approximation with `tanh`.
         gelu_tanh => GeluTanh;
-        /// Not, for `bool`.
+        /// Unlike PyTorch's, it takes only `bool`: not.
         logical_not => Not;
     }
 
@@ -122,9 +123,11 @@ impl Tensor {
         sub => Sub;
         /// `self * other`.
         mul => Mul;
-        /// `self / other`, for floats. Integers have [`floor_divide`](Self::floor_divide).
+        /// Unlike PyTorch's, it takes only floats: `self / other`. Integers have
+        /// [`floor_divide`](Self::floor_divide).
         div => Div;
-        /// `self / other` rounded down, for integers. Division by zero poisons the result.
+        /// Unlike PyTorch's, it takes only integers: `self / other` rounded down. Division by zero
+        /// poisons the result.
         floor_divide => FloorDivide;
         /// What division leaves over, with the sign of `other`.
         remainder => Remainder;
@@ -134,17 +137,17 @@ impl Tensor {
         maximum => Maximum;
         /// The smaller of the two, or NaN if either is.
         minimum => Minimum;
-        /// And, for `bool`.
+        /// Unlike PyTorch's, it takes only `bool`: and.
         logical_and => And;
-        /// Or, for `bool`.
+        /// Unlike PyTorch's, it takes only `bool`: or.
         logical_or => Or;
-        /// Exclusive or, for `bool`.
+        /// Unlike PyTorch's, it takes only `bool`: exclusive or.
         logical_xor => Xor;
-        /// And of each bit, for integers.
+        /// Unlike PyTorch's, it takes no `bool`: the and of each bit of integers.
         bitwise_and => BitAnd;
-        /// Or of each bit, for integers.
+        /// Unlike PyTorch's, it takes no `bool`: the or of each bit of integers.
         bitwise_or => BitOr;
-        /// Exclusive or of each bit, for integers.
+        /// Unlike PyTorch's, it takes no `bool`: the exclusive or of each bit of integers.
         bitwise_xor => BitXor;
         /// `self << other`. A count that is negative, or past the dtype's bits, gives 0.
         bitwise_left_shift => ShiftLeft;
@@ -175,7 +178,7 @@ impl Tensor {
         div_ => Div, "div";
     }
 
-    /// Each bit flipped, for integers.
+    /// Unlike PyTorch's, it takes no `bool`: each bit of integers, flipped.
     pub fn bitwise_not(&self) -> Result<Self> {
         self.bitwise_xor(&Self::zeros([], self.dtype(), &self.device())?.sub(1)?)
     }
@@ -221,7 +224,8 @@ impl Tensor {
         }
     }
 
-    /// `if_true` where this `bool` tensor is true, and `if_false` elsewhere; PyTorch's `where`.
+    /// PyTorch's function `where(self, if_true, if_false)`, and not its method, whose receiver is
+    /// `if_true`: `if_true` where this `bool` tensor is true, and `if_false` elsewhere.
     pub fn where_cond(&self, if_true: &Self, if_false: &Self) -> Result<Self> {
         if_true.apply(Op::Where, &[if_false, self])
     }

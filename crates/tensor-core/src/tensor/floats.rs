@@ -6,7 +6,8 @@ use tensor_ir::Op;
 use crate::{DType, Device, Error, Operand, Result, Tensor};
 
 impl Tensor {
-    /// `steps` evenly spaced floats from `start` to `end`, both included.
+    /// Unlike PyTorch's, it gives only floats: `steps` of them, evenly spaced from `start` to
+    /// `end`, both included.
     pub fn linspace(
         start: f64,
         end: f64,

@@ -13,7 +13,8 @@ impl Tensor {
         self.apply(Op::Slice { dim: self.dim("narrow", dim)?, start, len, step: 1 }, &[])
     }
 
-    /// A view of `range` along `dim`. The range must lie inside the dimension.
+    /// Unlike a slice in PyTorch, a range that passes the end is an error, and is not cut short. A
+    /// view of `range` along `dim`.
     pub fn slice(&self, dim: impl Dim, range: impl RangeBounds<usize>) -> Result<Self> {
         self.slice_step(dim, range, 1)
     }
@@ -105,7 +106,8 @@ impl Tensor {
         self.apply(Op::Gather { dim: self.dim("gather", dim)? }, &[index])
     }
 
-    /// This tensor with each element of `source` added where [`gather`](Self::gather) would read it.
+    /// Unlike PyTorch's, `source` has exactly the shape of `index`. This tensor with each element
+    /// of `source` added where [`gather`](Self::gather) would read it.
     pub fn scatter_add(&self, dim: impl Dim, index: &Self, source: &Self) -> Result<Self> {
         self.apply(
             Op::Scatter { op: ScatterOp::Add, dim: self.dim("scatter_add", dim)? },
@@ -121,8 +123,9 @@ impl Tensor {
         )
     }
 
-    /// The whole slices along `dim` that `index` names. The dimensions of `index` take the place
-    /// of `dim`, so with `dim` 0 this looks up embeddings.
+    /// Unlike PyTorch's, `index` may have any rank. The whole slices along `dim` that `index`
+    /// names. The dimensions of `index` take the place of `dim`, so with `dim` 0 this looks up
+    /// embeddings.
     pub fn index_select(&self, dim: impl Dim, index: &Self) -> Result<Self> {
         self.apply(Op::IndexSelect { dim: self.dim("index_select", dim)? }, &[index])
     }

@@ -13,6 +13,7 @@ macro_rules! reductions {
         }
 
         #[doc = concat!($what, ", over `dims`. With `keepdim` they stay, with size 1.")]
+        /// Unlike in PyTorch, an empty list reduces nothing.
         pub fn $some(&self, dims: impl DimList, keepdim: bool) -> Result<Self> {
             let dims = self.dim_mask(stringify!($some), &dims.signed_list())?;
             self.apply(Op::Reduce { op: ReduceOp::$op, dims, keepdim }, &[])
@@ -25,10 +26,10 @@ impl Tensor {
         sum, sum_dim => Sum, "The sum (`i64` for integers and `bool`)";
         mean, mean_dim => Mean, "The mean";
         prod, prod_dim => Prod, "The product (`i64` for integers and `bool`)";
-        max, max_dim => Max, "The largest value, or NaN if there is one";
-        min, min_dim => Min, "The smallest value, or NaN if there is one";
-        any, any_dim => Any, "Whether any `bool` is true";
-        all, all_dim => All, "Whether every `bool` is true";
+        max, max_dim => Max, "PyTorch's `amax`, with no indices: the largest value, or NaN if there is one";
+        min, min_dim => Min, "PyTorch's `amin`, with no indices: the smallest value, or NaN if there is one";
+        any, any_dim => Any, "Unlike PyTorch's, it takes only `bool`: whether any is true";
+        all, all_dim => All, "Unlike PyTorch's, it takes only `bool`: whether all are true";
     }
 
     /// The variance over `dims`, with the sum of squares divided by the count less `correction`.

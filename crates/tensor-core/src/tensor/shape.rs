@@ -82,18 +82,19 @@ impl Tensor {
         self.apply(Op::Permute { order }, &[])
     }
 
-    /// Swaps the last two dimensions.
+    /// PyTorch's `mT`, and not its `t`: swaps the last two dimensions, at any rank from 2.
     pub fn t(&self) -> Result<Self> {
         self.transpose(-2, -1)
     }
 
-    /// Broadcasts to `shape`.
+    /// Unlike PyTorch's, it takes no `-1`: give every size. A view that is broadcast to `shape`.
     pub fn expand(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
         self.apply(Op::Expand { dims: shape.as_ref().into() }, &[])
     }
 
-    /// The same values, row-major in memory of their own. A small view of a large tensor keeps
-    /// all of it alive; this lets it go.
+    /// Unlike PyTorch's, it also copies a row-major view of a larger tensor. The same values,
+    /// row-major in memory of their own. A small view of a large tensor keeps all of it alive; this
+    /// lets it go.
     pub fn contiguous(&self) -> Result<Self> {
         self.apply(Op::Contiguous, &[])
     }
@@ -121,7 +122,8 @@ impl Tensor {
             .map_err(|e| e.context("stack"))
     }
 
-    /// Cuts along `dim` into pieces of `sizes`, which must add up to its size.
+    /// PyTorch's `split_with_sizes`: cuts along `dim` into views of `sizes`, which must add up to
+    /// its size. [`chunk`](Self::chunk) makes equal ones.
     pub fn split(&self, sizes: &[usize], dim: impl Dim) -> Result<Vec<Self>> {
         let dim = self.dim("split", dim)?;
         if sizes.iter().try_fold(0usize, |sum, size| sum.checked_add(*size))
@@ -138,7 +140,9 @@ impl Tensor {
         sizes.iter().scan(0, piece).collect()
     }
 
-    /// Grows the last `padding.len()` dimensions, in their order, by `(before, after)` of `value`.
+    /// Unlike PyTorch's `pad`, which begins with the last dimension, this takes the dimensions in
+    /// their order. It grows the last `padding.len()` of them by `(before, after)` of `value`, so
+    /// PyTorch's `(left, right, top, bottom)` is `[(top, bottom), (left, right)]`.
     pub fn pad(&self, padding: &[(usize, usize)], value: impl Into<Scalar>) -> Result<Self> {
         let untouched = self.rank().checked_sub(padding.len());
         let untouched = untouched

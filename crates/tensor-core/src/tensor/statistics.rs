@@ -27,8 +27,8 @@ impl Tensor {
         })
     }
 
-    /// The `p`-norm of the elements along `dims`, as PyTorch's `linalg.vector_norm`. `p` may be
-    /// infinite, and 0 counts the elements that are not zero.
+    /// PyTorch's `linalg.vector_norm`, and never a matrix norm: the `p`-norm of the elements along
+    /// `dims`. `p` may be infinite, and 0 counts the elements that are not zero.
     pub fn norm(&self, p: f64, dims: impl DimList, keepdim: bool) -> Result<Self> {
         self.steps_in_f32("norm", |x| match p {
             0.0 => x.ne(0)?.sum_dim(dims, keepdim),

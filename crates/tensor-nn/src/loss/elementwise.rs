@@ -4,7 +4,8 @@ use tensor_core::{Error, Result, Tensor};
 
 use super::Reduction;
 
-/// The mean of the squared differences of two tensors of one shape.
+/// Unlike PyTorch's, it does not broadcast, nor does any loss here. It is the mean of the squared
+/// differences.
 pub fn mse_loss(x: &Tensor, target: &Tensor) -> Result<Tensor> {
     loss("mse_loss", x, target, Reduction::Mean, |x, target| x.sub(target)?.square())
 }
