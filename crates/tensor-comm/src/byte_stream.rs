@@ -134,6 +134,7 @@ pub struct Writer<W> {
 }
 
 impl<W: AsyncWrite + Unpin> Writer<W> {
+    #[cfg(all(feature = "websocket", not(target_family = "wasm")))]
     pub fn new(stream: W) -> Self {
         Self::with_body_writer(stream, |stream, cx, body| Pin::new(stream).poll_write(cx, body))
     }
