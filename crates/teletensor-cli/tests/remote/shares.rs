@@ -134,7 +134,7 @@ fn is_open(mut socket: &TcpStream) -> bool {
 }
 
 #[test]
-fn of_1600_idle_sockets_the_oldest_make_way() {
+fn of_1600_idle_sockets_the_oldest_are_evicted() {
     let server = Server::with_token(Transport::Ws, "secret", &[]);
     let session = server.connect();
     let idle = idle_sockets(server.address(), 1600, b"");
@@ -145,7 +145,7 @@ fn of_1600_idle_sockets_the_oldest_make_way() {
 }
 
 #[test]
-fn unfinished_requests_make_way_on_the_http_port() {
+fn unfinished_requests_are_evicted_on_the_http_port() {
     let (_server, address) = Server::with_page(Transport::Ws, "secret", &[]);
     let idle = idle_sockets(&address, 600, b"GET /healthz HTTP/1.1\r\n");
     let mut answer = String::new();
@@ -157,7 +157,7 @@ fn unfinished_requests_make_way_on_the_http_port() {
 }
 
 #[test]
-fn links_that_never_say_hello_make_way_on_each_transport() {
+fn links_that_never_say_hello_are_evicted_on_each_transport() {
     for transport in [Transport::Ws, Transport::Wss, Transport::Iroh] {
         let flags = ["--max-handshakes", "8", "--log-level", "debug"];
         let server = Server::with_token(transport, "secret", &flags);

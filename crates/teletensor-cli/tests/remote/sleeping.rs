@@ -11,7 +11,7 @@ use crate::assert_fails;
 use crate::moves::{counting, is_counting};
 use crate::shares::{connect_as, kibibytes, shared_server};
 
-fn wait_for_sleepers(server: &Server, count: usize) {
+fn wait_for_evictable(server: &Server, count: usize) {
     eventually("it is past its grace period", || {
         server.log().matches("past its grace period").count() >= count
     });
@@ -78,7 +78,7 @@ fn a_client_that_is_suspended_past_the_grace_period_finds_its_tensors() {
         let client = Client::start(&server.spec);
         let before = server.log().matches("past its grace period").count();
         client.signal("STOP");
-        wait_for_sleepers(&server, before + 1);
+        wait_for_evictable(&server, before + 1);
         assert_eq!(client.wake(), "Ok(10485759)");
     }
 }
@@ -91,7 +91,7 @@ fn the_time_that_a_reconnecting_client_is_suspended_does_not_count() {
     proxy.set_down(true);
     eventually("an attempt has failed", || proxy.refused() > 1);
     client.signal("STOP");
-    wait_for_sleepers(&server, 1);
+    wait_for_evictable(&server, 1);
     // The network is not back yet when it wakes.
     let refused = proxy.refused();
     client.signal("CONT");
@@ -107,7 +107,7 @@ fn a_client_whose_memory_was_needed_is_told_so() {
     let client = Client::start(&server.spec);
     let before = server.log().matches("past its grace period").count();
     client.signal("STOP");
-    wait_for_sleepers(&server, before + 1);
+    wait_for_evictable(&server, before + 1);
     kibibytes(100 << 10, &server.connect()).unwrap();
     assert!(client.wake().contains("the grace period, and the server needed its memory"));
 }
@@ -120,16 +120,16 @@ fn abandon(server: &Server, token: &str, label: &str, mebibytes: usize) {
     let device = options.credential(token).label(label).grace(Duration::ZERO).init().unwrap();
     let _held = kibibytes(mebibytes << 10, &device).unwrap();
     proxy.set_down(true);
-    wait_for_sleepers(server, before + 1);
+    wait_for_evictable(server, before + 1);
 }
 
-fn sleepers(server: &Server) -> Vec<String> {
+fn disconnected(server: &Server) -> Vec<String> {
     let sessions = server.status().session_list.into_iter();
     sessions.filter(|it| !it.connected).map(|it| it.label).collect()
 }
 
 #[test]
-fn an_op_takes_the_memory_of_the_oldest_sleepers_and_of_no_more_than_it_needs() {
+fn an_op_takes_the_memory_of_the_oldest_evictable_sessions_and_of_no_more_than_it_needs() {
     let server = shared_server(&["--memory-limit", "256MiB"]);
     for (label, size) in [("tiny", 1), ("old", 70), ("middle", 70), ("new", 70)] {
         abandon(&server, "ada", label, size);
@@ -137,15 +137,15 @@ fn an_op_takes_the_memory_of_the_oldest_sleepers_and_of_no_more_than_it_needs() 
     let bob = connect_as(&server, "bob").unwrap();
     assert!(bob.memory().unwrap().available() > 230 << 20);
     assert_fails(kibibytes(250 << 10, &bob), "out of memory");
-    assert_eq!(sleepers(&server), ["tiny", "old", "middle", "new"]);
+    assert_eq!(disconnected(&server), ["tiny", "old", "middle", "new"]);
     let _first = kibibytes(70 << 10, &bob).unwrap();
-    assert_eq!(sleepers(&server), ["tiny", "middle", "new"]);
+    assert_eq!(disconnected(&server), ["tiny", "middle", "new"]);
     let _second = kibibytes(140 << 10, &bob).unwrap();
-    assert_eq!(sleepers(&server), ["tiny"]);
+    assert_eq!(disconnected(&server), ["tiny"]);
 }
 
 #[test]
-fn a_sleeper_is_not_ended_for_weights_that_another_session_holds_too() {
+fn an_evictable_session_is_not_ended_for_weights_that_another_session_holds_too() {
     let server = shared_server(&["--memory-limit", "256MiB"]);
     let weight = [WeightData::new([100 << 20], DType::U8, |_, _| Ok(())).unwrap()];
     let load = |device: &Device| {
@@ -158,20 +158,22 @@ fn a_sleeper_is_not_ended_for_weights_that_another_session_holds_too() {
     let _asleep = load(&options.init().unwrap());
     let awake = load(&connect_as(&server, "ada").unwrap());
     proxy.set_down(true);
-    wait_for_sleepers(&server, 1);
+    wait_for_evictable(&server, 1);
 
     let bob = connect_as(&server, "bob").unwrap();
     assert!(bob.memory().unwrap().available() < 156 << 20);
     assert_fails(kibibytes(200 << 10, &bob), "out of memory");
-    assert_eq!(sleepers(&server), ["asleep"]);
+    assert_eq!(disconnected(&server), ["asleep"]);
     drop(awake);
-    eventually("only the sleeper holds them", || bob.memory().unwrap().available() > 230 << 20);
+    eventually("only the evictable session holds them", || {
+        bob.memory().unwrap().available() > 230 << 20
+    });
     kibibytes(200 << 10, &bob).unwrap();
-    assert!(sleepers(&server).is_empty());
+    assert!(disconnected(&server).is_empty());
 }
 
 #[test]
-fn a_tokens_limit_takes_only_its_own_sleepers_and_none_within_the_grace_period() {
+fn a_tokens_limit_takes_only_its_own_evictable_sessions_and_none_within_the_grace_period() {
     let server = shared_server(&["--token-memory-limit", "64MiB"]);
     abandon(&server, "bob", "bob's", 40);
     abandon(&server, "ada", "ada's", 40);
@@ -179,10 +181,10 @@ fn a_tokens_limit_takes_only_its_own_sleepers_and_none_within_the_grace_period()
     let options: RemoteOptions = proxy.before(&server.spec).parse().unwrap();
     let cut = options.credential("ada").label("cut").init().unwrap();
     let held = kibibytes(40 << 10, &cut).unwrap();
-    assert_eq!(sleepers(&server), ["bob's"]);
+    assert_eq!(disconnected(&server), ["bob's"]);
 
     proxy.set_down(true);
-    eventually("its link is down", || sleepers(&server) == ["bob's", "cut"]);
+    eventually("its link is down", || disconnected(&server) == ["bob's", "cut"]);
     assert_fails(kibibytes(40 << 10, &connect_as(&server, "ada").unwrap()), "of the token's");
     proxy.set_down(false);
     assert_eq!(held.min().unwrap().item::<u8>(), Ok(1));
@@ -199,19 +201,19 @@ fn sessions_that_need_memory_at_once_all_get_it() {
 }
 
 #[test]
-fn a_connect_takes_the_place_of_the_oldest_sleeper() {
+fn a_connect_takes_the_slot_of_the_oldest_evictable_session() {
     let server = Server::start(Transport::Ws, &["--max-sessions", "3"]);
     ["old", "new"].into_iter().for_each(|label| abandon(&server, "", label, 0));
     let _first = server.connect();
-    assert_eq!(sleepers(&server), ["old", "new"]);
+    assert_eq!(disconnected(&server), ["old", "new"]);
     let _second = server.connect();
-    assert_eq!(sleepers(&server), ["new"]);
+    assert_eq!(disconnected(&server), ["new"]);
     let _third = server.connect();
     assert_fails(server.options().new_session().init(), "is full");
 }
 
 #[test]
-fn a_sleeper_is_freed_at_the_longest_grace_period_and_holds_up_no_drain() {
+fn an_evictable_session_is_freed_at_the_longest_grace_period_and_holds_up_no_drain() {
     let brief = Server::start(Transport::Ws, &["--max-grace", "500ms"]);
     abandon(&brief, "", "", 1);
     eventually("it is freed", || brief.status().sessions == 0);

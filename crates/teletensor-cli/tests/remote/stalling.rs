@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use teletensor::{DType, IrohHost, IrohRelays, Tensor};
 use tensor_comm::iroh::{Sockets, bind};
 use tensor_comm::{Connector, DialRule, Link};
@@ -115,4 +116,14 @@ fn iroh_links_whose_clients_freeze_hold_no_copy_of_their_replies() {
         server.status().bytes_sent >= SESSIONS * 15 * MIB
     });
     peak.assert_within(SESSIONS * MIB + OVERHEAD);
+
+    // Most of those bytes must still be the server's to keep, or that would show nothing.
+    let mut delivered = 0;
+    for link in &mut links {
+        while let Some(Ok(frame)) = link.receive(1 << 20).now_or_never() {
+            delivered += frame.len() as u64;
+        }
+    }
+    println!("{} KiB of whole frames were delivered", delivered >> 10);
+    assert!(delivered < SESSIONS * 8 * MIB, "{delivered}");
 }
