@@ -66,17 +66,24 @@ fn random_inputs(row: OpSpec, random: &mut Rng) -> Option<Vec<Meta>> {
     let blocks = [1, format.block_len(), format.block_bytes()];
     let sizes = random.choice([&[1][..], &[2], &[1, 2], &[2, 3], &[0, 1, 2, 4], &blocks])?;
     let dtype = random.choice(Vec::from_iter(row.dtypes().iter()))?;
+    let is_mixed = random.bool();
     let mut inputs: Vec<Meta> = Vec::new();
     for _ in 0..random.choice([0, 1, 1, 2, 2, 2, 3, 3, 3, 4, 5, 6, 7])? {
         let rank = random.choice([0, 1, 1, 1, 2, 2, 3, 3, 4, 4, 4, 5])?;
         let mut dims: Dims = (0..rank).map(|_| sizes[random.usize(..sizes.len())]).collect();
         let mut own = dtype;
-        if let Some(earlier) = random.choice(&inputs) {
-            if random.bool() {
-                dims = Dims::from_slice(&earlier.shape);
+        if let [first, ..] = &inputs[..] {
+            // Parameters tend to be like the input before them, and gradients like the first.
+            match random.u8(..5) {
+                0 => dims = Dims::from_slice(&first.shape),
+                1 | 2 => dims = Dims::from_slice(&inputs[inputs.len() - 1].shape),
+                _ => {}
             }
-            let others = [DType::I64, DType::I64, DType::I32, DType::Bool, DType::U8, DType::BF16];
-            own = others.get(random.usize(..16)).copied().unwrap_or(dtype);
+            if is_mixed && random.bool() {
+                let others =
+                    [DType::I64, DType::I64, DType::I32, DType::Bool, DType::U8, DType::BF16];
+                own = random.choice(others)?;
+            }
         }
         inputs.push(Meta::new(&dims, own).ok()?);
     }

@@ -75,7 +75,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     // A row of the op table, on inputs that it accepts. They stay for the ops below.
     let mut random = Rng::with_seed(u64::from_le_bytes(seed));
-    if let Some(call) = random_call(ROWS[usize::from(row) % ROWS.len()], &mut random, 1000) {
+    if let Some(call) = random_call(ROWS[usize::from(row) % ROWS.len()], &mut random, 20_000) {
         let mut ids = Vec::new();
         for meta in &call.inputs {
             let input = random_input(meta, &mut random, true);
