@@ -113,6 +113,9 @@ op_table! {
         /// `[y, x]`, broadcast: the angle of the point `(x, y)`.
         Atan2 = 31, "atan2", FLOAT,
             [y, x] => maths::binary(y, x);
+        /// `[a, b]`, broadcast: `log(e^a + e^b)`.
+        LogAddExp = 66, "logaddexp", FLOAT,
+            [a, b] => maths::binary(a, b);
         /// `[x]`: the `i64` index of the first extreme, or of the first NaN, along `dim`.
         ArgReduce { op: ArgReduceOp, dim: usize, keepdim: bool } = 39, op, "",
             [x] => maths::arg_reduce(x, *dim, *keepdim);

@@ -52,6 +52,11 @@ impl Tensor {
         self.apply(Op::Atan2, &[x])
     }
 
+    /// `log(e^self + e^other)`, without the overflow.
+    pub fn logaddexp(&self, other: &Self) -> Result<Self> {
+        self.apply(Op::LogAddExp, &[other])
+    }
+
     /// What division leaves over, with the sign of this tensor.
     pub fn fmod(&self, other: &Self) -> Result<Self> {
         if self.dtype().is_float() {
@@ -85,6 +90,12 @@ pub fn decompose(op: &Op, inputs: &[Tensor], _: &Meta) -> Decomposed {
     Ok(Some(vec![match op {
         Op::Math { op } => function(*op, &wide(0)?)?,
         Op::Atan2 => angle(&wide(0)?, &wide(1)?)?,
+        Op::LogAddExp => {
+            let (a, b) = (wide(0)?, wide(1)?);
+            // The difference of two equal infinities is NaN.
+            let gap = a.sub(&b)?.abs()?.masked_fill(&a.eq(&b)?, 0)?;
+            a.maximum(&b)?.add(&gap.neg()?.exp()?.log1p()?)?
+        }
         _ => return Ok(None),
     }]))
 }
@@ -166,6 +177,10 @@ pub fn gradient(op: &Op, inputs: &[&Tensor], y: &Tensor, _: &[Tensor]) -> Result
                 let scale = square.reciprocal()?.masked_fill(&square.eq(0)?, 0)?;
                 (if place == 0 { across } else { up.neg()? }) * scale * g
             }))
+        }),
+        Op::LogAddExp => each_input(inputs, |place| {
+            let (own, other) = (inputs[place], inputs[1 - place]);
+            Ok(upcasting!(own, other => |g| own.sub(&other)?.sigmoid() * g))
         }),
         _ => return Ok(None),
     }
