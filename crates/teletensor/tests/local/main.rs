@@ -9,6 +9,7 @@ mod derive;
 mod devices;
 mod gpu;
 mod gpu_bits;
+mod gpu_caches;
 mod gpu_sequences;
 mod indexing;
 mod layers;
