@@ -189,7 +189,7 @@ fn a_session_that_stops_fails_its_pending_reads_and_drops_them() {
         let _synced = syncs.then(|| device.sync_async());
         state.stalled();
         drop(server);
-        assert_eq!(read.wait().unwrap_err().kind(), ErrorKind::SessionLost);
+        assert_eq!(read.wait().unwrap_err().kind(), ErrorKind::EndedByOperator);
         eventually("the read is dropped", || state.pending.load(SeqCst) == 0);
     }
 }
