@@ -49,7 +49,11 @@ fn log_$T(x: $T) -> $T {
     return select(select(usual, nan_$T(), x < 0.0), -infinity_$T(), eq_$T(x, $T()));
 }
 
-fn log1p_$T(x: $T) -> $T { return select(log_$T(1.0 + x), log_series_$T(x / (2.0 + x)), lt_$T(abs(x), 0.25)); }
+fn log1p_$T(x: $T) -> $T {
+    // Half of the least normal numbers is subnormal, which NVIDIA's GPUs flush to zero.
+    let near = select(log_series_$T(x / (2.0 + x)), x, lt_$T(abs(x), 1e-20));
+    return select(log_$T(1.0 + x), near, lt_$T(abs(x), 0.25));
+}
 
 // The sine of `x` plus so many quarter turns.
 fn shifted_sine_$T(x: $T, quarters: u32) -> $T {
