@@ -22,7 +22,7 @@ def prefill(folder: str) -> None:
         model = auto.from_pretrained(folder, dtype=dtype).eval()
         return median_seconds(3, lambda: model(prompt, logits_to_keep=1))
 
-    # Which of the two is faster depends on the processor.
+    # Which of the two is faster depends on the CPU.
     print("prefill", 128 / min(seconds(torch.float32), seconds(torch.bfloat16)))
 
 

@@ -26,7 +26,7 @@ pub struct Arguments {
 }
 
 /// What was measured. The rates are bytes a second.
-struct Findings {
+struct Measurements {
     path: Option<LinkPath>,
     round_trip: Duration,
     up: f64,
@@ -44,10 +44,10 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     }
     let round_trip = round_trip(&device)?;
     let (up, down) = bandwidth(&device, round_trip)?;
-    let findings = Findings { path: device.link_path()?, round_trip, up, down };
+    let measurements = Measurements { path: device.link_path()?, round_trip, up, down };
 
     writeln!(out, "device      {}", device.name()?)?;
-    match &findings.path {
+    match &measurements.path {
         Some(LinkPath::Direct(address)) => writeln!(out, "path        direct, to {address}")?,
         Some(LinkPath::Relayed(url)) => writeln!(out, "path        relayed, through {url}")?,
         Some(LinkPath::Proxied(proxy)) => writeln!(out, "path        through the proxy {proxy}")?,
@@ -55,7 +55,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     }
     writeln!(out, "round trip  {round_trip:.2?}")?;
     writeln!(out, "upload      {}/s\ndownload    {}/s", bytes(up as u64), bytes(down as u64))?;
-    Ok(writeln!(out, "\n{}", findings.diagnosis())?)
+    Ok(writeln!(out, "\n{}", measurements.diagnosis())?)
 }
 
 fn timed<T>(work: impl FnOnce() -> teletensor::Result<T>) -> Result<(T, Duration)> {
@@ -92,7 +92,7 @@ fn bandwidth(device: &Device, round_trip: Duration) -> Result<(f64, f64)> {
     }
 }
 
-impl Findings {
+impl Measurements {
     fn diagnosis(&self) -> String {
         let (trip, gibibyte) = (self.round_trip.as_secs_f64(), (1u64 << 30) as f64 / self.up);
         let load =
@@ -139,7 +139,7 @@ mod tests {
         ];
         for (millis, up, down, words) in cases {
             let diagnosis =
-                Findings { path: None, round_trip: Duration::from_millis(millis), up, down }
+                Measurements { path: None, round_trip: Duration::from_millis(millis), up, down }
                     .diagnosis();
             assert!(diagnosis.contains(words), "{diagnosis}");
         }

@@ -41,7 +41,7 @@ impl Location {
 }
 
 #[derive(clap::Args)]
-pub struct Which {
+pub struct StoreFlags {
     #[command(flatten)]
     location: Location,
     /// The server's file of settings, which may say where its store is
@@ -49,7 +49,7 @@ pub struct Which {
     config: Option<PathBuf>,
 }
 
-impl Which {
+impl StoreFlags {
     /// The store, with the limit that its server last had unless another is given.
     fn open(&self) -> Result<WeightStore> {
         let folder = self.location.folder()?;
@@ -72,12 +72,12 @@ pub enum Command {
         #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
         to: Option<Vec<String>>,
         #[command(flatten)]
-        store: Which,
+        store: StoreFlags,
     },
     /// List the published checkpoints, and what each token's clients have sent
     List {
         #[command(flatten)]
-        store: Which,
+        store: StoreFlags,
     },
     /// Remove an entry of that list
     Remove {
@@ -85,7 +85,7 @@ pub enum Command {
         #[arg(value_name = "NAME")]
         entry: String,
         #[command(flatten)]
-        store: Which,
+        store: StoreFlags,
     },
 }
 

@@ -106,7 +106,7 @@ impl<'a> RemoteStore<'a> {
 
         self.client.wait_for_credit()?;
         let (_, offered, reply) =
-            self.session.offer(Arc::new(Joined(parts.into())), Routes::ANY, Box::new(Unheard));
+            self.session.offer(Arc::new(Joined(parts.into())), Routes::ANY, Box::new(IgnoredReply));
         let (dims, digest) = (Dims::from_slice(&meta.shape), digest.finalize().into());
         let load = Message::Load {
             dims,
@@ -171,9 +171,9 @@ impl Source for Joined {
 }
 
 /// A load that fails poisons its tensor, so nothing awaits its answer.
-struct Unheard;
+struct IgnoredReply;
 
-impl Reply for Unheard {
+impl Reply for IgnoredReply {
     fn data(&mut self, _: Bytes) {}
 
     fn finish(self: Box<Self>, _: Result<tensor_compute::Answer>) {}

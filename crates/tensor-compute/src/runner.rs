@@ -25,7 +25,7 @@ pub struct Runner<S: ComputeServer> {
     outputs: Vec<S::Tensor>,
     loading: Result<load::Loading<S::Tensor>>,
     /// Oldest first.
-    reads: VecDeque<read::Unfinished<S>>,
+    reads: VecDeque<read::InFlightRead<S>>,
     server: S,
     backend: Backend,
     first_failure: Option<Error>,

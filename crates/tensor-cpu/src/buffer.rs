@@ -172,7 +172,7 @@ impl Arena {
     }
 
     fn take_mapping(&mut self, freed: Option<Mapping>, len: usize) -> io::Result<Mapping> {
-        let map = self.pool.put_to_use(freed, len)?;
+        let map = self.pool.reuse_or_map(freed, len)?;
         self.data += len;
         self.count_padding();
         Ok(map)

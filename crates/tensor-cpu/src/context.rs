@@ -9,7 +9,7 @@ use tensor_compute::{Reservation, StopFlag};
 use tensor_ir::{DType, Meta, Result, Run};
 
 use crate::buffer::{Allocator, Buffer};
-use crate::lane::{self, Lane};
+use crate::compute_type::{self, ComputeType};
 use crate::simd::Isa;
 use crate::tensor::CpuTensor;
 use crate::threads::{Task, ThreadPool};
@@ -113,7 +113,7 @@ impl Context {
     }
 
     /// A new tensor of `dims` and `C`'s own dtype, whose rows are filled as by [`Self::share`].
-    pub fn rows<C: Lane>(
+    pub fn rows<C: ComputeType>(
         &self,
         dims: &[usize],
         row: usize,
@@ -126,7 +126,7 @@ impl Context {
     }
 
     /// A new tensor, filled as by [`Self::blocks`].
-    pub fn generate<C: Lane>(
+    pub fn generate<C: ComputeType>(
         &self,
         meta: &Meta,
         work: usize,
@@ -140,7 +140,7 @@ impl Context {
     /// Computes `out`, whose elements cost `work` each, a block at a time. If `update`, a block
     /// starts with the values that `out` has.
     #[inline]
-    pub fn blocks<C: Lane>(
+    pub fn blocks<C: ComputeType>(
         &self,
         out: &mut [u8],
         dtype: DType,
@@ -155,7 +155,7 @@ impl Context {
 
     /// Computes one share of [`Self::blocks`], which begins at place `first`, on this thread.
     #[inline]
-    pub fn share_in_blocks<C: Lane>(
+    pub fn share_in_blocks<C: ComputeType>(
         &self,
         first: usize,
         share: &mut [u8],
@@ -176,10 +176,15 @@ impl Context {
                 let len = bytes.len() / size;
                 converted.resize(len, C::ZERO);
                 if update {
-                    lane::load(dtype, bytes, Run { offset: 0, stride: 1, len }, &mut converted);
+                    compute_type::load(
+                        dtype,
+                        bytes,
+                        Run { offset: 0, stride: 1, len },
+                        &mut converted,
+                    );
                 }
                 block(start, &mut converted, &mut spare)?;
-                lane::store(&converted, dtype, bytes);
+                compute_type::store(&converted, dtype, bytes);
             }
             start += BLOCK;
         }

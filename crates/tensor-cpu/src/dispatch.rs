@@ -3,6 +3,7 @@
 use tensor_compute::kernel_table;
 use tensor_ir::{CoreOp, DType, Meta, Op, Quantization, Result};
 
+use crate::compute_type::{with_compute_type, with_real};
 use crate::context::Context;
 use crate::kernels::elementwise::Operand;
 use crate::kernels::{
@@ -10,7 +11,6 @@ use crate::kernels::{
     pool, quantized, reduce, rowwise, sort,
 };
 use crate::kernels::{fft, resample, search};
-use crate::lane::{with_lane, with_real};
 use crate::tensor::CpuTensor;
 
 #[inline]
@@ -47,21 +47,22 @@ pub fn run_core(
         }
         CoreOp::Where => {
             let [a, b, condition] = exactly(inputs);
-            with_lane!(dtype, C => elementwise::select::<C>(cx, a, b, condition, out))
+            with_compute_type!(dtype, C => elementwise::select::<C>(cx, a, b, condition, out))
         }
         CoreOp::InRange { subject, start, end } => {
             elementwise::in_range(cx, &mut inputs[0], *subject, *start..*end, out)
         }
 
         CoreOp::Reduce { op, dims, .. } => {
-            with_lane!(dtype, C => reduce::reduce::<C>(cx, *op, &inputs[0], *dims, out))
+            with_compute_type!(dtype, C => reduce::reduce::<C>(cx, *op, &inputs[0], *dims, out))
         }
         CoreOp::Cumsum { dim } => {
-            with_lane!(dtype, C => rowwise::cumsum::<C>(cx, &inputs[0], *dim))
+            with_compute_type!(dtype, C => rowwise::cumsum::<C>(cx, &inputs[0], *dim))
         }
         CoreOp::Sort { dim, descending, k } => {
             let x = &inputs[0];
-            let order = with_lane!(dtype, C => sort::order::<C>(cx, x, *dim, *descending, *k))?;
+            let order =
+                with_compute_type!(dtype, C => sort::order::<C>(cx, x, *dim, *descending, *k))?;
             outputs.push(index::gather(cx, x, &order, *dim, out)?);
             Ok(order)
         }
@@ -96,7 +97,7 @@ kernel_table! {
         Op::Math { op }, [x] => with_real!(dtype, C => elementwise::math::<C>(cx, *op, x, out)),
         Op::Atan2, [y, x] => with_real!(dtype, C => elementwise::atan2::<C>(cx, y, x, out)),
         Op::ArgReduce { op, dim, .. }, [x] =>
-            with_lane!(dtype, C => reduce::arg_reduce::<C>(cx, *op, x, *dim, out)),
+            with_compute_type!(dtype, C => reduce::arg_reduce::<C>(cx, *op, x, *dim, out)),
         Op::Softmax { op, dim }, [x] =>
             with_real!(dtype, C => rowwise::softmax::<C>(cx, *op, x, *dim)),
 
@@ -117,7 +118,7 @@ kernel_table! {
         Op::IndexAdd { dim }, [x, at, source] => index::add(cx, x, at, source, *dim),
         Op::Nonzero { .. }, [x] => search::nonzero(cx, x, out),
         Op::SearchSorted { right }, [sorted, values] =>
-            with_lane!(dtype, C => search::search_sorted::<C>(cx, sorted, values, *right, out)),
+            with_compute_type!(dtype, C => search::search_sorted::<C>(cx, sorted, values, *right, out)),
         Op::Resize2d { params }, [x] => with_real!(dtype, C => resample::resize2d::<C>(cx, x, params)),
         Op::GridSample2d { mode, padding, align_corners }, [x, grid] => with_real!(dtype, C =>
             resample::grid_sample2d::<C>(cx, [x, grid], *mode, *padding, *align_corners, out)),

@@ -41,7 +41,7 @@ impl CpuOptions {
         self
     }
 
-    /// Uses the portable kernels, whatever vector instructions the processor has.
+    /// Uses the portable kernels, whatever vector instructions the CPU has.
     pub fn portable(mut self, portable: bool) -> Self {
         self.portable = portable;
         self

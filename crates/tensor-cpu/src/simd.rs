@@ -7,9 +7,9 @@ pub mod x86;
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use crate::lane::widen_bf16;
+use crate::compute_type::widen_bf16;
 
-/// An instruction set that this processor has.
+/// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Isa(Level);
 
@@ -25,7 +25,7 @@ pub enum Level {
 impl Isa {
     pub const PORTABLE: Self = Self(Level::Portable);
 
-    /// Each set that this processor has, the widest last.
+    /// Each set that this CPU has, the widest last.
     pub fn available() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         let wider = x86::detect();
@@ -100,7 +100,7 @@ pub(crate) use with_simd;
 
 /// A vector of `f32`.
 ///
-/// Every method needs the processor to have the instructions, and its pointers to be valid for
+/// Every method needs the CPU to have the instructions, and its pointers to be valid for
 /// the elements that it touches. None needs alignment beyond the element's.
 pub trait Simd: Copy {
     const LANES: usize;
@@ -245,10 +245,10 @@ impl<const N: usize, const TILE: usize> Simd for Portable<N, TILE> {
 }
 
 /// Which `N` of `count` rows are read together, in turn `turn` of `count.div_ceil(N)`. Neighbouring
-/// rows share pages, and a processor follows only one stream in each, so these lie far apart. Past
+/// rows share pages, and a CPU follows only one stream in each, so these lie far apart. Past
 /// the edge the last row is given again.
 #[inline(always)]
-pub fn far_apart<const N: usize>(turn: usize, count: usize) -> [usize; N] {
+pub fn strided_rows<const N: usize>(turn: usize, count: usize) -> [usize; N] {
     std::array::from_fn(|r| (turn + r * count.div_ceil(N)).min(count - 1))
 }
 
@@ -256,7 +256,7 @@ pub fn far_apart<const N: usize>(turn: usize, count: usize) -> [usize; N] {
 #[inline(always)]
 pub fn prefetch_stream<T>(at: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
     unsafe {
         use std::arch::x86_64::*;
         _mm_prefetch::<_MM_HINT_T2>(at.cast::<i8>().wrapping_add(1024));

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use tensor_ir::{DType, Layout};
 
 use crate::buffer::Buffer;
-use crate::lane::{self, Lane};
+use crate::compute_type::{self, ComputeType};
 
 /// The most elements that [`Reader::slice`] gives. No budget counts its spare vector.
 pub const MAX_SPARE: usize = 4096;
@@ -100,7 +100,7 @@ impl CpuTensor {
     }
 }
 
-/// Gives any range of a view's elements, in logical order and as any lane type.
+/// Gives any range of a view's elements, in logical order and as any compute type.
 pub struct Reader<'a> {
     bytes: &'a [u8],
     dtype: DType,
@@ -110,15 +110,15 @@ pub struct Reader<'a> {
 impl Reader<'_> {
     /// Fills `out` with the elements from place `start`.
     #[inline]
-    pub fn read<C: Lane>(&self, start: usize, out: &mut [C]) {
+    pub fn read<C: ComputeType>(&self, start: usize, out: &mut [C]) {
         self.layout.runs(start, out.len(), |done, run| {
-            lane::load(self.dtype, self.bytes, run, &mut out[done..done + run.len]);
+            compute_type::load(self.dtype, self.bytes, run, &mut out[done..done + run.len]);
         });
     }
 
     /// `len` elements from place `start`: borrowed if they lie side by side, or else in `spare`.
     #[inline]
-    pub fn slice<'s, C: Lane>(
+    pub fn slice<'s, C: ComputeType>(
         &'s self,
         start: usize,
         len: usize,

@@ -8,7 +8,7 @@ use wgpu::{Backend, Backends, DeviceType};
 
 const NVIDIA: u32 = 0x10de;
 
-/// A GPU of this machine, or a driver that stands in for one on the processor.
+/// A GPU of this machine, or a driver that stands in for one on the CPU.
 #[derive(Clone, Debug)]
 pub struct GpuAdapter {
     pub(crate) instance: wgpu::Instance,
@@ -83,7 +83,7 @@ impl GpuAdapter {
         }
     }
 
-    /// Whether it runs on the processor. It then gives right answers, and slowly.
+    /// Whether it runs on the CPU. It then gives right answers, and slowly.
     pub fn is_software(&self) -> bool {
         self.info.device_type == DeviceType::Cpu
     }

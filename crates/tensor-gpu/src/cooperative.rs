@@ -114,7 +114,7 @@ impl Context {
             // cubecl has taken the device's callbacks for its own.
             gpu.watch();
             Context::new(gpu.clone(), gpu.budget.clone())
-                .passes_trial(&client)
+                .passes_self_test(&client)
                 .filter(|passed| *passed)
                 .map(|_| client)
         });
@@ -122,7 +122,7 @@ impl Context {
     }
 
     /// Drivers differ most in their matrix units, so one known matmul is checked first.
-    fn passes_trial(&mut self, client: &Client) -> Option<bool> {
+    fn passes_self_test(&mut self, client: &Client) -> Option<bool> {
         const SIDE: usize = LEAST_SIDE + 8;
         let value = |i: usize| (i * i / 7 % 4) as f32;
         let values: Vec<u8> =

@@ -53,7 +53,7 @@ impl Node {
     }
 
     /// Its op, while it is deferred.
-    fn recipe(&self) -> Option<std::cell::Ref<'_, Op>> {
+    fn deferred_op(&self) -> Option<std::cell::Ref<'_, Op>> {
         std::cell::Ref::filter_map(self.state.borrow(), |state| {
             if let State::Deferred { op, .. } = state { Some(op) } else { None }
         })
@@ -89,7 +89,7 @@ fn reach(node: &Rc<Node>, list: &mut Vec<Reached>) -> usize {
 
 /// If `node` is a deferred matmul with at most `depth` tensors added to it: its two sides, and those.
 fn as_matmul(node: &Rc<Node>, depth: usize) -> Option<SmallVec<[Rc<Node>; 4]>> {
-    match (&*node.recipe()?, &*node.inputs()) {
+    match (&*node.deferred_op()?, &*node.inputs()) {
         (Op::Matmul { .. }, sides) => Some(sides.iter().cloned().collect()),
         (Op::Binary { op: BinaryOp::Add }, [a, b]) if depth > 0 => {
             [(a, b), (b, a)].into_iter().find_map(|(inner, addend)| {
@@ -179,7 +179,7 @@ impl Context {
             let mut chain = Vec::with_capacity(root.weight() + MAX_LEAVES);
             reach(root, &mut chain);
             // What is held elsewhere, or is broadcast, would be computed more than once.
-            let apart = |it: &&Reached| match it.node.recipe().as_deref() {
+            let apart = |it: &&Reached| match it.node.deferred_op().as_deref() {
                 None => false,
                 Some(Op::Matmul { .. }) => true,
                 Some(Op::Full { .. }) => it.outside > 0,

@@ -25,7 +25,7 @@ pub struct Gpu {
     pub spare: MemoryBudget,
     /// The bytes of the largest buffer that a kernel can take.
     pub buffer_limit: u64,
-    /// Whether threads are cheap and should share a row. On a processor they are not.
+    /// Whether threads are cheap and should share a row. On a CPU they are not.
     pub is_hardware: bool,
     /// The iterations after which this driver silently leaves a thread's loops.
     pub loop_limit: usize,

@@ -7,7 +7,7 @@ use tensor_ir::{DType, Error, ErrorKind, Result, Scalar};
 
 use crate::context::Context;
 use crate::faults::Flag;
-use crate::shader::{Access, Declaration, Name, Operand, ShaderKey, lane};
+use crate::shader::{Access, Declaration, Name, Operand, ShaderKey, compute_type};
 use crate::stream::Buffers;
 use crate::view::View;
 
@@ -34,7 +34,7 @@ fn too_many(count: usize) -> Error {
 }
 
 impl Kernel {
-    /// A kernel whose `$T` is the lane of `dtype`. `shader` says how a body is written.
+    /// A kernel whose `$T` is the compute type of `dtype`. `shader` says how a body is written.
     pub fn new(body: impl Into<Cow<'static, str>>, dtype: DType) -> Self {
         let key = ShaderKey {
             body: body.into(),
@@ -49,7 +49,7 @@ impl Kernel {
             loop_iterations: 0,
             refusal: None,
         }
-        .word("$T", lane(dtype))
+        .word("$T", compute_type(dtype))
     }
 
     fn declare(mut self, name: impl Into<Name>, declaration: Declaration) -> Self {
@@ -73,7 +73,7 @@ impl Kernel {
         self.declare(name, Declaration::Number)
     }
 
-    /// A number in the lane of `dtype`.
+    /// A number in the compute type of `dtype`.
     pub fn value(mut self, name: impl Into<Name>, value: Scalar, dtype: DType) -> Self {
         let bits = match dtype {
             DType::F64 => value.to_f64().to_bits(),
@@ -81,7 +81,7 @@ impl Kernel {
             _ => value.to_i64() as u64,
         };
         self.parameters.extend([bits as u32, (bits >> 32) as u32]);
-        self.declare(name, Declaration::Value(lane(dtype)))
+        self.declare(name, Declaration::Value(compute_type(dtype)))
     }
 
     /// A tensor, whose last `inner` dimensions the body steps through by itself.

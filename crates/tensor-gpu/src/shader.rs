@@ -3,7 +3,7 @@
 //! A body defines `fn run(id: u32)`, which each thread calls with its number. It is WGSL with
 //! three additions:
 //!
-//! - `$NAME` stands for a word that the launch gives. `$T` is the lane type that it computes in.
+//! - `$NAME` stands for a word that the launch gives. `$T` is the type that it computes in.
 //! - A line that starts with `?name` is kept only if the launch declares `name`.
 //! - A line with `$R` is repeated with 0, 1 and so on in its place, `ROWS` times; and one with
 //!   `$C`, `SPANS` times.
@@ -25,7 +25,7 @@ pub enum Declaration {
     Operand(Operand),
     /// The parameter `p.name`, a `u32`.
     Number,
-    /// The parameter `name()`, of this lane type.
+    /// The parameter `name()`, of this compute type.
     Value(&'static str),
     /// A `const`.
     Constant(u32),
@@ -47,7 +47,7 @@ pub struct ShaderKey {
 }
 
 /// The WGSL type that `dtype` is computed in. `long` is a pair of words, and needs no extension.
-pub fn lane(dtype: DType) -> &'static str {
+pub fn compute_type(dtype: DType) -> &'static str {
     match dtype {
         DType::F64 => "f64",
         DType::F32 | DType::F16 | DType::BF16 => "f32",
@@ -84,10 +84,10 @@ impl ShaderKey {
                     text += &operand.source(name, binding, &mut fields)
                 }
                 Declaration::Number => fields.push(name.to_string()),
-                Declaration::Value(lane) => {
+                Declaration::Value(ty) => {
                     fields.extend([format!("{name}_low"), format!("{name}_high")]);
                     text += &format!(
-                        "fn {name}() -> {lane} {{ return {lane}_of_bits(vec2(p.{name}_low, p.{name}_high)); }}\n"
+                        "fn {name}() -> {ty} {{ return {ty}_of_bits(vec2(p.{name}_low, p.{name}_high)); }}\n"
                     );
                 }
                 Declaration::Constant(value) => text += &format!("const {name} = {value}u;\n"),
@@ -130,23 +130,20 @@ impl ShaderKey {
     }
 }
 
-/// Each op as a function `OP_LANE`, and the conversions between lanes.
+/// Each op as a function `OP_TYPE`, and the conversions between compute types.
 fn library(with_f64: bool) -> String {
-    let for_lanes = |text: &str, lanes: &[&str]| {
+    let for_types = |text: &str, types: &[&str]| {
         String::from_iter(
-            lanes
-                .iter()
-                .filter(|lane| with_f64 || **lane != "f64")
-                .map(|lane| text.replace("$T", lane)),
+            types.iter().filter(|ty| with_f64 || **ty != "f64").map(|ty| text.replace("$T", ty)),
         )
     };
     [
-        for_lanes(include_str!("shader/ordered.wgsl"), &["f32", "f64", "i32", "u32", "long"]),
-        for_lanes(include_str!("shader/native.wgsl"), &["f32", "f64", "i32", "u32"]),
-        for_lanes(include_str!("shader/real.wgsl"), &["f32", "f64"]),
-        for_lanes(include_str!("shader/f64.wgsl"), &["f64"]),
-        for_lanes(include_str!("shader/bitwise.wgsl"), &["i32", "u32", "long"]),
-        for_lanes(include_str!("shader/word.wgsl"), &["i32", "u32"]),
+        for_types(include_str!("shader/ordered.wgsl"), &["f32", "f64", "i32", "u32", "long"]),
+        for_types(include_str!("shader/native.wgsl"), &["f32", "f64", "i32", "u32"]),
+        for_types(include_str!("shader/real.wgsl"), &["f32", "f64"]),
+        for_types(include_str!("shader/f64.wgsl"), &["f64"]),
+        for_types(include_str!("shader/bitwise.wgsl"), &["i32", "u32", "long"]),
+        for_types(include_str!("shader/word.wgsl"), &["i32", "u32"]),
         concat!(
             include_str!("shader/f32.wgsl"),
             include_str!("shader/long.wgsl"),

@@ -13,9 +13,9 @@ use crate::{
 pub enum DeviceKind {
     /// Neither of the others, or a kind that only a newer peer knows.
     Other = 0,
-    /// A processor.
+    /// A CPU.
     Cpu = 1,
-    /// A graphics card or another accelerator.
+    /// A GPU or another accelerator.
     Gpu = 2,
 }
 

@@ -4,7 +4,7 @@
 pub mod attention;
 pub mod indexing;
 pub mod layers;
-pub mod maths;
+pub mod math;
 pub mod windows;
 
 use smallvec::SmallVec;

@@ -22,7 +22,7 @@ pub use self::spec::OpSpec;
 use self::table::op_table;
 pub use self::window::{Taps, Window};
 use crate::infer::{
-    self, IntoOutputs, Outputs, attention, fits, indexing, layers, maths, retyped, size_of, windows,
+    self, IntoOutputs, Outputs, attention, fits, indexing, layers, math, retyped, size_of, windows,
 };
 use crate::{DType, DTypeSet, Dims, Error, Meta, Quantization, Result, Scalar};
 
@@ -33,7 +33,7 @@ op_table! {
             [] => fits(*value, *dtype).and(Meta::new(dims, *dtype));
         /// `[]`: element `i` is `start + i * step`.
         Arange { len: usize, dtype: DType, start: Scalar, step: Scalar } = 2, "arange", NUMBER,
-            [] => maths::arange(*len, *dtype, *start, *step).and(Meta::new(&[*len], *dtype));
+            [] => math::arange(*len, *dtype, *start, *step).and(Meta::new(&[*len], *dtype));
         /// `[]`: element `i` is made from the Threefry-2x32-20 block of key `seed` and counter
         /// `counter + i`, so every backend draws the same numbers.
         Random { op: RandomOp, dims: Dims, dtype: DType, seed: u64, counter: u64 } = 32, op, "",
@@ -44,37 +44,37 @@ op_table! {
             [x] => Ok(retyped(x, *dtype));
         /// `[x]`: the same bytes as `dtype`. If its size differs, so does the last dimension.
         Bitcast { dtype: DType } = 27, "bitcast", NUMBER,
-            [x] => maths::bitcast(x, *dtype);
+            [x] => math::bitcast(x, *dtype);
         /// `[x]`: a function of each element.
         Unary { op: UnaryOp } = 33, op, "",
             [x] => Ok(**x);
         /// `[a, b]`, broadcast.
         Binary { op: BinaryOp } = 34, op, "",
-            [a, b] => maths::binary(a, b);
+            [a, b] => math::binary(a, b);
         /// `[a, b]`, broadcast, to `bool`.
         Compare { op: CompareOp } = 36, op, "",
-            [a, b] => maths::binary(a, b).map(|out| retyped(&out, DType::Bool));
+            [a, b] => math::binary(a, b).map(|out| retyped(&out, DType::Bool));
         /// `[if_true, if_false, condition]`, all broadcast.
         Where = 5, "where", ALL,
-            [a, b, condition] => maths::select(a, b, condition);
-        /// `[x]`: the same numbers as `i64`. One outside `start..end` is an error, which
-        /// [`RangeSubject::complaint`] words.
+            [a, b, condition] => math::select(a, b, condition);
+        /// `[x]`: the same numbers as `i64`. One outside `start..end` is an error, with
+        /// [`RangeSubject::error_message`] as its text.
         InRange { subject: RangeSubject, start: i64, end: i64 } = 28, "in_range", INDEX,
             [x] => Ok(retyped(x, DType::I64));
 
         /// `[x]`: folds each dimension `i` whose bit `1 << i` is set in `dims`.
         Reduce { op: ReduceOp, dims: u8, keepdim: bool } = 38, op, "",
-            [x] => maths::reduce(x, *op, *dims, *keepdim);
+            [x] => math::reduce(x, *op, *dims, *keepdim);
         /// `[x]`: running sums along `dim`; `i64` for integers and `bool`.
         Cumsum { dim: usize } = 6, "cumsum", ALL,
-            [x] => size_of(x, *dim).map(|_| retyped(x, maths::sum_dtype(x.dtype)));
+            [x] => size_of(x, *dim).map(|_| retyped(x, math::sum_dtype(x.dtype)));
         /// `[x]` to `[values, i64 indices]`: the first `k` of a stable sort, with NaN largest.
         Sort { dim: usize, descending: bool, k: usize } = 7, "sort", ALL,
-            [x] => maths::sort(x, *dim, *k);
+            [x] => math::sort(x, *dim, *k);
         /// `[a, b]`, both of rank 2 or more, with the leading dimensions broadcast. `b` may be
         /// `f16` or `bf16` where `a` is `f32`. Half precision is summed as `f32`.
         Matmul { precision: Precision } = 8, "matmul", NUMBER,
-            [a, b] => maths::matmul(a, b);
+            [a, b] => math::matmul(a, b);
 
         /// `[x]`: the same elements in another shape.
         Reshape { dims: Dims } = 9, "reshape", ALL,
@@ -106,26 +106,26 @@ op_table! {
             [x] => fits(*scalar, x.dtype).map(|()| **x);
         /// `[x]`: `x op scalar`, to `bool`.
         CompareScalar { op: CompareOp, scalar: Scalar } = 37, op, "_scalar",
-            [x] => maths::compare_scalar(x, *scalar);
+            [x] => math::compare_scalar(x, *scalar);
         /// `[x]`: a function of each element.
         Math { op: MathOp } = 43, op, "",
             [x] => Ok(**x);
         /// `[y, x]`, broadcast: the angle of the point `(x, y)`.
         Atan2 = 31, "atan2", FLOAT,
-            [y, x] => maths::binary(y, x);
+            [y, x] => math::binary(y, x);
         /// `[a, b]`, broadcast: `log(e^a + e^b)`.
         LogAddExp = 66, "logaddexp", FLOAT,
-            [a, b] => maths::binary(a, b);
+            [a, b] => math::binary(a, b);
         /// `[x]`: the `i64` index of the first extreme, or of the first NaN, along `dim`.
         ArgReduce { op: ArgReduceOp, dim: usize, keepdim: bool } = 39, op, "",
-            [x] => maths::arg_reduce(x, *dim, *keepdim);
+            [x] => math::arg_reduce(x, *dim, *keepdim);
         /// `[x]`: along `dim`.
         Softmax { op: SoftmaxOp, dim: usize } = 40, op, "",
             [x] => size_of(x, *dim).map(|_| **x);
         /// `[x]`, as `[..., length, 2]` of real and imaginary parts: the discrete Fourier
         /// transform, or its `inverse`, neither scaled.
         Fft { inverse: bool } = 44, "fft", FLOAT,
-            [x] => maths::fft(x);
+            [x] => math::fft(x);
 
         /// `[x]`: the same values, packed in a buffer that holds nothing else.
         Contiguous = 4, "contiguous", ALL,
@@ -250,7 +250,7 @@ op_table! {
         /// `[x, weights, index]`, as `[tokens, slots or 1, in]`, `[experts, in, out]` and
         /// `[tokens, slots]`: each row times the matrix that its index names.
         ExpertMatmul { precision: Precision } = 63, "expert_matmul", FLOAT,
-            [x, weights, index] => maths::expert_matmul(x, weights, index);
+            [x, weights, index] => math::expert_matmul(x, weights, index);
         /// `[x]`: its rows as `u8` blocks.
         Quantize { format: Quantization } = 24, ["quantize_", format], F32,
             [x] => format.blocks_of(&x.shape);
@@ -260,7 +260,7 @@ op_table! {
         /// `[a, blocks]`: each row of `a` times each row of a matrix of blocks. `a` may be rounded to
         /// blocks of eight bits first.
         QuantizedMatmul { format: Quantization } = 26, ["matmul_", format], F32,
-            [a, blocks] => maths::quantized_matmul(a, blocks, *format);
+            [a, blocks] => math::quantized_matmul(a, blocks, *format);
 
         /// `[weight, optional velocity, gradient]` to all but the last, after the step.
         SgdStep { params: SgdParams } = 64, "sgd_step", FLOAT,

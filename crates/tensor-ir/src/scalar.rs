@@ -9,7 +9,7 @@ wire_enum! {
     #[derive(Clone, Copy, Debug, PartialEq)]
     #[non_exhaustive]
     pub enum Scalar {
-        /// A whole number, or a truth value as 0 or 1.
+        /// An integer, or a truth value as 0 or 1.
         Int { value: i64 } = 0,
         /// A floating-point number.
         Float { value: f64 } = 1,

@@ -51,6 +51,6 @@ pub use schedule::Schedule;
 pub use sequential::{Layer, Sequential};
 pub use tensor_derive::NnModule as Module;
 pub use weights::{
-    LoadOptions, LoadReport, Misshapen, StoredTensor, WeightFiles, save_safetensors,
+    LoadOptions, LoadReport, ShapeMismatch, StoredTensor, WeightFiles, save_safetensors,
     save_safetensors_with,
 };

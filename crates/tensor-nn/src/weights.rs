@@ -11,7 +11,7 @@ use std::path::Path;
 
 pub use header::StoredTensor;
 pub use load::WeightFiles;
-pub use report::{LoadReport, Misshapen};
+pub use report::{LoadReport, ShapeMismatch};
 use safetensors::Dtype;
 pub(crate) use save::save_with_metadata;
 pub use save::{save_safetensors, save_safetensors_with};

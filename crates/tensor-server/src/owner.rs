@@ -31,7 +31,7 @@ impl RemoteServer {
         self
     }
 
-    /// Settles who gets in, once the server listens on `addresses`.
+    /// Decides who gets in, once the server listens on `addresses`.
     pub(crate) fn admit_owner(&mut self, addresses: &[Peer]) -> Result<Ownership> {
         if self.settings.authorizer.is_some() || self.is_open {
             let left = self.owner_token.as_ref().map(|it| LeftToken::new(it, false, addresses));

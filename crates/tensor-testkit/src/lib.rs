@@ -19,7 +19,7 @@ mod skip;
 pub use company_ca::CompanyCa;
 #[cfg(feature = "relay")]
 pub use company_proxy::{CompanyProxy, ProxyRule};
-pub use middlebox::{Middlebox, Mischief};
+pub use middlebox::{LinkFault, Middlebox};
 #[cfg(feature = "models")]
 pub use model::hub_model;
 pub use process::{built, clean_command, error_line, eventually, status_field};

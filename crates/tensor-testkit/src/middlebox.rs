@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 /// What a [`Middlebox`] does by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mischief {
+pub enum LinkFault {
     /// Nothing.
     None,
     /// From the time that a link has carried more than a handshake, it resets all links this often.
@@ -42,7 +42,7 @@ struct State {
 
 impl Middlebox {
     /// Starts one in front of `target`, a loopback `host:port`.
-    pub fn start(target: &str, mischief: Mischief) -> Self {
+    pub fn start(target: &str, fault: LinkFault) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").expect("loopback has a free port");
         let (address, state) =
             (listener.local_addr().expect("it is bound"), Arc::<State>::default());
@@ -60,11 +60,11 @@ impl Middlebox {
                     AtomicBool::new(false),
                 ));
                 for (from, link, state) in [0, 1].map(|from| (from, link.clone(), shared.clone())) {
-                    thread::spawn(move || carry(&link, from, &state, mischief));
+                    thread::spawn(move || carry(&link, from, &state, fault));
                 }
             }
         });
-        if let (Mischief::ResetEvery(period), state) = (mischief, state.clone()) {
+        if let (LinkFault::ResetEvery(period), state) = (fault, state.clone()) {
             thread::spawn(move || {
                 while Arc::strong_count(&state) > 1 {
                     let in_use = state.in_use.load(SeqCst);
@@ -111,7 +111,7 @@ fn carry(
     (number, sockets, doomed): &(usize, [TcpStream; 2], AtomicBool),
     from: usize,
     state: &State,
-    mischief: Mischief,
+    fault: LinkFault,
 ) {
     let (mut input, mut output) = (&sockets[from], &sockets[1 - from]);
     let _ = input.set_read_timeout(Some(Duration::from_millis(5))).and(output.set_nodelay(true));
@@ -134,9 +134,9 @@ fn carry(
             }
             Err(_) => break,
         };
-        let allowed = match mischief {
-            Mischief::ResetIdle(idle) if count == 0 && heard.elapsed() > idle => break,
-            Mischief::ResetAfter(bytes) => count.min(bytes - carried),
+        let allowed = match fault {
+            LinkFault::ResetIdle(idle) if count == 0 && heard.elapsed() > idle => break,
+            LinkFault::ResetAfter(bytes) => count.min(bytes - carried),
             _ => count,
         };
         (carried, heard) = (carried + allowed, if count > 0 { Instant::now() } else { heard });

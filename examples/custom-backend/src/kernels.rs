@@ -55,7 +55,7 @@ pub fn run(op: CoreOp, inputs: &[Rc<Array>], outputs: &mut [Array], stop: &StopF
         }
         CoreOp::InRange { subject, start, end } => fill(&|at| match inputs[0].get(at).int() {
             value if (*start..*end).contains(&value) => Ok(Int(value)),
-            value => Err(Error::invalid(subject.complaint(value, *start, *end))),
+            value => Err(Error::invalid(subject.error_message(value, *start, *end))),
         }),
         CoreOp::Reduce { op, dims, .. } => reduce(*op, *dims, &inputs[0], out),
         CoreOp::Cumsum { dim } => rows(&inputs[0], *dim).try_for_each(|mut row| {

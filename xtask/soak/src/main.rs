@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use tensor_testkit::{Middlebox, Mischief, Server, Transport, status_field};
+use tensor_testkit::{LinkFault, Middlebox, Server, Transport, status_field};
 
 use crate::clients::{ADMIN, GREEDY, KINDS, Kind, Places, USER};
 
@@ -71,7 +71,7 @@ fn main() -> Result<()> {
     let flags = Vec::from_iter(flags.split(' ').chain(tokens.path().to_str()));
     let mut server = Server::start(Transport::Iroh, &flags);
     server.token = Some(ADMIN.into());
-    let proxy = Middlebox::start(server.address(), Mischief::ResetEvery(Duration::from_secs(3)));
+    let proxy = Middlebox::start(server.address(), LinkFault::ResetEvery(Duration::from_secs(3)));
     let places = Places {
         address: server.address().into(),
         websocket: server.printed[0].clone(),

@@ -4,7 +4,7 @@ use std::process::Output;
 
 use teletensor::{DType, Device, ErrorKind, RemoteOptions, Tensor, TokenInfo};
 use tensor_testkit::{
-    Middlebox, Mischief, Server, Transport, built, clean_command, error_line, eventually,
+    LinkFault, Middlebox, Server, Transport, built, clean_command, error_line, eventually,
 };
 
 use crate::{assert_fails, assert_works, file_with};
@@ -49,7 +49,7 @@ fn a_token_is_added_and_revoked_while_the_server_runs(transport: Transport) {
 fn a_client_whose_link_is_down_learns_why_its_session_has_ended() {
     let server = Server::with_token(Transport::Ws, "root", &[]);
     let (proxy, admin) =
-        (Middlebox::start(server.address(), Mischief::None), server.host().admin());
+        (Middlebox::start(server.address(), LinkFault::None), server.host().admin());
     let [ada, bob] = ["ada", "bob"].map(|name| {
         let options: RemoteOptions = proxy.before(&server.spec).parse().unwrap();
         options.credential(admin.add_token(&TokenInfo::new(name)).unwrap()).init().unwrap()

@@ -1,4 +1,4 @@
-//! What an op costs the processor, and what no op does.
+//! What an op costs the CPU, and what no op does.
 #![allow(unsafe_code, reason = "an allocator counts the allocations")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -62,7 +62,7 @@ fn no_thread_of_an_idle_client_or_server_runs() {
     let (_server, device) = both_ends();
     let x = Tensor::ones([256, 256], DType::F32, &device).unwrap();
     assert_eq!(x.matmul(&x).unwrap().max().unwrap().item::<f32>(), Ok(256.0));
-    // Each thread's time on a processor, and how often it was put there.
+    // Each thread's time on a CPU, and how often it was put there.
     let runs = || {
         let tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten();
         let read = |task: &std::fs::DirEntry, name| {

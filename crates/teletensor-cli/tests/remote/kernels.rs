@@ -81,7 +81,7 @@ const LONG_OPS: [(&str, Op); 17] = [
     ("sort of one row", |device| Ok(Tensor::rand([1 << 25], DType::F32, device)?.sort(0, true)?.1)),
 ];
 
-/// The processor time that a server has taken, which a loaded machine does not stretch.
+/// The CPU time that a server has taken, which a loaded machine does not stretch.
 fn cpu_seconds(server: &Server) -> f64 {
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", server.pid())).unwrap();
     let user_and_system = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);

@@ -58,7 +58,7 @@ fn block_on<F: Future>(future: F) -> F::Output {
 }
 
 /// Runs the calling test again as a process of its own, and gives true only there. What a client
-/// takes of memory or of the processor shows only so, and only Linux tells.
+/// takes of memory or of the CPU shows only so, and only Linux tells.
 fn is_alone_on_linux() -> bool {
     if !cfg!(target_os = "linux") {
         return !tensor_testkit::skips("REQUIRE_TOOLS", "this is not Linux");

@@ -8,7 +8,7 @@ use teletensor::{
 use tensor_protocol::{
     HandshakeReply, Hello, Purpose, REPLY_LIMIT, Refusal, SessionKey, Versions, WINDOW,
 };
-use tensor_testkit::{Middlebox, Mischief, Server, Transport, eventually};
+use tensor_testkit::{LinkFault, Middlebox, Server, Transport, eventually};
 
 use crate::flaky::{connector, flaky};
 use crate::moves::{counting, is_counting, moves};
@@ -89,7 +89,7 @@ fn wait_for(watch: &mut ConnectionWatch, is_it: fn(&ConnectionState) -> bool) ->
 fn an_upload_goes_on_from_where_a_reset_stopped_it() {
     for transport in [Transport::Ws, Transport::Wss] {
         let server = Server::start(transport, &[]);
-        let proxy = Middlebox::start(server.address(), Mischief::ResetAfter(9_000_001));
+        let proxy = Middlebox::start(server.address(), LinkFault::ResetAfter(9_000_001));
         let device = through(&proxy, &server).init().unwrap();
         let values: Vec<i32> = (0..16 << 20).collect();
         assert!(is_counting(&Tensor::from_vec(values, [16 << 20], &device).unwrap()));
@@ -102,7 +102,7 @@ fn keep_alives_hold_a_link_that_a_middlebox_would_close_and_find_one_that_it_swa
     let server = Server::start(Transport::Ws, &["--keep-alive", "500ms"]);
     let quiet = Server::start(Transport::Ws, &["--keep-alive", "1h"]);
     let [proxy, control] = [&server, &quiet]
-        .map(|it| Middlebox::start(it.address(), Mischief::ResetIdle(Duration::from_secs(2))));
+        .map(|it| Middlebox::start(it.address(), LinkFault::ResetIdle(Duration::from_secs(2))));
     let (device, unkept) =
         (through(&proxy, &server).init().unwrap(), through(&control, &quiet).init().unwrap());
     eventually("the link without keep-alives was closed twice", || control.links() > 2);
@@ -115,7 +115,7 @@ fn keep_alives_hold_a_link_that_a_middlebox_would_close_and_find_one_that_it_swa
 #[test]
 fn a_program_watches_its_link_go_and_come_and_past_the_grace_period_loses_its_session() {
     let server = Server::start(Transport::Ws, &["--grace", "1s", "--max-grace", "2min"]);
-    let proxy = Middlebox::start(server.address(), Mischief::None);
+    let proxy = Middlebox::start(server.address(), LinkFault::None);
     let (brief, patient) = (
         through(&proxy, &server).init().unwrap(),
         through(&proxy, &server).grace(Duration::MAX).init().unwrap(),
@@ -217,7 +217,7 @@ fn only_its_key_and_its_token_together_resume_a_session_and_its_grace_is_capped(
 #[test]
 fn a_move_between_servers_goes_on_over_a_new_link() {
     let [source, destination] = [(); 2].map(|()| Server::start(Transport::Ws, &[]));
-    let proxy = Middlebox::start(source.address(), Mischief::ResetAfter(9_000_001));
+    let proxy = Middlebox::start(source.address(), LinkFault::ResetAfter(9_000_001));
     let to = destination.connect();
     assert!(is_counting(
         &counting(10 << 20, &through(&proxy, &source).init().unwrap()).to_device(&to).unwrap()

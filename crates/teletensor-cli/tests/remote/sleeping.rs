@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use teletensor::{DType, Device, RemoteOptions, Tensor, WeightData};
-use tensor_testkit::{Middlebox, Mischief, Server, Transport, clean_command, eventually};
+use tensor_testkit::{LinkFault, Middlebox, Server, Transport, clean_command, eventually};
 
 use crate::assert_fails;
 use crate::moves::{counting, is_counting};
@@ -86,7 +86,7 @@ fn a_client_that_is_suspended_past_the_grace_period_finds_its_tensors() {
 #[test]
 fn the_time_that_a_reconnecting_client_is_suspended_does_not_count() {
     let server = Server::start(Transport::Ws, &["--grace", "4s"]);
-    let proxy = Middlebox::start(server.address(), Mischief::None);
+    let proxy = Middlebox::start(server.address(), LinkFault::None);
     let client = Client::start(&proxy.before(&server.spec));
     proxy.set_down(true);
     eventually("an attempt has failed", || proxy.refused() > 1);
@@ -115,7 +115,7 @@ fn a_client_whose_memory_was_needed_is_told_so() {
 /// Leaves a session of `token` with so many MiB, whose link is cut, and gives it no grace period.
 fn abandon(server: &Server, token: &str, label: &str, mebibytes: usize) {
     let before = server.log().matches("past its grace period").count();
-    let proxy = Middlebox::start(server.address(), Mischief::None);
+    let proxy = Middlebox::start(server.address(), LinkFault::None);
     let options: RemoteOptions = proxy.before(&server.spec).parse().unwrap();
     let device = options.credential(token).label(label).grace(Duration::ZERO).init().unwrap();
     let _held = kibibytes(mebibytes << 10, &device).unwrap();
@@ -152,7 +152,7 @@ fn an_evictable_session_is_not_ended_for_weights_that_another_session_holds_too(
         let loaded = Tensor::from_weights(&weight, DType::U8, device).unwrap();
         device.sync().map(|()| loaded).unwrap()
     };
-    let proxy = Middlebox::start(server.address(), Mischief::None);
+    let proxy = Middlebox::start(server.address(), LinkFault::None);
     let options: RemoteOptions = proxy.before(&server.spec).parse().unwrap();
     let options = options.credential("ada").label("asleep").grace(Duration::ZERO);
     let _asleep = load(&options.init().unwrap());
@@ -177,7 +177,7 @@ fn a_tokens_limit_takes_only_its_own_evictable_sessions_and_none_within_the_grac
     let server = shared_server(&["--token-memory-limit", "64MiB"]);
     abandon(&server, "bob", "bob's", 40);
     abandon(&server, "ada", "ada's", 40);
-    let proxy = Middlebox::start(server.address(), Mischief::None);
+    let proxy = Middlebox::start(server.address(), LinkFault::None);
     let options: RemoteOptions = proxy.before(&server.spec).parse().unwrap();
     let cut = options.credential("ada").label("cut").init().unwrap();
     let held = kibibytes(40 << 10, &cut).unwrap();

@@ -23,13 +23,13 @@ fn full_stream() -> (Stdio, UnixStream) {
 }
 
 /// A server whose output goes nowhere, so that only its announcement says where it is.
-struct Unheard {
+struct SilentServer {
     process: Child,
     folder: TempDir,
     options: RemoteOptions,
 }
 
-impl Unheard {
+impl SilentServer {
     fn start(stdout: Stdio, stderr: Stdio) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let flags = ["--open", "--no-store", "--log-format", "json", "--name", "box"];
@@ -58,7 +58,7 @@ impl Unheard {
     }
 }
 
-impl Drop for Unheard {
+impl Drop for SilentServer {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }
@@ -67,7 +67,7 @@ impl Drop for Unheard {
 #[test]
 fn a_server_whose_output_nobody_reads_serves_and_stops() {
     let [(stdout, _unread), (stderr, _unread_too)] = [full_stream(), full_stream()];
-    let mut server = Unheard::start(stdout, stderr);
+    let mut server = SilentServer::start(stdout, stderr);
     server.refuse(1100);
     assert_works(&server.options.clone().init().unwrap());
     server.terminate();
@@ -77,7 +77,7 @@ fn a_server_whose_output_nobody_reads_serves_and_stops() {
 fn each_log_line_is_written_or_counted_as_dropped() {
     let (stderr, log) = full_stream();
     let (printed, stdout) = std::io::pipe().unwrap();
-    let mut server = Unheard::start(stdout.into(), stderr);
+    let mut server = SilentServer::start(stdout.into(), stderr);
     BufReader::new(&printed).read_line(&mut String::new()).unwrap();
     server.refuse(1200);
     let reader = std::thread::spawn(move || {

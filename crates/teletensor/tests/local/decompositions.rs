@@ -35,9 +35,9 @@ fn functions_keep_their_digits_near_zero_and_do_not_overflow_early() {
 }
 
 /// It holds no values.
-struct Hollow;
+struct ShapeOnly;
 
-impl ComputeServer for Hollow {
+impl ComputeServer for ShapeOnly {
     type Tensor = ();
 
     fn empty(&mut self, _: &Meta) -> Result<()> {
@@ -66,8 +66,10 @@ fn a_backend_with_less_than_the_core_runs_what_follows_from_that_and_refuses_the
         _ => DTypeSet::NONE,
     });
     let info = DeviceInfo::new("hollow", DeviceKind::Other, capabilities);
-    let device =
-        Device::from_backend("hollow", Backend::new(info, MemoryBudget::new(1 << 20), |_| Hollow));
+    let device = Device::from_backend(
+        "hollow",
+        Backend::new(info, MemoryBudget::new(1 << 20), |_| ShapeOnly),
+    );
     let x = Tensor::ones([3], DType::F32, &device).unwrap();
     x.add(2).unwrap();
     device.sync().unwrap();

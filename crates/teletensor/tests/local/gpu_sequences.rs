@@ -9,7 +9,7 @@ use crate::{cpu, gpu};
 /// Makes a square tensor from two.
 type Step = fn(Tensor, &Tensor) -> Result<Tensor>;
 
-/// On small whole numbers these are exact in any dtype, and keep the numbers small.
+/// On small integers these are exact in any dtype, and keep the numbers small.
 const EXACT: &[Step] = &[
     |a, b| (a + b)?.remainder(7),
     |a, b| (a * b + b)?.remainder(11),

@@ -7,7 +7,7 @@ use teletensor::{
 
 const TERMS: usize = 10_000_000;
 
-/// With this processor's vector instructions, and without.
+/// With this CPU's vector instructions, and without.
 fn cpus() -> [Device; 2] {
     [false, true].map(|it| Device::cpu_with(&CpuOptions::default().threads(2).portable(it)))
 }

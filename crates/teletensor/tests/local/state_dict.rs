@@ -93,7 +93,7 @@ fn one_error_names_all_that_does_not_fit_and_without_strictness_the_rest_is_load
     let error = model.load_state_dict(&weights).unwrap_err();
     let lists = "missing: norm.running_var, layers.{0-11}.weight; \
         unexpected: pooler, layers.{0-11}.weights; \
-        misshapen: head.bias is [3] and should be [2]; \
+        mismatched: head.bias is [3] and should be [2]; \
         layers.0.weight may be stored as layers.0.weights";
     assert!(error.kind() == ErrorKind::InvalidUse && error.to_string().contains(lists), "{error}");
     assert_eq!(state(&model), before);
@@ -102,7 +102,7 @@ fn one_error_names_all_that_does_not_fit_and_without_strictness_the_rest_is_load
         model.load_state_dict_with(&weights, &LoadOptions::default().strict(false)).unwrap();
     assert_eq!(report.to_string(), lists);
     assert_eq!((report.missing.len(), report.unexpected.len()), (13, 13));
-    assert_eq!(report.misshapen[0].stored, [3]);
+    assert_eq!(report.mismatched[0].stored, [3]);
     let loaded = values(&tensors);
     for (name, got) in state(&model) {
         let is_kept = report.missing.contains(&name) || name == "head.bias";

@@ -50,7 +50,7 @@ impl Account {
 
     /// The bytes in use and the limit, were the budgets `gone` empty. For a share, the limit is the
     /// most that it can be, and what others keep of that from it counts as used.
-    fn standing(&self, gone: &[&MemoryBudget]) -> (u64, u64) {
+    fn usage(&self, gone: &[&MemoryBudget]) -> (u64, u64) {
         let most = self.share.as_ref().map_or(self.limit, |it| (it.of_room)(it.whole.limit));
         (self.used(gone) + most.saturating_sub(self.limit_without(gone)), most)
     }
@@ -85,8 +85,8 @@ impl MemoryBudget {
     pub fn tightest(&self) -> (u64, u64) {
         let reclaimable = self.reclaimable();
         let gone = self.others(&reclaimable);
-        let standings = self.0.iter().rev().map(|it| it.standing(&gone));
-        standings.min_by_key(|(used, limit)| limit.saturating_sub(*used)).unwrap_or_default()
+        let usages = self.0.iter().rev().map(|it| it.usage(&gone));
+        usages.min_by_key(|(used, limit)| limit.saturating_sub(*used)).unwrap_or_default()
     }
 
     /// Whether `bytes` of overhead fit. What can be reclaimed counts as free.

@@ -19,7 +19,7 @@ const MAX_PENDING: usize = 16;
 const WAIT: Duration = Duration::from_micros(500);
 
 /// A read that has been started, and who awaits it.
-pub(super) struct Unfinished<S> {
+pub(super) struct InFlightRead<S> {
     read: Box<dyn PendingRead<S>>,
     reply: Box<dyn Reply>,
     counted: Reservation,
@@ -51,7 +51,7 @@ impl<S: ComputeServer> Runner<S> {
         self.record(Work::Read(id), start);
         let bytes = match started {
             Ok(StartedRead::Pending(read)) => match self.count_read(len, stopped) {
-                Ok(counted) => return self.reads.push_back(Unfinished { read, reply, counted }),
+                Ok(counted) => return self.reads.push_back(InFlightRead { read, reply, counted }),
                 Err(cause) => Err(cause.context("read")),
             },
             Ok(StartedRead::Ready(bytes)) => Ok(bytes),

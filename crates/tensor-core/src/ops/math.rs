@@ -140,7 +140,7 @@ fn one_minus_square(x: &Tensor) -> Result<Tensor> {
     (1.0 - x)? * x.add(1)?
 }
 
-/// It is a whole number for a power of `base`.
+/// It is an integer for a power of `base`.
 fn logarithm(x: &Tensor, base: f64) -> Result<Tensor> {
     let near = x.log()?.div(base.ln())?;
     let whole = near.round()?;

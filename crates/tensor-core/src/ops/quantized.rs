@@ -75,9 +75,9 @@ fn scales_of(blocks: &Tensor) -> Result<Tensor> {
 
 fn pack_q8_0(values: &Tensor) -> Result<Tensor> {
     let scales = values.abs()?.max_dim(1, true)?.div(127)?;
-    // With the number just below a half, truncation rounds halves away from zero.
-    let halves = values.sign()?.mul(0.5f32.next_down())?;
-    let integers = saturated(&unscaled(values, &scales)?.add(&halves)?, [-128, 127], DType::I8)?;
+    // With the number just below a half, truncation rounds ties away from zero.
+    let nudge = values.sign()?.mul(0.5f32.next_down())?;
+    let integers = saturated(&unscaled(values, &scales)?.add(&nudge)?, [-128, 127], DType::I8)?;
     with_scales(&scales, integers.bitcast(DType::U8)?)
 }
 

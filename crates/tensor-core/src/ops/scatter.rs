@@ -197,10 +197,10 @@ fn derivative(
             g.scatter_(dim, &index, &g.constant(0, index.shape())?).map(|()| g)
         }),
         (ScatterOp::Set, false) => keeping!(index => |g| {
-            let turns = along(&g.iota(index.shape()[dim])?, dim, index.shape())?;
+            let positions = along(&g.iota(index.shape()[dim])?, dim, index.shape())?;
             let mut last = Tensor::zeros(g.shape(), DType::I64, &g.device())?;
-            last.scatter_(dim, &index, &turns)?;
-            g.gather(dim, &index)?.masked_fill(&last.gather(dim, &index)?.ne(&turns)?, 0)
+            last.scatter_(dim, &index, &positions)?;
+            g.gather(dim, &index)?.masked_fill(&last.gather(dim, &index)?.ne(&positions)?, 0)
         }),
         (ScatterOp::Mul, true) => upcasting!(index, source => |g| {
             g.apply(Op::Scatter { op, dim }, &[&index, &source])

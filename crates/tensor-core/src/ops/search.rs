@@ -153,7 +153,7 @@ fn nonzero(x: &Tensor, count: usize, out: &Meta) -> Result<Tensor> {
     Tensor::stack(&columns, 1)?.masked_fill(&is_missing, -1)
 }
 
-/// A binary search that settles one bit of each place at a time, from the highest. The CPU's kernel
+/// A binary search that decides one bit of each place at a time, from the highest. The CPU's kernel
 /// probes the same elements, so both agree even on a row that is not sorted.
 fn search(sorted: &Tensor, values: &Tensor, right: bool) -> Result<Tensor> {
     let len = sorted.size(-1)?;

@@ -1,4 +1,4 @@
-//! Element-wise maths, comparison and logic.
+//! Element-wise math, comparison and logic.
 
 use tensor_ir::{BinaryOp, CompareOp, Op, UnaryOp};
 
@@ -82,7 +82,7 @@ impl Tensor {
         floor => Floor;
         /// Rounds up.
         ceil => Ceil;
-        /// Rounds to the nearest whole number, and halves to the even one.
+        /// Rounds to the nearest integer, with ties to even.
         round => Round;
         /// `1 / x`.
         reciprocal => Reciprocal;

@@ -116,7 +116,7 @@ impl Pool {
     }
 
     /// What [`take_freed`](Self::take_freed) gave for `len`, or else fresh zeros.
-    pub fn put_to_use(&mut self, freed: Option<Mapping>, len: usize) -> io::Result<Mapping> {
+    pub fn reuse_or_map(&mut self, freed: Option<Mapping>, len: usize) -> io::Result<Mapping> {
         let map = match freed {
             Some(map) => map,
             None => self.mapper.map(whole_pages(len), self.live)?,

@@ -121,7 +121,7 @@ impl Slab {
     fn new(size: usize, pool: &mut Pool) -> io::Result<Self> {
         let len = whole_pages(SLOTS * size).max(2 * page_size());
         let freed = pool.take_freed(len);
-        let mut map = pool.put_to_use(freed, len)?;
+        let mut map = pool.reuse_or_map(freed, len)?;
         let (start, slots) = (map.as_mut_ptr(), map.len() / size);
         let free = (0..slots as u16).rev().collect();
         Ok(Self { map: ManuallyDrop::new(map), start, free, slots })

@@ -6,11 +6,11 @@ use half::{bf16, f16};
 use tensor_ir::{AttentionParams, DType, Meta, Result};
 
 use super::cache::{Sequences, Span};
-use super::matmul::{Factor, Matrix, MatrixMut, Tiles, as_right, as_rows, product, sum_of};
+use super::matmul::{Factor, Matrix, MatrixMut, Tiles, as_right, as_rows, gemm, sum_of};
 use super::rowwise::softmax_row;
+use crate::compute_type::ComputeType;
 use crate::context::{BLOCK, Context};
-use crate::lane::Lane;
-use crate::maths::Real;
+use crate::math::Real;
 use crate::tensor::{CpuTensor, Reader};
 
 /// How many queries share one pass over the keys.
@@ -47,7 +47,7 @@ fn stored<'a, W: Factor>(cache: &'a CpuTensor, head: usize, span: &Span) -> Matr
     Matrix::of(cache, start).rows(span.start, span.len)
 }
 
-fn attend<W: Factor<Lane: Real>>(
+fn attend<W: Factor<Compute: Real>>(
     cx: &Context,
     [q, k, v]: [&CpuTensor; 3],
     rest: &[CpuTensor],
@@ -59,7 +59,7 @@ fn attend<W: Factor<Lane: Real>>(
     let [mask, positions, table] = params.optional(rest);
     let sequences = Sequences::new(cx, k, queries, positions, table)?;
     let keys = sequences.capacity;
-    let q = as_rows::<W::Lane>(cx, q)?;
+    let q = as_rows::<W::Compute>(cx, q)?;
     let k = as_right(cx, k)?;
     let v = as_right(cx, v)?;
     let mask = mask.map(|mask| Mask {
@@ -74,8 +74,9 @@ fn attend<W: Factor<Lane: Real>>(
         (queries, q.layout.strides()[2])
     };
 
-    let mut buffer = cx.buffer(out.shape.numel(), W::Lane::DTYPE)?;
-    let tiles = Tiles::new(buffer.as_mut::<W::Lane>(), [rows, value_size], [QUERIES, value_size]);
+    let mut buffer = cx.buffer(out.shape.numel(), W::Compute::DTYPE)?;
+    let tiles =
+        Tiles::new(buffer.as_mut::<W::Compute>(), [rows, value_size], [QUERIES, value_size]);
     let last = sequences.largest_position() + queries.min(keys).saturating_sub(1);
     let scores = batch * heads * queries * visible(params, keys, last).len();
     cx.tasks(tiles.len(), scores.saturating_mul(size + value_size), &|_| {
@@ -91,12 +92,12 @@ fn attend<W: Factor<Lane: Real>>(
 
         let start = q.layout.only(0..3).offset_of(first);
         let q = Matrix::at(q.storage(), start, [count, size], [row_stride, 1]);
-        let mut scores = cx.buffer(count.saturating_mul(seen.len()), W::Lane::DTYPE)?;
-        let scores = scores.as_mut::<W::Lane>();
+        let mut scores = cx.buffer(count.saturating_mul(seen.len()), W::Compute::DTYPE)?;
+        let scores = scores.as_mut::<W::Compute>();
         let mut all = MatrixMut::new(scores, [count, seen.len()]);
         for span in sequences.spans(sequence, seen.clone()) {
             let part = &mut all.columns_mut(span.done, span.len);
-            product(cx, q, stored::<W>(&k, key_head, &span).transposed(), part)?;
+            gemm(cx, q, stored::<W>(&k, key_head, &span).transposed(), part)?;
         }
 
         let mut spare = Vec::new();
@@ -104,8 +105,8 @@ fn attend<W: Factor<Lane: Real>>(
             let own = visible_to(query);
             let (before, row) = row.split_at_mut(own.start - seen.start);
             let (row, after) = row.split_at_mut(own.len());
-            before.fill(Lane::ZERO);
-            after.fill(Lane::ZERO);
+            before.fill(ComputeType::ZERO);
+            after.fill(ComputeType::ZERO);
             for (start, part) in own.step_by(BLOCK).zip(row.chunks_mut(BLOCK)) {
                 cx.stop.check()?;
                 scale(cx, params, part);
@@ -113,12 +114,12 @@ fn attend<W: Factor<Lane: Real>>(
                     mask.apply(query * keys + start, part, &mut spare);
                 }
             }
-            softmax_row(cx, row, Lane::ZERO)?;
+            softmax_row(cx, row, ComputeType::ZERO)?;
         }
 
         let weights = Matrix::new(scores, [count, seen.len()], [seen.len(), 1]);
-        let weigh = |span: Span, out: &mut MatrixMut<W::Lane>| {
-            product(cx, weights.columns(span.done, span.len), stored::<W>(&v, key_head, &span), out)
+        let weigh = |span: Span, out: &mut MatrixMut<W::Compute>| {
+            gemm(cx, weights.columns(span.done, span.len), stored::<W>(&v, key_head, &span), out)
         };
         let mut spans = sequences.spans(sequence, seen);
         if spans.len() == 1 {
@@ -127,7 +128,7 @@ fn attend<W: Factor<Lane: Real>>(
             sum_of(cx, spans, &mut tile.out, weigh)
         }
     })?;
-    Ok(CpuTensor::new(buffer, &out.shape, W::Lane::DTYPE))
+    Ok(CpuTensor::new(buffer, &out.shape, W::Compute::DTYPE))
 }
 
 /// Applies the scale and the soft cap.

@@ -7,10 +7,10 @@ use std::ops::Range;
 use tensor_ir::{ConvParams, DType, Meta, ReduceOp, Result, Run};
 
 use self::patches::{Block, Patches};
-use super::matmul::{Factor, MAX_TERMS, Matrix, MatrixMut, Tiles, product};
+use super::matmul::{Factor, MAX_TERMS, Matrix, MatrixMut, Tiles, gemm};
 use super::{copy, elementwise, reduce};
+use crate::compute_type::{self, ComputeType};
 use crate::context::Context;
-use crate::lane::{self, Lane};
 use crate::tensor::CpuTensor;
 
 /// The most columns of one matmul's result: those of a packed block.
@@ -24,11 +24,11 @@ fn pieces(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// The bias of a channel, or zero.
-fn bias_of<C: Lane>(bias: Option<&CpuTensor>, channel: usize) -> C {
+fn bias_of<C: ComputeType>(bias: Option<&CpuTensor>, channel: usize) -> C {
     let mut value = [C::ZERO];
     if let Some(bias) = bias {
         let run = Run { offset: bias.layout.offset_of(channel), stride: 1, len: 1 };
-        lane::load(bias.dtype, bias.buffer.bytes(), run, &mut value);
+        compute_type::load(bias.dtype, bias.buffer.bytes(), run, &mut value);
     }
     value[0]
 }
@@ -40,7 +40,7 @@ fn only_bias(cx: &Context, bias: Option<&CpuTensor>, out: &Meta) -> Result<CpuTe
     copy::pack(cx, &bias.view(bias.layout.as_strided(&out.shape, &strides, 0)))
 }
 
-pub fn conv2d<C: Lane + Factor<Lane = C>>(
+pub fn conv2d<C: ComputeType + Factor<Compute = C>>(
     cx: &Context,
     x: &CpuTensor,
     weight: &CpuTensor,
@@ -74,7 +74,7 @@ pub fn conv2d<C: Lane + Factor<Lane = C>>(
         patches.unfold(cx, &x, image, &block, unfolded, count)?;
         let start = weight.layout.offset + group * filters * depth;
         let a = Matrix::at(weight.storage::<C>(), start, [filters, depth], [depth, 1]);
-        product(cx, a, Matrix::new(unfolded, [depth, count], [count, 1]), &mut tile.out)?;
+        gemm(cx, a, Matrix::new(unfolded, [depth, count], [count, 1]), &mut tile.out)?;
         if bias.is_some() {
             for filter in 0..filters {
                 let bias = bias_of::<C>(bias, group * filters + filter);
@@ -106,7 +106,7 @@ pub fn conv_transpose2d(
 }
 
 /// Each task has some planes of the output, and adds blocks of their patches to them.
-fn transposed<C: Lane + Factor<Lane = C>>(
+fn transposed<C: ComputeType + Factor<Compute = C>>(
     cx: &Context,
     x: &CpuTensor,
     weight: &CpuTensor,
@@ -149,7 +149,7 @@ fn transposed<C: Lane + Factor<Lane = C>>(
                 let values = &mut room.as_mut::<C>()[..dims[0] * dims[1]];
                 let a = a.rows(rows.start, dims[0]);
                 let b = b.columns(columns.start, dims[1]);
-                product(cx, a, b, &mut MatrixMut::new(values, dims))?;
+                gemm(cx, a, b, &mut MatrixMut::new(values, dims))?;
                 patches.fold(cx, values, &Block { rows: rows.clone(), columns }, &mut tile.out)?;
             }
         }
@@ -159,7 +159,7 @@ fn transposed<C: Lane + Factor<Lane = C>>(
 }
 
 /// Each task has a tile of the weight, and sums over a part of the places of all images.
-pub fn weight_grad<C: Lane + Factor<Lane = C>>(
+pub fn weight_grad<C: ComputeType + Factor<Compute = C>>(
     cx: &Context,
     x: &CpuTensor,
     gradient: &CpuTensor,
@@ -222,7 +222,7 @@ pub fn weight_grad<C: Lane + Factor<Lane = C>>(
             }
             let a = Matrix::new(a, [m, depth], [depth, 1]);
             let b = Matrix::new(b, [depth, n], [1, depth]);
-            product(cx, a, b, &mut MatrixMut::new(sums, [m, n]))?;
+            gemm(cx, a, b, &mut MatrixMut::new(sums, [m, n]))?;
             for (i, sums) in sums.chunks(n).enumerate() {
                 let totals = tile.out.row(i).iter_mut();
                 totals.zip(sums).for_each(|(total, sum)| *total += sum.into_f64());

@@ -6,8 +6,8 @@ use bytemuck::{Pod, cast_slice_mut};
 use tensor_ir::{Dims, Error, ErrorKind, Layout, Meta, Result};
 
 use super::index;
+use crate::compute_type::{gather_run, with_word};
 use crate::context::{Context, SLICE};
-use crate::lane::{gather_run, with_word};
 use crate::tensor::CpuTensor;
 
 /// Fills `out` with the elements of the view `layout` of `source`, from place `start`.

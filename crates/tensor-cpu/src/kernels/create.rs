@@ -2,23 +2,23 @@
 
 use tensor_ir::{DType, Meta, RandomOp, Result, Scalar};
 
+use crate::compute_type::{ComputeType, with_compute_type};
 use crate::context::Context;
-use crate::lane::{Lane, with_lane};
-use crate::maths::Real;
+use crate::math::Real;
 use crate::tensor::CpuTensor;
 
 pub fn full(cx: &Context, value: Scalar, out: &Meta) -> Result<CpuTensor> {
     if value.to_f64().to_bits() == 0 {
         return cx.zeros(out);
     }
-    with_lane!(out.dtype, C => cx.generate::<C>(out, 1, &|_, block, _| {
+    with_compute_type!(out.dtype, C => cx.generate::<C>(out, 1, &|_, block, _| {
         block.fill(C::from_scalar(value));
         Ok(())
     }))
 }
 
 pub fn arange(cx: &Context, start: Scalar, step: Scalar, out: &Meta) -> Result<CpuTensor> {
-    fn ramp<C: Lane>(cx: &Context, start: C, step: C, out: &Meta) -> Result<CpuTensor> {
+    fn ramp<C: ComputeType>(cx: &Context, start: C, step: C, out: &Meta) -> Result<CpuTensor> {
         cx.generate::<C>(out, 1, &|first, block, _| {
             for (i, value) in (first as i64..).zip(block) {
                 *value = start.plus(step.times(C::from_i64(i)));

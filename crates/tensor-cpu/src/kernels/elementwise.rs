@@ -8,9 +8,9 @@ use tensor_ir::{
 };
 
 use super::functions::{self, Functions};
+use crate::compute_type::{self, ComputeType, with_compute_type};
 use crate::context::{BlockFn, Context};
-use crate::lane::{self, Lane, with_lane};
-use crate::maths::Real;
+use crate::math::Real;
 use crate::tensor::CpuTensor;
 
 /// The right side of a comparison.
@@ -27,7 +27,7 @@ fn reusable(x: &CpuTensor, out: &Meta) -> bool {
 
 /// Applies `update` to each block of `x`, broadcast to `out`: in place if nothing else holds `x`.
 #[inline]
-fn transform<C: Lane>(
+fn transform<C: ComputeType>(
     cx: &Context,
     x: &mut CpuTensor,
     out: &Meta,
@@ -54,7 +54,7 @@ fn transform<C: Lane>(
 
 pub fn unary(cx: &Context, op: UnaryOp, x: &mut CpuTensor, out: &Meta) -> Result<CpuTensor> {
     let work = if matches!(op, UnaryOp::Neg | UnaryOp::Abs | UnaryOp::Relu) { 1 } else { 4 };
-    with_lane!(x.dtype, C => transform::<C>(cx, x, out, work, &|_, block, _| C::unary(cx.isa, op, block)))
+    with_compute_type!(x.dtype, C => transform::<C>(cx, x, out, work, &|_, block, _| C::unary(cx.isa, op, block)))
 }
 
 pub fn math<C: Real>(cx: &Context, op: MathOp, x: &mut CpuTensor, out: &Meta) -> Result<CpuTensor> {
@@ -91,7 +91,9 @@ pub fn in_range(
         out,
         1,
         &|_, block, _| match block.iter().find(|it| !range.contains(it)) {
-            Some(value) => Err(Error::invalid(subject.complaint(*value, range.start, range.end))),
+            Some(value) => {
+                Err(Error::invalid(subject.error_message(*value, range.start, range.end)))
+            }
             None => Ok(()),
         },
     )
@@ -106,7 +108,7 @@ pub fn binary(
 ) -> Result<CpuTensor> {
     let commutes = matches!(op, BinaryOp::Add | BinaryOp::Mul);
     let (a, b) = if commutes && reusable(b, out) { (b, a) } else { (a, b) };
-    with_lane!(a.dtype, C => {
+    with_compute_type!(a.dtype, C => {
         if b.dtype == C::DTYPE && b.layout.numel() == out.shape.numel() && b.layout.is_contiguous() {
             let b = &b.storage::<C>()[b.layout.offset..];
             return transform::<C>(cx, a, out, 1, &|start, block, _| {
@@ -128,7 +130,7 @@ pub fn binary_scalar(
     reversed: bool,
     out: &Meta,
 ) -> Result<CpuTensor> {
-    with_lane!(x.dtype, C => transform::<C>(cx, x, out, 1, &|_, block, other| {
+    with_compute_type!(x.dtype, C => transform::<C>(cx, x, out, 1, &|_, block, other| {
         other.truncate(if reversed { 0 } else { block.len() });
         other.resize(block.len(), C::from_scalar(scalar));
         if reversed {
@@ -145,7 +147,7 @@ pub fn compare(
     b: Operand,
     out: &Meta,
 ) -> Result<CpuTensor> {
-    with_lane!(a.dtype, C => match b {
+    with_compute_type!(a.dtype, C => match b {
         Operand::Tensor(b) => {
             let b = b.broadcast(&out.shape);
             transform::<C>(cx, a, out, 2, &|start, block, spare| {
@@ -164,15 +166,15 @@ pub fn compare(
 }
 
 /// `scalar` as it is after being stored as `dtype`.
-fn rounded<C: Lane>(scalar: Scalar, dtype: DType) -> C {
+fn rounded<C: ComputeType>(scalar: Scalar, dtype: DType) -> C {
     let (mut value, mut word) = ([C::from_scalar(scalar)], [0u64]);
     let bytes = &mut bytemuck::cast_slice_mut(&mut word)[..dtype.size()];
-    lane::store(&value, dtype, bytes);
-    lane::load(dtype, bytes, Run { offset: 0, stride: 1, len: 1 }, &mut value);
+    compute_type::store(&value, dtype, bytes);
+    compute_type::load(dtype, bytes, Run { offset: 0, stride: 1, len: 1 }, &mut value);
     value[0]
 }
 
-pub fn select<C: Lane>(
+pub fn select<C: ComputeType>(
     cx: &Context,
     a: &mut CpuTensor,
     b: &CpuTensor,
@@ -203,7 +205,7 @@ pub fn cast(cx: &Context, x: &CpuTensor, dtype: DType) -> Result<CpuTensor> {
         return Ok(x.clone());
     }
     let (out, source) = (Meta::new(x.dims(), dtype)?, x.reader());
-    with_lane!(x.dtype, C => cx.generate::<C>(&out, 2, &|start, block, _| {
+    with_compute_type!(x.dtype, C => cx.generate::<C>(&out, 2, &|start, block, _| {
         source.read(start, block);
         Ok(())
     }))

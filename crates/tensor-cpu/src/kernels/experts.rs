@@ -4,7 +4,7 @@ use tensor_ir::{Layout, Meta, RangeSubject, Result, Shape};
 
 use super::{cache, matmul, sort};
 use crate::context::Context;
-use crate::maths::Real;
+use crate::math::Real;
 use crate::tensor::CpuTensor;
 
 pub fn matmul<C: Real>(

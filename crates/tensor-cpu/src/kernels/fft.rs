@@ -8,7 +8,7 @@ use tensor_ir::{DType, Result};
 
 use crate::buffer::Buffer;
 use crate::context::{Context, SLICE};
-use crate::maths::Real;
+use crate::math::Real;
 use crate::tensor::CpuTensor;
 
 type Complex = [f64; 2];

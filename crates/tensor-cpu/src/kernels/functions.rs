@@ -1,15 +1,15 @@
-//! Each unary and binary op, as a loop over one block of one lane type.
+//! Each unary and binary op, as a loop over one block of one compute type.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use tensor_ir::{BinaryOp, CompareOp, Error, ErrorKind, MathOp, Result, UnaryOp};
 
-use crate::lane::Lane;
-use crate::maths::Real;
+use crate::compute_type::ComputeType;
+use crate::math::Real;
 use crate::simd::Isa;
 
-/// A lane type's element-wise functions. Each replaces `x` with its result.
-pub trait Functions: Lane {
+/// A compute type's element-wise functions. Each replaces `x` with its result.
+pub trait Functions: ComputeType {
     fn unary(isa: Isa, op: UnaryOp, x: &mut [Self]) -> Result<()>;
     fn binary(isa: Isa, op: BinaryOp, x: &mut [Self], y: &[Self]) -> Result<()>;
 }
@@ -190,7 +190,7 @@ fn real_binary<C: Real>(op: BinaryOp, x: &mut [C], y: &[C]) -> Result<()> {
 }
 
 /// Replaces `x` with one where `x op y` holds, and zero elsewhere.
-pub fn compare<C: Lane>(op: CompareOp, x: &mut [C], y: &[C]) -> Result<()> {
+pub fn compare<C: ComputeType>(op: CompareOp, x: &mut [C], y: &[C]) -> Result<()> {
     match op {
         CompareOp::Eq => zip!(x, y, |a, b| C::from_bool(a == b)),
         CompareOp::Ne => zip!(x, y, |a, b| C::from_bool(a != b)),

@@ -4,8 +4,8 @@ use bytemuck::cast_slice_mut;
 use tensor_ir::{DType, Error, Layout, Meta, Result, ScatterOp};
 
 use super::{copy, elementwise};
+use crate::compute_type::{ComputeType, with_compute_type, with_word};
 use crate::context::{BLOCK, Context};
-use crate::lane::{Lane, with_lane, with_word};
 use crate::tensor::CpuTensor;
 
 /// Where more terms than this may meet in one element, floats are added as `f64`.
@@ -82,7 +82,7 @@ pub fn scatter(
     dim: usize,
 ) -> Result<CpuTensor> {
     let dtype = if op == ScatterOp::Add { sum_dtype(x, index.dims()[dim]) } else { x.dtype };
-    with_lane!(dtype, C => match op {
+    with_compute_type!(dtype, C => match op {
         ScatterOp::Set => scatter_with(cx, x, index, source, dim, |_, new: C| new),
         ScatterOp::Add => scatter_with(cx, x, index, source, dim, C::plus),
         ScatterOp::Mul => scatter_with(cx, x, index, source, dim, C::times),
@@ -92,7 +92,7 @@ pub fn scatter(
 }
 
 /// One thread joins, in index order, so the result is the same each time.
-fn scatter_with<C: Lane>(
+fn scatter_with<C: ComputeType>(
     cx: &Context,
     x: &mut CpuTensor,
     index: &CpuTensor,
@@ -152,11 +152,11 @@ pub fn add(
     }
     let index = copy::contiguous(cx, &elementwise::cast(cx, index, DType::I64)?)?;
     let indices = &index.storage::<i64>()[index.layout.offset..][..count];
-    with_lane!(sum_dtype(x, count), C => add_slices::<C>(cx, x, indices, source, dim))
+    with_compute_type!(sum_dtype(x, count), C => add_slices::<C>(cx, x, indices, source, dim))
 }
 
 /// One thread adds along `dim`, in index order, so the result is the same each time.
-fn add_slices<C: Lane>(
+fn add_slices<C: ComputeType>(
     cx: &Context,
     x: &mut CpuTensor,
     indices: &[i64],

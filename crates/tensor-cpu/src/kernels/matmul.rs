@@ -8,14 +8,14 @@ mod thin;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
-pub use long::{MAX_TERMS, product, sum_of};
+pub use long::{MAX_TERMS, gemm, sum_of};
 pub use matrix::{Matrix, MatrixMut, Tiles};
 use tensor_compute::StopFlag;
 use tensor_ir::{DType, Layout, Meta, Result};
 
 use super::{copy, elementwise};
+use crate::compute_type::ComputeType;
 use crate::context::Context;
-use crate::lane::Lane;
 use crate::simd::{Isa, Simd, Weight, with_simd};
 use crate::tensor::CpuTensor;
 
@@ -25,25 +25,25 @@ const THIN: usize = 4;
 /// A type that the right side of a matmul is stored as.
 pub trait Factor: Pod + Send + Sync {
     /// The type of the left side and of the result.
-    type Lane: Lane;
+    type Compute: ComputeType;
 
     /// The longest inner size at which [`kernel`](Self::kernel) keeps to [`MAX_TERMS`].
-    fn max_depth(a: Matrix<Self::Lane>, b: Matrix<Self>) -> usize;
+    fn max_depth(a: Matrix<Self::Compute>, b: Matrix<Self>) -> usize;
 
-    /// As [`product`], with every sum in the lane type.
+    /// As [`gemm`], with every sum in the compute type.
     fn kernel(
         isa: Isa,
         stop: &StopFlag,
-        a: Matrix<Self::Lane>,
+        a: Matrix<Self::Compute>,
         b: Matrix<Self>,
-        out: &mut MatrixMut<Self::Lane>,
+        out: &mut MatrixMut<Self::Compute>,
     ) -> Result<()>;
 }
 
 macro_rules! factors {
-    (vector: $($weight:ty),*; plain: $($lane:ty),*) => {
+    (vector: $($weight:ty),*; plain: $($compute:ty),*) => {
         $(impl Factor for $weight {
-            type Lane = f32;
+            type Compute = f32;
 
             #[inline]
             fn max_depth(a: Matrix<f32>, b: Matrix<Self>) -> usize {
@@ -58,14 +58,14 @@ macro_rules! factors {
                 b: Matrix<Self>,
                 out: &mut MatrixMut<f32>,
             ) -> Result<()> {
-                // SAFETY: `with_simd` gives a vector type that this processor has.
+                // SAFETY: `with_simd` gives a vector type that this CPU has.
                 blocked::PANELS.with_borrow_mut(|panels| unsafe {
                     with_simd!(isa, S => vector_matmul::<S, Self>(stop, a, b, out, panels))
                 })
             }
         })*
-        $(impl Factor for $lane {
-            type Lane = Self;
+        $(impl Factor for $compute {
+            type Compute = Self;
 
             fn max_depth(_: Matrix<Self>, _: Matrix<Self>) -> usize {
                 MAX_TERMS
@@ -108,7 +108,7 @@ impl Path {
 }
 
 /// # Safety
-/// The processor has `S`'s instructions.
+/// The CPU has `S`'s instructions.
 #[inline(always)]
 unsafe fn vector_matmul<S: Simd, W: Weight>(
     stop: &StopFlag,
@@ -130,7 +130,7 @@ unsafe fn vector_matmul<S: Simd, W: Weight>(
     }
 }
 
-fn plain_matmul<C: Lane>(
+fn plain_matmul<C: ComputeType>(
     stop: &StopFlag,
     a: Matrix<C>,
     b: Matrix<C>,
@@ -160,19 +160,19 @@ fn contiguous_along(x: &CpuTensor, back: usize) -> bool {
     x.layout.axes().nth_back(back).is_some_and(|(size, stride)| size <= 1 || stride == 1)
 }
 
-/// `x` in its lane type, with contiguous rows.
-pub fn as_rows<C: Lane>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
+/// `x` in its compute type, with contiguous rows.
+pub fn as_rows<C: ComputeType>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
     let x = elementwise::cast(cx, x, C::DTYPE)?;
     if contiguous_along(&x, 0) { Ok(x) } else { copy::pack(cx, &x) }
 }
 
 /// `x` as a left side: a small one that is transposed is not worth a copy.
-fn as_left<C: Lane>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
+fn as_left<C: ComputeType>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
     let is_small = x.layout.numel() <= blocked::SMALL && contiguous_along(x, 1);
     if is_small && x.dtype == C::DTYPE { Ok(x.clone()) } else { as_rows::<C>(cx, x) }
 }
 
-/// `x` as [`product`] takes its right side.
+/// `x` as [`gemm`] takes its right side.
 pub fn as_right(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
     if contiguous_along(x, 0) || contiguous_along(x, 1) { Ok(x.clone()) } else { copy::pack(cx, x) }
 }
@@ -194,13 +194,13 @@ fn multiply<W: Factor>(
     b: &CpuTensor,
     out: &Meta,
 ) -> Result<CpuTensor> {
-    let (mut a, b) = (as_left::<W::Lane>(cx, a)?, as_right(cx, b)?);
+    let (mut a, b) = (as_left::<W::Compute>(cx, a)?, as_right(cx, b)?);
     let (mut batch, depth) = (&out.shape[..out.shape.len() - 2], a.dims()[a.dims().len() - 1]);
     let (mut m, n) = (out.shape[batch.len()], out.shape[batch.len() + 1]);
     // One right side for the whole batch makes it one matmul with more rows.
     if b.layout.numel() == depth * n {
         (batch, m) = (&[], out.shape.numel() / n);
-        a = as_left::<W::Lane>(cx, &copy::reshape(cx, &a, &[m, depth])?)?;
+        a = as_left::<W::Compute>(cx, &copy::reshape(cx, &a, &[m, depth])?)?;
     }
     let origins = |x: &CpuTensor| match batch {
         [] => Layout::of(x.layout.offset, []),
@@ -208,23 +208,23 @@ fn multiply<W: Factor>(
     };
     let (a_origins, b_origins) = (origins(&a), origins(&b));
 
-    let mut buffer = cx.buffer(out.shape.numel(), W::Lane::DTYPE)?;
+    let mut buffer = cx.buffer(out.shape.numel(), W::Compute::DTYPE)?;
     // A packed matmul does some eight multiplications in the time of a streamed one.
     let work = out.shape.numel().saturating_mul(depth) / if m > THIN { 8 } else { 1 };
     let shares = cx.threads_for(work).div_ceil(batch.iter().product());
     let tile = tile_size(m, Matrix::<W>::of(&b, b.layout.offset), shares);
-    let tiles = Tiles::new(buffer.as_mut::<W::Lane>(), [m, n], tile);
+    let tiles = Tiles::new(buffer.as_mut::<W::Compute>(), [m, n], tile);
     cx.tasks(tiles.len(), work, &|_| {
         if let Some(mut tile) = tiles.next() {
             let a =
                 Matrix::of(&a, a_origins.offset_of(tile.matrix)).rows(tile.row, tile.out.rows());
             let b = Matrix::<W>::of(&b, b_origins.offset_of(tile.matrix))
                 .columns(tile.column, tile.out.columns());
-            product(cx, a, b, &mut tile.out)?;
+            gemm(cx, a, b, &mut tile.out)?;
         }
         Ok(())
     })?;
-    Ok(CpuTensor::new(buffer, &out.shape, W::Lane::DTYPE))
+    Ok(CpuTensor::new(buffer, &out.shape, W::Compute::DTYPE))
 }
 
 /// How many of `count` columns of `bytes` each make one task that streams them from memory. A
@@ -263,7 +263,7 @@ mod tests {
 
     type Kernel<'a, W> = &'a dyn Fn(Matrix<f32>, Matrix<W>, &mut MatrixMut<f32>) -> Result<()>;
 
-    /// Small whole numbers make every sum exact, in any order.
+    /// Small integers make every sum exact, in any order.
     fn check<W: Weight>(narrow: fn(f32) -> W, kernel: Kernel<W>) {
         let numbers =
             |count: usize| (0..count).map(|i| (i * 7919 % 13) as f32 - 6.0).collect::<Vec<_>>();

@@ -9,7 +9,7 @@ pub use self::batch::{batch_norm, batch_norm_grad, batch_norm_train};
 use super::rowwise::sum;
 use super::{copy, elementwise, reduce};
 use crate::context::{Context, SLICE};
-use crate::maths::Real;
+use crate::math::Real;
 use crate::tensor::CpuTensor;
 
 /// How a norm cuts its input into rows.
@@ -126,7 +126,7 @@ fn sum_pairs<C: Real>(cx: &Context, a: &[C], b: &[C], map: impl Fn(C, C) -> C) -
     Ok(totals.iter().sum())
 }
 
-/// A vector of parameters in the lane type, side by side.
+/// A vector of parameters in the compute type, side by side.
 fn widened<C: Real>(cx: &Context, vector: &CpuTensor) -> Result<CpuTensor> {
     copy::contiguous(cx, &elementwise::cast(cx, vector, C::DTYPE)?)
 }

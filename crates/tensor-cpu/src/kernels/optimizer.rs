@@ -5,9 +5,9 @@ use parking_lot::Mutex;
 use tensor_ir::{AdamParams, Result, Run, SgdParams};
 
 use super::copy;
+use crate::compute_type;
 use crate::context::{BLOCK, Context};
-use crate::lane;
-use crate::maths::Real;
+use crate::math::Real;
 use crate::tensor::CpuTensor;
 
 /// The elements of one task.
@@ -46,11 +46,11 @@ fn step<C: Real, const N: usize>(
             }
             for (values, block) in converted.iter_mut().zip(&blocks) {
                 values.resize(count, C::ZERO);
-                lane::load(dtype, block, Run { offset: 0, stride: 1, len: count }, values);
+                compute_type::load(dtype, block, Run { offset: 0, stride: 1, len: count }, values);
             }
             update(converted.each_mut().map(Vec::as_mut_slice), gradient);
             for (values, block) in converted.iter().zip(blocks) {
-                lane::store(values, dtype, block);
+                compute_type::store(values, dtype, block);
             }
         }
         Ok(())

@@ -5,7 +5,7 @@ use tensor_ir::{DType, Error, Meta, PoolOp, RangeSubject, Result, Run, Taps, Win
 
 use super::elementwise;
 use crate::context::{BLOCK, Context, SLICE};
-use crate::maths::Real;
+use crate::math::Real;
 use crate::tensor::{CpuTensor, Reader};
 
 /// The windows of a pool, from planes of one size to planes of another.
@@ -233,7 +233,7 @@ pub fn max_grad<C: Real>(
             for (&index, term) in indices.slice(place, count, &mut spare_indices).iter().zip(terms)
             {
                 if !(0..end).contains(&index) {
-                    return Err(Error::invalid(RangeSubject::Index.complaint(index, 0, end)));
+                    return Err(Error::invalid(RangeSubject::Index.error_message(index, 0, end)));
                 }
                 sums[index as usize] += term.into_f64();
             }

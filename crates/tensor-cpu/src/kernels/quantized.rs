@@ -13,7 +13,7 @@ use tensor_ir::{DType, Meta, Quantization, Result};
 pub use self::dots::{Q4_0, Q8_0};
 pub use self::tuned::tuned_matmul;
 use super::copy;
-use super::matmul::{Matrix, Tiles, product};
+use super::matmul::{Matrix, Tiles, gemm};
 use crate::context::{Context, SLICE};
 use crate::tensor::CpuTensor;
 
@@ -93,7 +93,7 @@ pub fn matmul(
         let mut strip = cx.buffer(tile.out.columns() * k, DType::F32)?;
         unpack(cx, format, &elements(&weight)[tile.column * row_bytes..], strip.as_mut())?;
         let b = Matrix::new(strip.as_mut::<f32>(), [k, tile.out.columns()], [1, k]);
-        product(cx, a, b, &mut tile.out)
+        gemm(cx, a, b, &mut tile.out)
     })?;
     Ok(CpuTensor::new(buffer, &out.shape, DType::F32))
 }

@@ -4,9 +4,9 @@ use tensor_compute::StopFlag;
 use tensor_ir::{ArgReduceOp, BinaryOp, Meta, ReduceOp, Result};
 
 use super::functions::Functions;
+use crate::compute_type::ComputeType;
 use crate::context::{BLOCK, Context};
-use crate::lane::Lane;
-use crate::maths::{fold, sum};
+use crate::math::{fold, sum};
 use crate::simd::Isa;
 use crate::tensor::{CpuTensor, MAX_SPARE, Reader};
 
@@ -143,7 +143,7 @@ pub fn arg_reduce<C: Functions>(
         for (row, result) in (first..).zip(results) {
             // The extreme is found with vectors, and only then its place.
             let best = fold.range(row * len, len, &mut spare)?;
-            let is_best = |value: &C| *value == best || Lane::is_unordered(*value);
+            let is_best = |value: &C| *value == best || ComputeType::is_unordered(*value);
             *result = 0;
             for start in (0..len).step_by(BLOCK) {
                 cx.stop.check()?;

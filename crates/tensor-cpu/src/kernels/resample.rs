@@ -8,7 +8,7 @@ use tensor_ir::{Dims, GridPadding, Interpolation, Meta, ResizeAxis, ResizeParams
 
 use super::{copy, elementwise};
 use crate::context::Context;
-use crate::maths::Real;
+use crate::math::Real;
 use crate::tensor::CpuTensor;
 
 /// The place of a tap that is a zero of the padding.
@@ -18,7 +18,7 @@ const OUTSIDE: i64 = -1;
 struct Taps<C, const N: usize> {
     places: CpuTensor,
     weights: CpuTensor,
-    lane: PhantomData<C>,
+    compute_type: PhantomData<C>,
 }
 
 impl<C: Real, const N: usize> Taps<C, N> {
@@ -44,7 +44,7 @@ impl<C: Real, const N: usize> Taps<C, N> {
             }
             Ok(())
         })?;
-        Ok(Self { places, weights, lane: PhantomData })
+        Ok(Self { places, weights, compute_type: PhantomData })
     }
 
     fn rows(&self) -> (&[[i64; N]], &[[C; N]]) {

@@ -2,16 +2,16 @@
 
 use tensor_ir::{Result, SoftmaxOp};
 
+use crate::compute_type::ComputeType;
 use crate::context::{BLOCK, Context, SLICE};
-use crate::lane::Lane;
-use crate::maths::{self, Real, fold};
+use crate::math::{self, Real, fold};
 use crate::tensor::CpuTensor;
 
 /// Takes a row's number, the row, and two spare vectors.
 type RowFn<'a, C> = &'a (dyn Fn(usize, &mut [C], &mut [Vec<C>; 2]) -> Result<()> + Sync);
 
 /// Applies `update` to each row along `dim`, whose elements cost `work` each.
-fn along<C: Lane>(
+fn along<C: ComputeType>(
     cx: &Context,
     x: &CpuTensor,
     dim: usize,
@@ -32,7 +32,7 @@ fn along<C: Lane>(
     Ok(if dim == last { made } else { made.view(made.layout.move_dim(last, dim)) })
 }
 
-pub fn cumsum<C: Lane>(cx: &Context, x: &CpuTensor, dim: usize) -> Result<CpuTensor> {
+pub fn cumsum<C: ComputeType>(cx: &Context, x: &CpuTensor, dim: usize) -> Result<CpuTensor> {
     along::<C>(cx, x, dim, 4, &|_, row, _| {
         let mut total = C::Total::ZERO;
         cx.slices(row, |_, part| {
@@ -50,7 +50,7 @@ pub fn sum<C: Real>(cx: &Context, row: &[C], map: impl Fn(C) -> C + Copy) -> Res
     let mut total = C::Total::ZERO;
     for part in row.chunks(SLICE) {
         cx.stop.check()?;
-        total = total.plus(maths::sum(part, map));
+        total = total.plus(math::sum(part, map));
     }
     Ok(C::from_total(total))
 }

@@ -3,8 +3,8 @@
 use tensor_ir::{DType, Meta, Result};
 
 use super::{copy, elementwise};
+use crate::compute_type::ComputeType;
 use crate::context::{BLOCK, Context};
-use crate::lane::Lane;
 use crate::tensor::CpuTensor;
 
 pub fn nonzero(cx: &Context, x: &CpuTensor, out: &Meta) -> Result<CpuTensor> {
@@ -29,7 +29,7 @@ pub fn nonzero(cx: &Context, x: &CpuTensor, out: &Meta) -> Result<CpuTensor> {
 }
 
 /// It probes the same elements as the decomposition, so both agree even on a row that is not sorted.
-pub fn search_sorted<C: Lane>(
+pub fn search_sorted<C: ComputeType>(
     cx: &Context,
     sorted: &CpuTensor,
     values: &CpuTensor,

@@ -4,8 +4,8 @@ use std::cmp::Ordering;
 
 use tensor_ir::{DType, Result};
 
+use crate::compute_type::ComputeType;
 use crate::context::{BLOCK, Context, SLICE};
-use crate::lane::Lane;
 use crate::tensor::{CpuTensor, Reader};
 
 /// The largest `k` that is found in one pass. No budget counts its candidates.
@@ -13,13 +13,13 @@ const MAX_FEW: usize = 1024;
 
 /// The order of two values, with NaN largest.
 #[inline(always)]
-fn ordering<C: Lane>(a: C, b: C, descending: bool) -> Ordering {
+fn ordering<C: ComputeType>(a: C, b: C, descending: bool) -> Ordering {
     let rising = a.partial_cmp(&b).unwrap_or_else(|| a.is_unordered().cmp(&b.is_unordered()));
     if descending { rising.reverse() } else { rising }
 }
 
 /// The indices of the first `k` elements along `dim`, in a stable sort with NaN largest.
-pub fn order<C: Lane>(
+pub fn order<C: ComputeType>(
     cx: &Context,
     x: &CpuTensor,
     dim: usize,
@@ -32,9 +32,9 @@ pub fn order<C: Lane>(
     let firsts = moved.slice(last, 0, k, 1);
     let sorted = if k <= MAX_FEW && 4 * k <= len {
         cx.rows::<i64>(firsts.dims(), k, 2 * len + 128 * k, &|first, rows| {
-            let mut few = Few::<C> { descending, candidates: Vec::new(), spare: Vec::new() };
+            let mut top_k = TopK::<C> { descending, candidates: Vec::new(), spare: Vec::new() };
             let mut rows = (first..).zip(rows.chunks_mut(k));
-            rows.try_for_each(|(row, out)| few.find(cx, &source, row * len, len, out))
+            rows.try_for_each(|(row, out)| top_k.find(cx, &source, row * len, len, out))
         })?
     } else {
         cx.rows::<i64>(firsts.dims(), k, 32 * len, &|first, rows| {
@@ -59,13 +59,13 @@ pub fn order<C: Lane>(
 
 /// Finds the first few of a long row in one pass. Each time the candidates are thinned out, the
 /// last that stays is the threshold for more, which most of a row fails without a branch.
-struct Few<C> {
+struct TopK<C> {
     descending: bool,
     candidates: Vec<(C, i64)>,
     spare: Vec<C>,
 }
 
-impl<C: Lane> Few<C> {
+impl<C: ComputeType> TopK<C> {
     /// Fills `out` with the first places of the row of `len` elements that begins at `origin`.
     fn find(
         &mut self,

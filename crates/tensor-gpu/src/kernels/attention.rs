@@ -6,7 +6,7 @@ use tensor_ir::{AttentionParams, DType, Layout, RangeSubject, Result};
 use super::copy;
 use crate::context::Context;
 use crate::kernel::Kernel;
-use crate::shader::{Access, lane};
+use crate::shader::{Access, compute_type};
 use crate::view::View;
 
 /// Where in a cache the tokens of a batch lie.
@@ -35,22 +35,23 @@ impl Slots<'_> {
         if let Some(position) = self.position {
             let end = self.capacity().saturating_sub(self.tokens) + 1;
             let flag =
-                cx.flag(op, move |at| RangeSubject::Position.complaint(at, 0, end as i64))?;
+                cx.flag(op, move |at| RangeSubject::Position.error_message(at, 0, end as i64))?;
             let stride = if position.numel() == 1 { 0 } else { position.layout.strides()[0] };
             let each = position.with(Layout::of(position.layout.offset, [(self.batch, stride)]));
             kernel = kernel
                 .input("position", &each, 0)
-                .word("$POSITION", lane(position.dtype))
+                .word("$POSITION", compute_type(position.dtype))
                 .number("end", end)
                 .flag("position_flag", &flag);
         }
         if let Some(table) = self.table {
             let blocks = self.cache.dims()[0];
-            let flag =
-                cx.flag(op, move |block| RangeSubject::Block.complaint(block, 0, blocks as i64))?;
+            let flag = cx.flag(op, move |block| {
+                RangeSubject::Block.error_message(block, 0, blocks as i64)
+            })?;
             kernel = kernel
                 .input("table", table, 0)
-                .word("$BLOCK", lane(table.dtype))
+                .word("$BLOCK", compute_type(table.dtype))
                 .number("entries", table.numel())
                 .number("width", table.dims()[1])
                 .number("blocks", blocks)

@@ -5,7 +5,7 @@ use tensor_ir::{Layout, Meta, Result, Scalar};
 use super::elementwise;
 use crate::context::Context;
 use crate::kernel::Kernel;
-use crate::shader::lane;
+use crate::shader::compute_type;
 use crate::view::View;
 
 fn assignment(target: &View, source: &View) -> Kernel {
@@ -114,7 +114,7 @@ pub fn assign_at(
     })?;
     assignment(&out.narrow(dim, 0, len), source)
         .input("position", position, 0)
-        .word("$I", lane(position.dtype))
+        .word("$I", compute_type(position.dtype))
         .number("end", size - len + 1)
         .number("stride", out.layout.strides()[dim])
         .flag("flag", &flag)

@@ -8,7 +8,7 @@ use tensor_ir::{BinaryOp, DType, Error, ErrorKind, Meta, Op, RandomOp, Result, S
 use crate::context::Context;
 use crate::faults::Flag;
 use crate::kernel::Kernel;
-use crate::shader::{Access, lane, names};
+use crate::shader::{Access, compute_type, names};
 use crate::view::View;
 
 /// One value of a chain. The last is its result.
@@ -138,7 +138,7 @@ struct Code {
     checks: bool,
 }
 
-/// What goes before and after a lane's value, to make it one that `dtype` stores.
+/// What goes before and after a computed value, to make it one that `dtype` stores.
 fn narrowing(dtype: DType) -> [&'static str; 2] {
     match dtype {
         DType::F16 => ["unpack_f16(pack_f16(", "))"],
@@ -159,7 +159,7 @@ impl Code {
     /// Writes the expression for `op` on `inputs`, the first of which is `from`. It is rounded to
     /// `to`, so that a chain gives what its ops would one by one.
     fn apply(&mut self, op: &Op, inputs: &[usize], from: DType, to: DType) -> Result<()> {
-        let (t, [open, close]) = (lane(from), narrowing(to));
+        let (t, [open, close]) = (compute_type(from), narrowing(to));
         let divisor = if self.checks { "divisor" } else { "" };
         self.text += open;
         let _ = match (op, inputs) {
@@ -194,7 +194,7 @@ impl Code {
             (Op::Where, [a, b, condition]) => {
                 write!(self.text, "select(v{b}, v{a}, v{condition} != 0u)")
             }
-            (Op::Cast { .. }, [x]) => match lane(to) {
+            (Op::Cast { .. }, [x]) => match compute_type(to) {
                 _ if to == DType::Bool => write!(self.text, "u32(ne_{t}(v{x}, {t}()))"),
                 other if to.is_float() && from != DType::I64 => write!(self.text, "{other}(v{x})"),
                 other => write!(self.text, "{other}_of_long(long_of_{t}(v{x}))"),

@@ -6,7 +6,7 @@ use super::{copy, elementwise};
 use crate::context::Context;
 use crate::faults::Flag;
 use crate::kernel::Kernel;
-use crate::shader::{lane, names};
+use crate::shader::{compute_type, names};
 use crate::view::View;
 
 /// How many indices one thread of a scatter takes in one launch.
@@ -31,7 +31,7 @@ pub fn in_range(
     start: i64,
     end: i64,
 ) -> Result<View> {
-    let flag = cx.flag("in_range", move |value| subject.complaint(value, start, end))?;
+    let flag = cx.flag("in_range", move |value| subject.error_message(value, start, end))?;
     let out = cx.allocate(x.dims(), DType::I64)?;
     Kernel::new(include_str!("wgsl/in_range.wgsl"), x.dtype)
         .input("x", x, 0)
@@ -69,7 +69,7 @@ fn look_up(
             .input("x", &starts(&piece), 0)
             .input("index", index, 0)
             .output(&out.bits(), 0)
-            .word("$I", lane(index.dtype))
+            .word("$I", compute_type(index.dtype))
             .number("size", x.dims()[dim])
             .number("stride", x.layout.strides()[dim])
             .number("first", first)
@@ -134,7 +134,7 @@ pub fn scatter(
             .input("x", &rows(&source), 1)
             .input("index", &rows(index), 1)
             .output(&rows(&starts(&target, index, dim)), 1)
-            .word("$I", lane(index.dtype))
+            .word("$I", compute_type(index.dtype))
             .word("$JOIN", join)
             .number("size", x.dims()[dim])
             .number("stride", out.layout.strides()[dim])

@@ -4,7 +4,7 @@ use tensor_ir::{DType, Dims, Meta, Result};
 
 use crate::context::Context;
 use crate::kernel::Kernel;
-use crate::shader::{Access, lane};
+use crate::shader::{Access, compute_type};
 use crate::view::View;
 
 /// Up to this many rows, a matmul is bound by reading its right side once.
@@ -56,7 +56,7 @@ fn launch(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &View) ->
             .input("second", addends.get(1), 2)
             .output(out, 2)
     };
-    if lane(out.dtype) != "f32" {
+    if compute_type(out.dtype) != "f32" {
         let kernel = with_ends(concat!(
             include_str!("wgsl/matmul_end.wgsl"),
             include_str!("wgsl/plain_matmul.wgsl")
@@ -73,7 +73,7 @@ fn launch(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &View) ->
         _ => 16,
     };
     // A thin matmul has too few tiles to fill a GPU, so threads share the inner dimension too.
-    // On a processor, a load costs far more than a spilled register, so tiles are wide.
+    // On a CPU, a load costs far more than a spilled register, so tiles are wide.
     let (threads, tiles, spans) = match (m <= THIN && cx.gpu.is_hardware) || k > 4 * 50_000 {
         true => (32, if along_n { 8 } else { 2 }, 1),
         false if !cx.gpu.is_hardware && m >= 64 && n >= 128 => (1, 8, 4),

@@ -6,7 +6,7 @@ use tensor_ir::{DType, Layout, Meta, ReduceOp, Result};
 use super::elementwise;
 use crate::context::Context;
 use crate::kernel::Kernel;
-use crate::shader::lane;
+use crate::shader::compute_type;
 use crate::view::View;
 
 /// How many elements one thread takes.
@@ -17,9 +17,9 @@ fn between(out: DType) -> DType {
     if matches!(out, DType::F16 | DType::BF16) { DType::F32 } else { out }
 }
 
-/// A kernel that computes in the lane of `out`, to which `$WIDEN` brings an element of `x`.
+/// A kernel that works in the compute type of `out`, to which `$WIDEN` brings an element of `x`.
 fn widening(body: &'static str, x: &View, out: DType) -> Kernel {
-    let widen = match (lane(x.dtype), out) {
+    let widen = match (compute_type(x.dtype), out) {
         ("i32", DType::I64) => "long_of_i32",
         ("u32", DType::I64) => "long_of_u32",
         _ => "",

@@ -1,4 +1,4 @@
-// Bitwise logic, for every lane of integers.
+// Bitwise logic, for every integer compute type.
 
 fn bitwise_and_$T(a: $T, b: $T) -> $T { return a & b; }
 fn bitwise_or_$T(a: $T, b: $T) -> $T { return a | b; }

@@ -1,4 +1,4 @@
-//! What the library calls each member of a family. `_` and a lane's name follow.
+//! What the library calls each member of a family. `_` and a compute type's name follow.
 //!
 //! The names are written out, and not taken from the op table, so that a new member does not
 //! compile until it has a function.

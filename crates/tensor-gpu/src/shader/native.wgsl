@@ -1,4 +1,4 @@
-// Arithmetic, for the lanes that WGSL has.
+// Arithmetic, for the compute types that WGSL has.
 
 fn add_$T(a: $T, b: $T) -> $T { return a + b; }
 fn sub_$T(a: $T, b: $T) -> $T { return a - b; }

@@ -4,13 +4,13 @@
 //! |---|---|
 //! | `x_place(i)` | the offset of place `i` among the outer dimensions, in row-major order |
 //! | `p.x_n0`, `p.x_s0`, … | the size and the stride of each inner dimension |
-//! | `x_get(offset)`, `x_set(offset, value)` | an element, in its lane type |
+//! | `x_get(offset)`, `x_set(offset, value)` | an element, in its compute type |
 //! | `x_at(i)` | `x_get(x_place(i))` |
 //! | `x_four(offset, stride)` | four elements |
 
 use tensor_ir::DType;
 
-use super::lane;
+use super::compute_type;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Access {
@@ -48,22 +48,21 @@ impl Operand {
             |dim| format!("at += i % p.{x}_size{dim} * p.{x}_stride{dim}; i /= p.{x}_size{dim}; ");
         let steps = String::from_iter((1..self.outer).rev().map(step));
 
-        let (lane, mode) =
-            (lane(self.dtype), if self.is_read_only() { "read" } else { "read_write" });
+        let (ty, mode) =
+            (compute_type(self.dtype), if self.is_read_only() { "read" } else { "read_write" });
         let (element, get, set, four) = self.accessors(x);
         let four = four.unwrap_or_else(|| format!("vec4({x}_get(at), {x}_get(at + stride), {x}_get(at + 2u * stride), {x}_get(at + 3u * stride))"));
         let mut text = format!(
             "@group(0) @binding({binding}) var<storage, {mode}> {x}: array<{element}>;
             fn {x}_place(place: u32) -> u32 {{ var i = place; var at = p.{x}_offset; {steps} return at + i * p.{x}_stride0; }}
-            fn {x}_get(at: u32) -> {lane} {{ return {get}; }}
-            fn {x}_at(place: u32) -> {lane} {{ return {x}_get({x}_place(place)); }}\n"
+            fn {x}_get(at: u32) -> {ty} {{ return {get}; }}
+            fn {x}_at(place: u32) -> {ty} {{ return {x}_get({x}_place(place)); }}\n"
         );
         if self.access == Access::Write {
-            text += &format!("fn {x}_set(at: u32, value: {lane}) {{ {set} }}\n");
+            text += &format!("fn {x}_set(at: u32, value: {ty}) {{ {set} }}\n");
         } else if self.dtype.is_float() {
-            text += &format!(
-                "fn {x}_four(at: u32, stride: u32) -> vec4<{lane}> {{ return {four}; }}\n"
-            );
+            text +=
+                &format!("fn {x}_four(at: u32, stride: u32) -> vec4<{ty}> {{ return {four}; }}\n");
         }
         text
     }
@@ -78,7 +77,7 @@ impl Operand {
             };
             return (element, format!("{x}_four(at, 1u)[at % 4u]"), String::new(), Some(four));
         } else if size >= 4 {
-            return (lane(dtype), format!("{x}[at]"), format!("{x}[at] = value;"), None);
+            return (compute_type(dtype), format!("{x}[at]"), format!("{x}[at] = value;"), None);
         }
         // Narrow elements share a word, into which several threads may write at once.
         let (word, shift, mask) = (

@@ -1,4 +1,4 @@
-// Comparisons, for every lane. A driver may assume that there is no NaN, so that is tested apart.
+// Comparisons, for every compute type. A driver may assume there is no NaN, so that is tested apart.
 
 fn ordered_$T(a: $T, b: $T) -> bool { return !(is_nan_$T(a) | is_nan_$T(b)); }
 fn eq_$T(a: $T, b: $T) -> bool { return ordered_$T(a, b) & all(a == b); }

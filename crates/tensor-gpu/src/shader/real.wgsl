@@ -10,7 +10,7 @@ fn reciprocal_$T(x: $T) -> $T { return 1.0 / x; }
 fn sqrt_$T(x: $T) -> $T { return select(sqrt(x), nan_$T(), x < 0.0); }
 fn rsqrt_$T(x: $T) -> $T { return 1.0 / sqrt_$T(x); }
 
-// Halves go to the even neighbour, which not every driver's `round` does for `f64`.
+// Ties round to even, which not every driver's `round` does for `f64`.
 fn round_$T(x: $T) -> $T {
     let below = floor(abs(x));
     let over = abs(x) - below;

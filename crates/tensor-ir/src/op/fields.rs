@@ -5,7 +5,7 @@ use crate::{DType, Dims, Quantization, Scalar};
 /// Gives the value of each field of an op, by the field's name.
 #[doc(hidden)]
 pub trait FieldSource {
-    /// A whole number. One that is negative stands for a huge size.
+    /// An integer. One that is negative stands for a huge size.
     fn integer(&mut self, name: &str) -> i64;
     /// A float or a [`Scalar`].
     fn scalar(&mut self, name: &str) -> Scalar;

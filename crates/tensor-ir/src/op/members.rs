@@ -20,7 +20,7 @@ members! {
         Relu = 3, "relu", NUMBER;
         Floor = 4, "floor", FLOAT;
         Ceil = 5, "ceil", FLOAT;
-        /// Halves go to the even neighbour.
+        /// Ties round to even.
         Round = 6, "round", FLOAT;
         Reciprocal = 7, "reciprocal", FLOAT;
         Sqrt = 8, "sqrt", FLOAT;

@@ -56,7 +56,7 @@ choices! {
 
 impl RangeSubject {
     /// Says what is wrong with `value`, which is outside `start..end`.
-    pub fn complaint(self, value: i64, start: i64, end: i64) -> String {
+    pub fn error_message(self, value: i64, start: i64, end: i64) -> String {
         let name = match self {
             Self::Index => "index",
             Self::Position => "position",

@@ -10,7 +10,7 @@ pub fn pack(values: &[f32; 32], block: &mut [u8; 34]) {
     let inverse = inverse(scale);
     block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
     for (byte, x) in block[2..].iter_mut().zip(values) {
-        // With the number just below a half, truncation rounds halves away from zero.
+        // With the number just below a half, truncation rounds ties away from zero.
         *byte = (x * inverse + 0.5f32.next_down().copysign(*x)) as i8 as u8;
     }
 }

@@ -44,7 +44,7 @@ impl<'a> Stream<'a> {
         Self { tokenizer, cleans_up, ids: Vec::new(), shown: 0, shown_text: String::new() }
     }
 
-    /// The text that `id` settles, which may be none.
+    /// The text that `id` completes, which may be none.
     pub fn step(&mut self, id: u32) -> Result<String> {
         let added = self.tokenizer.get_added_vocabulary();
         let token = self.tokenizer.id_to_token(id).filter(|token| !added.is_special_token(token));

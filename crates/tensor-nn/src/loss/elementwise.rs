@@ -97,7 +97,7 @@ pub fn binary_cross_entropy_with_logits(
 
 fn weighted(losses: Tensor, weight: Option<&Tensor>) -> Result<Tensor> {
     match weight {
-        // Unlike the product's own broadcast, `expand` refuses a weight that would add elements.
+        // Unlike `mul`'s own broadcast, `expand` refuses a weight that would add elements.
         Some(weight) => losses.mul(&weight.clone().upcast()?.expand(losses.shape())?),
         None => Ok(losses),
     }

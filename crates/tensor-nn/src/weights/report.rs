@@ -25,14 +25,14 @@ pub struct LoadReport {
     /// The stored tensors, once renamed, for which there is no parameter.
     pub unexpected: Vec<String>,
     /// The parameters that are stored in another shape. They keep their values.
-    pub misshapen: Vec<Misshapen>,
+    pub mismatched: Vec<ShapeMismatch>,
     suggestions: Vec<String>,
 }
 
 /// A parameter whose stored tensor has another shape.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Misshapen {
+pub struct ShapeMismatch {
     /// The parameter's name.
     pub name: String,
     /// The stored tensor's shape.
@@ -48,16 +48,16 @@ impl LoadReport {
     pub(super) fn new(
         missing: Vec<Unmatched>,
         unexpected: Vec<Unmatched>,
-        misshapen: Vec<Misshapen>,
+        mismatched: Vec<ShapeMismatch>,
     ) -> Self {
         let names = |list: Vec<Unmatched>| list.into_iter().map(|(name, _)| name).collect();
         let suggestions = suggest(&missing, &unexpected);
-        Self { missing: names(missing), unexpected: names(unexpected), misshapen, suggestions }
+        Self { missing: names(missing), unexpected: names(unexpected), mismatched, suggestions }
     }
 
     /// Whether everything fitted.
     pub fn is_empty(&self) -> bool {
-        self.missing.is_empty() && self.unexpected.is_empty() && self.misshapen.is_empty()
+        self.missing.is_empty() && self.unexpected.is_empty() && self.mismatched.is_empty()
     }
 
     pub(super) fn to_error(&self) -> Error {
@@ -70,13 +70,13 @@ impl LoadReport {
 
     /// Lists that take more than `limit` bytes together end with a count of what is left out.
     fn summary(&self, limit: usize) -> String {
-        let misshapen = self.misshapen.iter().map(|Misshapen { name, stored, expected }| {
+        let mismatched = self.mismatched.iter().map(|ShapeMismatch { name, stored, expected }| {
             format!("{name} is {stored:?} and should be {expected:?}")
         });
         let mut lists = vec![
             ("missing", fold_layers(self.missing.iter().cloned())),
             ("unexpected", fold_layers(self.unexpected.iter().cloned())),
-            ("misshapen", fold_layers(misshapen)),
+            ("mismatched", fold_layers(mismatched)),
         ];
         lists.retain(|(_, items)| !items.is_empty());
         let bytes =

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use tensor_core::{DType, Device, Error, Result, Tensor};
 
-use super::report::{LoadReport, Misshapen};
+use super::report::{LoadReport, ShapeMismatch};
 use super::{StoredTensor, WeightFiles};
 use crate::Parameter;
 
@@ -126,14 +126,14 @@ fn match_names<'a>(
     let wanted = Vec::from_iter(parameters.iter().filter(|(name, _)| !options.ignores(name)));
     let mut found = HashMap::<&Parameter, Entry>::new();
     let mut sources = Vec::new();
-    let mut misshapen = Vec::new();
+    let mut mismatched = Vec::new();
     let mut accounted_for = HashSet::new();
     for (name, parameter) in wanted.iter().copied() {
         let Some(entry @ (_, stored)) = unused.remove(name) else { continue };
         accounted_for.insert(parameter);
         let expected = parameter.value().shape().to_vec();
         if stored.shape() != expected {
-            misshapen.push(Misshapen {
+            mismatched.push(ShapeMismatch {
                 name: name.clone(),
                 stored: stored.shape().into(),
                 expected,
@@ -154,7 +154,7 @@ fn match_names<'a>(
         .into_iter()
         .filter(|(name, _)| !is_bookkeeping(name))
         .map(|(name, (_, stored))| (name, stored.shape().to_vec()));
-    Ok((sources, LoadReport::new(missing.collect(), unexpected.collect(), misshapen)))
+    Ok((sources, LoadReport::new(missing.collect(), unexpected.collect(), mismatched)))
 }
 
 fn renamed_entries<'a>(

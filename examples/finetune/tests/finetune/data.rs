@@ -1,7 +1,7 @@
 //! The formats of the file of training data.
 
-use crate::desk::Desk;
 use crate::tiny;
+use crate::workdir::Workdir;
 
 /// The tiny tokenizers start a text with `<s>`.
 const DOCUMENTS: &str = "<s>Le café, \"tôt\".\nIl ferme.</s><s>La rivière; froide.</s>";
@@ -13,7 +13,7 @@ const CSV: &str = "id,text\n1,\"Le café, \"\"tôt\"\".\nIl ferme.\"\n2,La rivi�
 /// Each text is one sequence, so this is the loss on all of its tokens.
 fn loss(name: &'static str, content: impl AsRef<[u8]>, flags: &str) -> f32 {
     let flags = format!("--device cpu --steps 1 --batch 1 {flags}");
-    Desk::with_file(name, content).losses("qwen2", "out", &flags)[0]
+    Workdir::with_file(name, content).losses("qwen2", "out", &flags)[0]
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn a_bad_row_is_named_by_its_line() {
         .chain(after_csv.map(|(row, cause)| ("a.csv", format!("{CSV}\n{row}"), cause)))
         .chain(whole.map(|(name, content, cause)| (name, content.into(), cause)));
     for (name, content, cause) in files {
-        let line = Desk::with_file(name, content).refusal(&tiny("qwen2"), "out", "--device cpu");
+        let line = Workdir::with_file(name, content).refusal(&tiny("qwen2"), "out", "--device cpu");
         assert!(line.contains(name) && line.contains(cause), "{cause}: {line}");
         assert!(cause != "unknown role" || line.contains("a.jsonl: line 4: "), "{line}");
     }

@@ -3,12 +3,12 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod data;
-mod desk;
 mod memory;
 mod program;
 mod pytorch;
 mod starting_points;
 mod work;
+mod workdir;
 
 use std::path::{Path, PathBuf};
 

@@ -6,8 +6,8 @@ use std::process::Stdio;
 use teletensor::{Device, Tensor};
 use tensor_testkit::{Server, Transport, eventually};
 
-use crate::desk::{Desk, TEXT, losses};
 use crate::tiny;
+use crate::workdir::{TEXT, Workdir, losses};
 
 const MIB: u64 = 1 << 20;
 
@@ -23,7 +23,7 @@ fn take(device: &Device, bytes: u64) -> Option<Tensor> {
 
 #[test]
 fn a_run_waits_while_another_client_fills_the_memory_and_ends_with_the_same_weights() {
-    let (desk, server) = (Desk::with(TEXT.repeat(9)), server());
+    let (workdir, server) = (Workdir::with(TEXT.repeat(9)), server());
     let other = server.connect();
     let cases = [
         ("before", false, "--steps 3"),
@@ -32,10 +32,10 @@ fn a_run_waits_while_another_client_fills_the_memory_and_ends_with_the_same_weig
     ];
     for (out, is_running, how) in cases {
         let flags = format!("{how} --length 32 --patience 2min --device {}", server.spec);
-        let mut command = desk.command(&tiny("qwen2"), out, &flags);
+        let mut command = workdir.command(&tiny("qwen2"), out, &flags);
         command.arg("--json").stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut run = is_running.then(|| command.spawn().unwrap());
-        eventually("it has started", || !is_running || desk.saved_step(out) > 0);
+        eventually("it has started", || !is_running || workdir.saved_step(out) > 0);
 
         // What the run gives up between steps is taken too, until it is left with too little.
         let mut held = Vec::new();
@@ -53,17 +53,17 @@ fn a_run_waits_while_another_client_fills_the_memory_and_ends_with_the_same_weig
         let report = std::io::read_to_string(run.stdout.take().unwrap()).unwrap();
         assert!(run.wait().unwrap().success(), "{:?}", Vec::from_iter(log));
         let calm = format!("calm-{out}");
-        let want = desk.losses("qwen2", &calm, &flags);
+        let want = workdir.losses("qwen2", &calm, &flags);
         assert_eq!(losses(&serde_json::from_str(&report).unwrap()), want);
-        assert!(desk.weights(out) == desk.weights(&calm));
+        assert!(workdir.weights(out) == workdir.weights(&calm));
     }
 }
 
 #[test]
 fn a_run_that_can_never_fit_says_so_and_one_that_could_waits_no_longer_than_its_patience() {
-    let (desk, server) = (Desk::with(TEXT.repeat(9)), server());
+    let (workdir, server) = (Workdir::with(TEXT.repeat(9)), server());
     let run = |flags: &str| {
-        desk.command(&tiny("qwen2"), "out", &format!("{flags} --device {}", server.spec))
+        workdir.command(&tiny("qwen2"), "out", &format!("{flags} --device {}", server.spec))
     };
     let refusal = |flags| tensor_testkit::error_line(&run(flags).output().unwrap());
     let never = "the run cannot fit in 16.00 MiB: try a smaller --batch";
@@ -79,8 +79,8 @@ fn a_run_that_can_never_fit_says_so_and_one_that_could_waits_no_longer_than_its_
 
 #[test]
 fn a_run_waits_while_another_token_fills_the_memory() {
-    let desk = Desk::with(TEXT.repeat(9));
-    let tokens = desk.path("tokens");
+    let workdir = Workdir::with(TEXT.repeat(9));
+    let tokens = workdir.path("tokens");
     std::fs::write(&tokens, "ada one\nbob two\n").unwrap();
     let flags = ["--memory-limit", "16MiB", "--token-file", tokens.to_str().unwrap()];
     let server = Server::with_token(Transport::Ws, "one", &flags);
@@ -88,7 +88,7 @@ fn a_run_waits_while_another_token_fills_the_memory() {
     let held = take(&other, other.memory().unwrap().available()).unwrap();
 
     let flags = format!("--steps 2 --batch 4 --patience 2min --device {}", server.spec);
-    let mut command = desk.command(&tiny("qwen2"), "out", &flags);
+    let mut command = workdir.command(&tiny("qwen2"), "out", &flags);
     command.env("TELETENSOR_TOKEN", "two").stdout(Stdio::null()).stderr(Stdio::piped());
     let mut run = command.spawn().unwrap();
     let mut log = BufReader::new(run.stderr.take().unwrap()).lines().map(Result::unwrap);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::Value;
-use tensor_testkit::{Middlebox, Mischief, Server, Transport, built, clean_command};
+use tensor_testkit::{LinkFault, Middlebox, Server, Transport, built, clean_command};
 
 use crate::reference::{SMOL, cases, check};
 use crate::{generate, report};
@@ -21,7 +21,7 @@ fn a_link_that_is_reset_every_300_ms_gives_the_reference_tokens_and_a_second_loa
     let Some(case) = MODELS.into_iter().find_map(|model| cases(model).pop()) else { return };
     let mut server = Server::start(Transport::Ws, &[]);
     let proxy =
-        Middlebox::start(server.address(), Mischief::ResetEvery(Duration::from_millis(300)));
+        Middlebox::start(server.address(), LinkFault::ResetEvery(Duration::from_millis(300)));
     let first = check(&case, &["--device", &proxy.before(&server.spec)]);
     assert!(
         count(&first, "reconnects") >= 2 && count(&first, "bytes_sent") > 250_000_000,

@@ -7,7 +7,7 @@ use super::best_seconds;
 const SUMS: usize = 12;
 const STEPS: usize = 10_000_000;
 
-/// The `f32` operations in a second, on a processor for which there is a loop.
+/// The `f32` operations in a second, on a CPU for which there is a loop.
 pub fn peak() -> Option<f64> {
     let (lanes, work) = widest()?;
     let seconds =

@@ -1,7 +1,7 @@
 //! The library, compiled to WebAssembly.
 
 use serde_json::{Value, json};
-use tensor_testkit::{Middlebox, Mischief, Server, Transport, eventually, relay_url};
+use tensor_testkit::{LinkFault, Middlebox, Server, Transport, eventually, relay_url};
 
 use crate::driver::Browser;
 use crate::{TOKEN, on_page, server};
@@ -122,14 +122,14 @@ fn survives_a_cut(browser: &Browser, server: &Server, middlebox: &Middlebox, spe
 fn a_session_survives_a_cut_websocket() {
     let Some(browser) = on_page() else { return };
     let server = server(Transport::Ws, &[]);
-    let middlebox = Middlebox::start(server.address(), Mischief::None);
+    let middlebox = Middlebox::start(server.address(), LinkFault::None);
     survives_a_cut(&browser, &server, &middlebox, &middlebox.before(&server.spec));
 }
 
 #[test]
 fn a_session_survives_the_loss_of_its_relay() {
     let Some(browser) = on_page() else { return };
-    let middlebox = Middlebox::start(relay_url().trim_start_matches("http://"), Mischief::None);
+    let middlebox = Middlebox::start(relay_url().trim_start_matches("http://"), LinkFault::None);
     let (home, relay) = (tempfile::tempdir().unwrap(), middlebox.before(relay_url()));
     let flags =
         ["--iroh", "--relay-only", "--relays", &relay, "--keep-alive", "500ms", "--grace", "3m"];

@@ -1,7 +1,7 @@
 //! The example page, as a person uses it.
 
 use serde_json::json;
-use tensor_testkit::{Middlebox, Mischief, Transport};
+use tensor_testkit::{LinkFault, Middlebox, Transport};
 
 use crate::driver::Browser;
 use crate::{TOKEN, on_page, server};
@@ -37,7 +37,7 @@ fn assert_shows(browser: &Browser, [x, y]: [f64; 2], pitch: f64) {
 fn it_draws_pans_and_zooms_and_shows_what_happens_to_its_link() {
     let Some(browser) = on_page() else { return };
     let mut server = server(Transport::Ws, &[]);
-    let middlebox = Middlebox::start(server.address(), Mischief::None);
+    let middlebox = Middlebox::start(server.address(), LinkFault::None);
     let (spec, pitch) = (middlebox.before(&server.spec), 3.6 / 640.0);
     browser.wait_for("#state", "Start a server");
     connect(&browser, "<b>nowhere", "");

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use tensor_ir::{ConvParams, Result, Run};
 
+use crate::compute_type::{ComputeType, gather_run};
 use crate::context::Context;
 use crate::kernels::matmul::MatrixMut;
-use crate::lane::{Lane, gather_run};
 use crate::tensor::CpuTensor;
 
 /// The geometry of a patch matrix. Each pair is `[height, width]`.
@@ -98,7 +98,7 @@ impl Patches {
     }
 
     /// Clears the room for a block, if [`unfold`](Self::unfold) may leave gaps in it.
-    pub fn clear_padding<C: Lane>(&self, cx: &Context, room: &mut [C]) -> Result<()> {
+    pub fn clear_padding<C: ComputeType>(&self, cx: &Context, room: &mut [C]) -> Result<()> {
         if self.params.padding == [0; 2] {
             return Ok(());
         }
@@ -107,7 +107,7 @@ impl Patches {
 
     /// im2col: copies `block` of `x`'s image number `image` to `out`, whose rows are `pitch` apart.
     /// What lies in the padding is not written.
-    pub fn unfold<C: Lane>(
+    pub fn unfold<C: ComputeType>(
         &self,
         cx: &Context,
         x: &CpuTensor,
@@ -128,7 +128,7 @@ impl Patches {
     }
 
     /// col2im: adds `values`, which are `block` row by row, to `planes`, a row for each channel.
-    pub fn fold<C: Lane>(
+    pub fn fold<C: ComputeType>(
         &self,
         cx: &Context,
         values: &[C],

@@ -33,7 +33,7 @@ thread_local! {
 /// `out = a * b`.
 ///
 /// # Safety
-/// The processor has `S`'s instructions. The sizes agree and the inner one is not zero. `b` has
+/// The CPU has `S`'s instructions. The sizes agree and the inner one is not zero. `b` has
 /// contiguous rows or columns.
 #[inline(always)]
 pub unsafe fn matmul<S: Simd, W: Weight>(

@@ -4,21 +4,21 @@ use tensor_ir::{DType, Result};
 
 use super::blocked::PANEL_BYTES;
 use super::{Factor, Matrix, MatrixMut, Path};
+use crate::compute_type::ComputeType;
 use crate::context::Context;
-use crate::lane::Lane;
 
 /// The most terms that one accumulator of a kernel adds up. Its rounding error grows with them.
 pub const MAX_TERMS: usize = 4096;
 
 /// Sets `out` to `a * b` on this thread. `b` is contiguous along its rows or its columns.
 #[inline]
-pub fn product<W: Factor>(
+pub fn gemm<W: Factor>(
     cx: &Context,
-    a: Matrix<W::Lane>,
+    a: Matrix<W::Compute>,
     b: Matrix<W>,
-    out: &mut MatrixMut<W::Lane>,
+    out: &mut MatrixMut<W::Compute>,
 ) -> Result<()> {
-    if W::Lane::DTYPE == DType::F32 && Path::of(a, b) == Path::Blocked {
+    if W::Compute::DTYPE == DType::F32 && Path::of(a, b) == Path::Blocked {
         cx.panels.get_or_init(|| cx.allocator.count_overhead(PANEL_BYTES));
     }
     let max_depth = W::max_depth(a, b);
@@ -35,7 +35,7 @@ pub fn product<W: Factor>(
 }
 
 /// Sets `out` to the sum of what `compute` puts in it for each of `parts`, added up as totals.
-pub fn sum_of<C: Lane, P>(
+pub fn sum_of<C: ComputeType, P>(
     cx: &Context,
     parts: impl Iterator<Item = P>,
     out: &mut MatrixMut<C>,
@@ -81,7 +81,7 @@ mod tests {
         let spare = budget.spare_overhead();
         for (m, counted) in [(1, 0), (8, PANEL_BYTES), (8, PANEL_BYTES)] {
             let a = Matrix::new(&[1f32; 8], [m, 1], [1, 1]);
-            product(&cx, a, a.transposed(), &mut MatrixMut::new(&mut vec![0.0; m * m], [m, m]))
+            gemm(&cx, a, a.transposed(), &mut MatrixMut::new(&mut vec![0.0; m * m], [m, m]))
                 .unwrap();
             assert_eq!(spare - budget.spare_overhead(), counted);
         }

@@ -4,7 +4,7 @@ use tensor_compute::StopFlag;
 use tensor_ir::Result;
 
 use super::{Matrix, MatrixMut};
-use crate::simd::{Simd, Weight, far_apart, prefetch, prefetch_stream};
+use crate::simd::{Simd, Weight, prefetch, prefetch_stream, strided_rows};
 
 /// How many columns, or rows, of the right side are read together.
 pub const COLUMNS: usize = 4;
@@ -12,7 +12,7 @@ pub const COLUMNS: usize = 4;
 /// `out = a * b` as dot products, for a `b` with contiguous columns.
 ///
 /// # Safety
-/// The processor has `S`'s instructions.
+/// The CPU has `S`'s instructions.
 #[inline(always)]
 pub unsafe fn by_columns<S: Simd, W: Weight>(
     stop: &StopFlag,
@@ -23,7 +23,7 @@ pub unsafe fn by_columns<S: Simd, W: Weight>(
     let (b, n) = (b.transposed(), out.columns());
     for step in 0..n.div_ceil(COLUMNS) {
         stop.check()?;
-        let places = far_apart::<COLUMNS>(step, n);
+        let places = strided_rows::<COLUMNS>(step, n);
         let columns: [&[W]; COLUMNS] = std::array::from_fn(|c| b.row(places[c]));
         for i in 0..out.rows() {
             // SAFETY: the caller gives the instructions.
@@ -69,7 +69,7 @@ unsafe fn dots<S: Simd, W: Weight>(x: &[f32], columns: [&[W]; COLUMNS]) -> [f32;
 /// `out = a * b` as sums of scaled rows, for a `b` with contiguous rows.
 ///
 /// # Safety
-/// The processor has `S`'s instructions.
+/// The CPU has `S`'s instructions.
 #[inline(always)]
 pub unsafe fn by_rows<S: Simd, W: Weight>(
     stop: &StopFlag,

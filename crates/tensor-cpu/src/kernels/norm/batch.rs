@@ -6,7 +6,7 @@ use tensor_ir::{Meta, Result};
 
 use super::{both_rows, elements, empty_grad, sum_pairs, widened};
 use crate::context::Context;
-use crate::maths::Real;
+use crate::math::Real;
 use crate::tensor::{CpuTensor, MAX_SPARE, Reader};
 
 /// Reads `[batch, channels, ...]` one channel after another.

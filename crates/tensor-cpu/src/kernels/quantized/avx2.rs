@@ -4,7 +4,7 @@
 use std::arch::x86_64::*;
 
 use super::dots::{GROUP, Rounded, Tuned};
-use crate::simd::{far_apart, prefetch_stream};
+use crate::simd::{prefetch_stream, strided_rows};
 
 /// The rows that share each load of the activations.
 pub const ROWS: usize = 4;
@@ -27,7 +27,7 @@ pub fn dots<F: Tuned>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
     let pitch = blocks.len() / out.len();
     let (len, ones, nibbles) = (pitch / F::BYTES, _mm256_set1_epi16(1), _mm256_set1_epi8(15));
     for step in 0..out.len().div_ceil(ROWS) {
-        let places = far_apart::<ROWS>(step, out.len());
+        let places = strided_rows::<ROWS>(step, out.len());
         let rows: [*const u8; ROWS] = std::array::from_fn(|r| blocks[places[r] * pitch..].as_ptr());
         let mut sums = [_mm256_setzero_ps(); ROWS];
         for at in (0..len).step_by(2) {

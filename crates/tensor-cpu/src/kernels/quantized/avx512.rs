@@ -8,7 +8,7 @@ use std::arch::x86_64::*;
 
 use super::avx2::{ROWS, store_totals};
 use super::dots::{GROUP, Rounded, Tuned};
-use crate::simd::{far_apart, prefetch_stream};
+use crate::simd::{prefetch_stream, strided_rows};
 
 /// The permutation that takes, for each block of `words`, `count` words from word `first` on, `step`
 /// apart. The two loads begin at the words `starts`.
@@ -28,7 +28,7 @@ const fn gather(words: usize, [first, count, step]: [usize; 3], starts: [usize; 
 pub fn dots<F: Tuned>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
     let pitch = blocks.len() / out.len();
     for step in 0..out.len().div_ceil(ROWS) {
-        let places = far_apart::<ROWS>(step, out.len());
+        let places = strided_rows::<ROWS>(step, out.len());
         let rows: [*const u8; ROWS] = std::array::from_fn(|r| blocks[places[r] * pitch..].as_ptr());
         let mut sums = [_mm512_setzero_ps(); ROWS];
         for (at, x) in (0..pitch).step_by(GROUP * F::BYTES).zip(x) {

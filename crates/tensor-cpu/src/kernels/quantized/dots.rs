@@ -85,7 +85,7 @@ pub fn dots<F: Tuned>(isa: Isa, x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
     let pitch = blocks.len() / out.len();
     assert!((pitch / F::BYTES).div_ceil(GROUP) == x.len());
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: an `Isa` names only what this processor has, and each level includes AVX2.
+    // SAFETY: an `Isa` names only what this CPU has, and each level includes AVX2.
     unsafe {
         if isa.level() == Level::Avx512 && is_x86_feature_detected!("avx512vnni") {
             return avx512::dots::<F>(x, blocks, out);
@@ -126,7 +126,7 @@ mod tests {
 
     fn check<F: Tuned>() {
         for (len, rows) in (1..=9).flat_map(|len| [(len, 1), (len, 6)]) {
-            // Whole numbers with scales of 1, 2 and 4 make every sum exact.
+            // Integers with scales of 1, 2 and 4 make every sum exact.
             let value =
                 |i: usize| if i.is_multiple_of(BLOCK) { 127 } else { (i * 37 % 101) as i32 - 50 };
             let x = Vec::from_iter((0..len * BLOCK).map(|i| (value(i) << (i / BLOCK % 2)) as f32));

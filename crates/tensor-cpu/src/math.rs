@@ -4,10 +4,10 @@ use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use num_traits::Float;
 
-use crate::lane::Lane;
+use crate::compute_type::ComputeType;
 
-/// A float lane.
-pub trait Real: Lane + Float {
+/// A compute type that is a float.
+pub trait Real: ComputeType + Float {
     fn fast_exp(self) -> Self;
     fn fast_ln(self) -> Self;
     fn fast_tanh(self) -> Self;
@@ -57,7 +57,7 @@ impl Real for f32 {
     #[inline(always)]
     fn fast_exp(self) -> Self {
         const LOWEST: f32 = -87.3;
-        // Adding this rounds to a whole number, and leaves that number in the low bits.
+        // Adding this rounds to an integer, and leaves that number in the low bits.
         const ROUNDER: f32 = 12_582_912.0;
         // ln(2) in two parts, the first so short that its product with `n` is exact.
         const HIGH: f32 = 355.0 / 512.0;
@@ -136,7 +136,12 @@ impl Real for f32 {
 
 /// Folds `values` through `map` with many accumulators, which lets the loop vectorise.
 #[inline(always)]
-pub fn fold<C: Lane>(values: &[C], start: C, map: impl Fn(C) -> C, join: impl Fn(C, C) -> C) -> C {
+pub fn fold<C: ComputeType>(
+    values: &[C],
+    start: C,
+    map: impl Fn(C) -> C,
+    join: impl Fn(C, C) -> C,
+) -> C {
     const WIDTH: usize = 32;
     let (blocks, rest) = values.as_chunks::<WIDTH>();
     let mut total = start;
@@ -160,7 +165,7 @@ pub fn fold<C: Lane>(values: &[C], start: C, map: impl Fn(C) -> C, join: impl Fn
 /// The sum of `map` over `values`. It vectorises as [`fold`] does, and each accumulator hands its
 /// sum on to a total after a few terms, before rounding errors can pile up.
 #[inline(always)]
-pub fn sum<C: Lane>(values: &[C], map: impl Fn(C) -> C) -> C::Total {
+pub fn sum<C: ComputeType>(values: &[C], map: impl Fn(C) -> C) -> C::Total {
     const WIDTH: usize = 32;
     const TERMS: usize = 16;
     let (blocks, rest) = values.as_chunks::<WIDTH>();

@@ -8,9 +8,9 @@ use tensor_ir::{DType, Run, Scalar};
 
 /// A type that kernels compute in: `f32` for itself and the half types, `f64` for itself, and
 /// `i64` for the integers and `bool`, which wrap when they are stored.
-pub trait Lane: Pod + PartialOrd + Send + Sync {
+pub trait ComputeType: Pod + PartialOrd + Send + Sync {
     /// What a long sum is kept in. An `f32` would stop growing at 2^24 terms.
-    type Total: Lane;
+    type Total: ComputeType;
 
     const DTYPE: DType;
     const ZERO: Self;
@@ -61,10 +61,10 @@ pub trait Lane: Pod + PartialOrd + Send + Sync {
     }
 }
 
-macro_rules! lane {
+macro_rules! compute_type {
     ($ty:ty, $total:ty, $dtype:ident, $least:ident, $greatest:ident, $add:path, $mul:path) => {
         #[allow(clippy::unnecessary_cast, reason = "one of the three is the type itself")]
-        impl Lane for $ty {
+        impl ComputeType for $ty {
             type Total = $total;
 
             const DTYPE: DType = DType::$dtype;
@@ -73,12 +73,12 @@ macro_rules! lane {
             const LEAST: Self = <$ty>::$least;
             const GREATEST: Self = <$ty>::$greatest;
 
-            lane!(@convert f32, from_f32, into_f32);
-            lane!(@convert f64, from_f64, into_f64);
-            lane!(@convert i64, from_i64, into_i64);
-            lane!(@convert $total, from_total, into_total);
-            lane!(@binary plus, $add);
-            lane!(@binary times, $mul);
+            compute_type!(@convert f32, from_f32, into_f32);
+            compute_type!(@convert f64, from_f64, into_f64);
+            compute_type!(@convert i64, from_i64, into_i64);
+            compute_type!(@convert $total, from_total, into_total);
+            compute_type!(@binary plus, $add);
+            compute_type!(@binary times, $mul);
         }
     };
     (@convert $other:ty, $from:ident, $into:ident) => {
@@ -99,30 +99,30 @@ macro_rules! lane {
         }
     };
 }
-lane!(f32, f64, F32, NEG_INFINITY, INFINITY, Add::add, Mul::mul);
-lane!(f64, f64, F64, NEG_INFINITY, INFINITY, Add::add, Mul::mul);
-lane!(i64, i64, I64, MIN, MAX, i64::wrapping_add, i64::wrapping_mul);
+compute_type!(f32, f64, F32, NEG_INFINITY, INFINITY, Add::add, Mul::mul);
+compute_type!(f64, f64, F64, NEG_INFINITY, INFINITY, Add::add, Mul::mul);
+compute_type!(i64, i64, I64, MIN, MAX, i64::wrapping_add, i64::wrapping_mul);
 
-/// Evaluates `$body` with `$lane` as the type that `$dtype` is computed in.
-macro_rules! with_lane {
-    ($dtype:expr, $lane:ident => $body:expr) => {
+/// Evaluates `$body` with `$compute` as the type that `$dtype` is computed in.
+macro_rules! with_compute_type {
+    ($dtype:expr, $compute:ident => $body:expr) => {
         if $dtype.is_float() {
-            $crate::lane::with_real!($dtype, $lane => $body)
+            $crate::compute_type::with_real!($dtype, $compute => $body)
         } else {
-            type $lane = i64;
+            type $compute = i64;
             $body
         }
     };
 }
 
-/// As [`with_lane`], for a float dtype.
+/// As [`with_compute_type`], for a float dtype.
 macro_rules! with_real {
-    ($dtype:expr, $lane:ident => $body:expr) => {
+    ($dtype:expr, $compute:ident => $body:expr) => {
         if $dtype == tensor_ir::DType::F64 {
-            type $lane = f64;
+            type $compute = f64;
             $body
         } else {
-            type $lane = f32;
+            type $compute = f32;
             $body
         }
     };
@@ -151,7 +151,7 @@ macro_rules! with_word {
         }
     };
 }
-pub(crate) use {with_lane, with_real, with_word};
+pub(crate) use {with_compute_type, with_real, with_word};
 
 /// Fills `out` with the converted elements of `run`.
 #[inline(always)]
@@ -176,7 +176,7 @@ pub fn widen_bf16(value: bf16) -> f32 {
 }
 
 /// Fills `out` with the elements of `run`, which `bytes` holds as `dtype`.
-pub fn load<C: Lane>(dtype: DType, bytes: &[u8], run: Run, out: &mut [C]) {
+pub fn load<C: ComputeType>(dtype: DType, bytes: &[u8], run: Run, out: &mut [C]) {
     match dtype {
         DType::F64 => gather_run(cast_slice(bytes), run, out, C::from_f64),
         DType::F32 => gather_run(cast_slice(bytes), run, out, C::from_f32),
@@ -192,7 +192,7 @@ pub fn load<C: Lane>(dtype: DType, bytes: &[u8], run: Run, out: &mut [C]) {
 }
 
 /// Writes `values` to `bytes` as `dtype`.
-pub fn store<C: Lane>(values: &[C], dtype: DType, bytes: &mut [u8]) {
+pub fn store<C: ComputeType>(values: &[C], dtype: DType, bytes: &mut [u8]) {
     let all = Run { offset: 0, stride: 1, len: values.len() };
     match dtype {
         DType::F64 => gather_run(values, all, cast_slice_mut(bytes), C::into_f64),

@@ -14,17 +14,17 @@ pub const TEXT: &str =
     "the sky is blue and the sea is green.\nthe grass is green and the sun is gold.\n";
 
 /// A folder with a text, in which runs are made.
-pub struct Desk(TempDir, &'static str);
+pub struct Workdir(TempDir, &'static str);
 
-impl Desk {
+impl Workdir {
     pub fn with(text: impl AsRef<[u8]>) -> Self {
         Self::with_file("text", text)
     }
 
     pub fn with_file(name: &'static str, text: impl AsRef<[u8]>) -> Self {
-        let desk = Self(tempfile::tempdir().unwrap(), name);
-        std::fs::write(desk.path(name), text).unwrap();
-        desk
+        let workdir = Self(tempfile::tempdir().unwrap(), name);
+        std::fs::write(workdir.path(name), text).unwrap();
+        workdir
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

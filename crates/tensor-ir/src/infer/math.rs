@@ -1,4 +1,4 @@
-//! Rules for element-wise maths, reductions and matmuls.
+//! Rules for element-wise math, reductions and matmuls.
 
 use super::{
     dtype_in, fits, last_dim, replace_dim, require, retyped, same_dtype, size_of, weight_dtype,
