@@ -63,8 +63,12 @@ impl Norm {
         };
         Some(match *op {
             Op::Norm { op, eps } | Op::NormGrad { op, eps } => {
-                let (&len, rows) = x.split_last()?;
-                let layer = new(&[rows.iter().product(), len], &[1, len], &[1], eps);
+                // Rows keep their shape, since a reshape ends a GPU's chain of fused ops.
+                let shape: Dims = if let [len] = *x { [1, len][..].into() } else { x.into() };
+                let last = shape.len().checked_sub(1)?;
+                let mut parameter_shape = Dims::from_elem(1, shape.len());
+                parameter_shape[last] = shape[last];
+                let layer = new(&shape, &parameter_shape, &[last], eps);
                 match op {
                     NormOp::Layer => layer,
                     NormOp::Rms => Self { is_centered: false, ..layer },
