@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tensor_compute::MemoryBudget;
+use tensor_compute::{MemoryBudget, StopFlag};
 use tensor_ir::{DType, Error, Layout, Result};
 
 use crate::faults::{Faults, Flag};
@@ -17,6 +17,8 @@ use crate::view::{Storage, View, too_large};
 pub struct Context {
     pub gpu: Arc<Gpu>,
     pub budget: MemoryBudget,
+    /// Looked at before each launch.
+    pub stop: StopFlag,
     pub stream: Stream,
     pub faults: Faults,
     pub deferred: Deferred,
@@ -41,6 +43,7 @@ impl Context {
         Self {
             budget,
             gpu,
+            stop: StopFlag::default(),
             stream,
             allocator,
             faults: Faults::default(),

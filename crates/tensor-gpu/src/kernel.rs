@@ -157,6 +157,7 @@ impl Kernel {
     }
 
     pub fn launch(mut self, cx: &mut Context, threads: usize) -> Result<()> {
+        cx.stop.check()?;
         match self.refusal {
             _ if threads == 0 => return Ok(()),
             Some(refusal) => return Err(refusal),

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tensor_compute::{ComputeServer, Counters, SharedData};
+use tensor_compute::{ComputeServer, Counters, SharedData, StopFlag};
 use tensor_ir::{CheckedOp, Meta, Result};
 
 use crate::context::Context;
@@ -21,6 +21,10 @@ pub struct GpuTensor {
 
 impl ComputeServer for Context {
     type Tensor = GpuTensor;
+
+    fn set_stop_flag(&mut self, stop: StopFlag) {
+        self.stop = stop;
+    }
 
     fn empty(&mut self, meta: &Meta) -> Result<GpuTensor> {
         self.gpu.check_alive()?;

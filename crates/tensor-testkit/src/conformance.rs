@@ -34,6 +34,8 @@ pub fn run(device: &Device) -> Result<usize> {
     let cases = fixture::cases()?;
     check_coverage(&cases).and(gradients::check_coverage(&cases))?;
     let passed = run_cases(device, cases.iter())?;
+    let expected = count(device)?;
+    ensure!(passed == expected, "{passed} cases ran, of the {expected} that were written");
     large::check(device)?;
     late_errors::check(device)?;
     Ok(passed)
@@ -41,7 +43,7 @@ pub fn run(device: &Device) -> Result<usize> {
 
 /// How many cases [`run`] has for `device`: all but those with a dtype that it does not store.
 pub fn count(device: &Device) -> Result<usize> {
-    Ok(fixture::cases()?.iter().filter(|case| is_stored(case, device)).count())
+    fixture::count(|dtype| device.supports(dtype) != Ok(false))
 }
 
 /// Runs one in [`SAMPLED`] of the cases, of `seed`'s choice, and the errors that come late.

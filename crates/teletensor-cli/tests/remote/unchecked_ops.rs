@@ -47,6 +47,11 @@ fn bad_blocks_and_positions_fail_that_op_alone(server: &Server) {
             }
         }
         assert_eq!(peer.ask(Query::Read { id: TensorId(0) }).unwrap(), [0; 16]);
+
+        peer.0.submit(create(6, &[0, 1, 2, 1], DType::F32, Vec::new()));
+        peer.0.submit(execute(Op::CacheWrite, &[6, 1, 2, 3], &[7]));
+        let error = peer.ask(Query::Read { id: TensorId(7) }).unwrap_err();
+        assert!(error.to_string().contains("the cache has no block"), "{error}");
     }
 }
 

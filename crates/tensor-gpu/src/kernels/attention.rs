@@ -118,6 +118,10 @@ pub fn attention(
     Ok(out)
 }
 
+/// Through a table, each thread looks for a later token that has its slot. That is quadratic,
+/// and one dispatch cannot be stopped.
+const MAX_RIVAL_CHECKS: u64 = 1 << 38;
+
 /// `cache` with `source` written in, in place unless anything else holds it.
 pub fn cache_write(
     cx: &mut Context,
@@ -137,6 +141,11 @@ pub fn cache_write(
     // With no tokens, the positions and the table are still checked.
     let threads = batch.saturating_mul((tokens * size).max(1));
     let rivals = table.map_or(0, |_| batch.saturating_mul(tokens / cache.dims()[2] + 3));
+    if threads.saturating_mul(rivals) as u64 > MAX_RIVAL_CHECKS {
+        let message =
+            format!("{batch} sequences of {tokens} tokens are too many; write fewer at once");
+        return Err(tensor_ir::Error::new(tensor_ir::ErrorKind::Unsupported, message));
+    }
     let kernel = Kernel::new(BODY, source.dtype).input("x", source, 3).output(&out, 3);
     slots
         .declare(cx, kernel, "cache_write")?

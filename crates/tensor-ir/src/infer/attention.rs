@@ -80,5 +80,7 @@ pub fn cache_write(cache: &Meta, source: &Meta, at: &Meta, table: Option<&Meta>)
     let alike = cache.shape[1] == heads && cache.shape[3] == size;
     require!(alike, "the cache and the source differ in heads or size");
     require!(len <= room, "{len} tokens do not fit a cache of {room}");
+    // With an empty output, no kernel would see that the table's entries are past the cache.
+    require!(cache.shape.numel() > 0 || source.shape.numel() == 0, "the cache has no block");
     positions(at, batch).map(|()| *cache)
 }

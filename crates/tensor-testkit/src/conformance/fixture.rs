@@ -1,5 +1,7 @@
 //! The stored cases, and comparing a tensor with one's values.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
@@ -112,11 +114,25 @@ fn family(name: &str, lines: &str, values: &[u8]) -> Result<Vec<Case>> {
             tolerance,
         })
     };
-    let mut lines = (1..).zip(lines.lines());
-    let header: Value = serde_json::from_str(lines.next().unwrap_or_default().1)?;
-    let cases = lines.map(parse).collect::<Result<Vec<_>>>()?;
-    ensure!(header["cases"] == cases.len(), "it has {} cases, and begins {header}", cases.len());
-    Ok(cases)
+    (1..).zip(lines.lines()).skip(1).map(parse).collect()
+}
+
+/// How many cases were written that need only dtypes which are `stored`, by each file's first line.
+pub fn count(stored: impl Fn(DType) -> bool) -> Result<usize> {
+    #[derive(Deserialize)]
+    struct Header {
+        cases: BTreeMap<String, usize>,
+    }
+
+    let mut total = 0;
+    for (_, lines, _) in FAMILIES {
+        let header: Header = serde_json::from_str(lines.lines().next().unwrap_or_default())?;
+        for (dtypes, count) in header.cases {
+            let dtypes = dtypes.split(' ').map(str::parse).collect::<Result<Vec<DType>, _>>()?;
+            total += if dtypes.into_iter().all(&stored) { count } else { 0 };
+        }
+    }
+    Ok(total)
 }
 
 impl Stored {
