@@ -33,7 +33,11 @@ pub fn expand(input: TokenStream, nn: &TokenStream) -> Result<TokenStream> {
             generics.make_where_clause().predicates.push(parse_quote!(#ty: #nn::Module));
         }
         // With the type spelled out, the error for a field that is no module points at the field.
-        calls.push(quote!(.module::<#ty>(#name, &self.#member)));
+        calls.push(if name.is_empty() {
+            quote!(.flattened::<#ty>(&self.#member))
+        } else {
+            quote!(.module::<#ty>(#name, &self.#member))
+        });
     }
     if input.generics.type_params().next().is_some() {
         let thread_safe = parse_quote!(Self: ::core::marker::Send + ::core::marker::Sync);

@@ -116,12 +116,20 @@ impl Members {
         self
     }
 
-    /// Adds all of a module's, with `name` and a dot before their names, unless `name` is empty.
-    pub fn module<M: Module + ?Sized>(mut self, name: impl Display, module: &M) -> Self {
-        let prefix = name.to_string();
+    /// Adds all of a module's, with `name` and a dot before their names.
+    pub fn module<M: Module + ?Sized>(self, name: impl Display, module: &M) -> Self {
+        self.extended(&name.to_string(), ".", module)
+    }
+
+    /// Adds all of a module's, under their own names.
+    pub fn flattened<M: Module + ?Sized>(self, module: &M) -> Self {
+        self.extended("", "", module)
+    }
+
+    fn extended<M: Module + ?Sized>(mut self, prefix: &str, dot: &str, module: &M) -> Self {
         let Self { parameters, modes } = module.members();
         for (own, parameter) in parameters {
-            let dot = if prefix.is_empty() || own.is_empty() { "" } else { "." };
+            let dot = if own.is_empty() { "" } else { dot };
             self.parameters.push((format!("{prefix}{dot}{own}"), parameter));
         }
         self.modes.extend(modes);

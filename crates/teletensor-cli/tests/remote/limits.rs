@@ -63,9 +63,9 @@ fn an_op_past_a_quota_or_the_memory_fails_with_both_sizes_and_all_else_goes_on(
 fn scratch_space_and_a_transfer_on_its_way_count() {
     let server = Server::start(Transport::Ws, &["--session-memory-limit", "8MiB"]);
     let device = server.connect();
-    // Its result is one number, and sorting takes three times the input.
-    let largest = counting(1 << 20, &device).topk(1, 0, true).unwrap().0;
-    assert_fails(largest.item::<i32>(), "of the session's 8.00 MiB are free");
+    // Its result is small, and sorting takes three times the input.
+    let largest = counting(1 << 20, &device).topk(2000, 0, true).unwrap().0;
+    assert_fails(largest.to_vec::<i32>(), "of the session's 8.00 MiB are free");
     let move_in = |len| {
         counting(len, &Device::cpu())
             .to_device(&device)
