@@ -81,6 +81,10 @@ fn joined(table: &Tensor, indices: &Tensor, options: EmbeddingBagOptions) -> Res
     let mut joined = Tensor::zeros([count + 1, table.size(1)?], rows.dtype(), &table.device())?;
     if options.mode == BagMode::Max {
         let index = bags.unsqueeze(1)?.expand(rows.shape())?;
+        if rows.requires_grad() {
+            rows = rows
+                .masked_fill(&later_maxima(&rows.detach(), &index, &joined)?, f64::NEG_INFINITY)?;
+        }
         joined = joined.scatter_reduce(0, &index, &rows, ScatterReduce::Amax, false)?;
     } else {
         joined.index_add_(0, &bags, &rows)?;
@@ -91,6 +95,19 @@ fn joined(table: &Tensor, indices: &Tensor, options: EmbeddingBagOptions) -> Res
         joined = joined.div(&sizes.maximum(1)?.to_dtype(rows.dtype())?.unsqueeze(1)?)?;
     }
     joined.narrow(0, 0, count)?.to_dtype(table.dtype())
+}
+
+/// Where an element equals its bag's maximum, and an earlier one does too. All of the gradient goes
+/// to the first.
+fn later_maxima(rows: &Tensor, bags: &Tensor, zeros: &Tensor) -> Result<Tensor> {
+    let of_bag = |values: &Tensor, reduce| {
+        let zeros = zeros.to_dtype(values.dtype())?;
+        zeros.scatter_reduce(0, bags, values, reduce, false)?.gather(0, bags)
+    };
+    let is_maximum = rows.eq(&of_bag(rows, ScatterReduce::Amax)?)?;
+    let len = rows.size(0)?;
+    let places = rows.iota(len)?.unsqueeze(1)?.masked_fill(&is_maximum.logical_not()?, len)?;
+    places.gt(&of_bag(&places, ScatterReduce::Amin)?)?.logical_and(&is_maximum)
 }
 
 /// The bag of each index, and how many bags there are.

@@ -60,8 +60,10 @@ impl Tensor {
     /// What division leaves over, with the sign of this tensor.
     pub fn fmod(&self, other: &Self) -> Result<Self> {
         if self.dtype().is_float() {
-            let rest = self.abs()?.remainder(&other.abs()?)?;
-            return rest.copysign(self);
+            // Unlike `abs`, this has a slope at zero.
+            let is_negative = self.signbit()?;
+            let flipped = |x: &Self| is_negative.where_cond(&x.neg()?, x);
+            return flipped(&flipped(self)?.remainder(&other.abs()?)?);
         }
         // The least integer has no absolute value.
         let rest = self.remainder(other)?;
@@ -81,7 +83,9 @@ impl Tensor {
 
     /// These magnitudes with the signs of `other`.
     pub fn copysign(&self, other: &Self) -> Result<Self> {
-        self.signbit()?.ne(&other.signbit()?)?.where_cond(&self.neg()?, self)
+        let y = self.signbit()?.ne(&other.signbit()?)?.where_cond(&self.neg()?, self)?;
+        // As with `abs`, the slope at zero is none.
+        if y.requires_grad() { self.eq(0)?.where_cond(&y.detach(), &y) } else { Ok(y) }
     }
 }
 
