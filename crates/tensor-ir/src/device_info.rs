@@ -148,7 +148,7 @@ impl DeviceInfo {
 
     /// Whether [`check_op`](Self::check_op) accepts the op.
     #[doc(hidden)]
-    #[inline]
+    #[inline(always)]
     pub fn has_kernel(&self, checked: &CheckedOp, inputs: &[&Meta]) -> bool {
         let outputs = checked.outputs();
         let is_listed = match (checked.op(), inputs.first().copied().or(outputs.first())) {

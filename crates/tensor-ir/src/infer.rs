@@ -76,19 +76,25 @@ pub(crate) use require;
 /// Checks `op` against its inputs and works out its outputs.
 ///
 /// The error names the op and the shape and dtype of each input.
-#[inline]
+#[inline(always)]
 pub fn infer<'a>(op: &'a Op, inputs: &[&Meta]) -> Result<CheckedOp<'a>> {
-    let takes = op.spec().dtypes();
-    let outputs = match inputs.first() {
-        Some(first) => dtype_in(first.dtype, takes, "its input").and_then(|()| op.rule(inputs)),
-        None => op.rule(inputs).and_then(|outputs| {
-            outputs.iter().try_for_each(|made| dtype_in(made.dtype, takes, "its output"))?;
-            Ok(outputs)
-        }),
-    };
-    match outputs {
-        Ok(outputs) => Ok(CheckedOp { op, outputs }),
+    // Filled in place: moving shapes from one result to the next is most of what a small op costs.
+    let mut checked = CheckedOp { op, outputs: Outputs::new() };
+    match fill(op, inputs, &mut checked.outputs) {
+        Ok(()) => Ok(checked),
         Err(why) => Err(describe(op, inputs, &why)),
+    }
+}
+
+fn fill(op: &Op, inputs: &[&Meta], outputs: &mut Outputs) -> Result<()> {
+    let takes = op.spec().dtypes();
+    if let Some(first) = inputs.first() {
+        dtype_in(first.dtype, takes, "its input")?;
+    }
+    op.rule(inputs, outputs)?;
+    match (inputs, outputs.first()) {
+        ([], Some(made)) => dtype_in(made.dtype, takes, "its output"),
+        _ => Ok(()),
     }
 }
 

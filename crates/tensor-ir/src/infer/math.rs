@@ -5,8 +5,12 @@ use super::{
 };
 use crate::{DType, DTypeSet, Dims, Error, Meta, Quantization, ReduceOp, Result, Scalar, Shape};
 
-#[inline]
+#[inline(always)]
 pub fn binary(a: &Meta, b: &Meta) -> Result<Meta> {
+    if a == b { Ok(*a) } else { broadcast(a, b) }
+}
+
+fn broadcast(a: &Meta, b: &Meta) -> Result<Meta> {
     same_dtype(a, b)?;
     Ok(Meta { shape: a.shape.broadcast(&b.shape)?, dtype: a.dtype })
 }

@@ -143,9 +143,9 @@ macro_rules! op_table {
             }
 
             #[inline]
-            pub(crate) fn rule(&self, inputs: &[&Meta]) -> Result<Outputs> {
+            pub(crate) fn rule(&self, inputs: &[&Meta], outputs: &mut Outputs) -> Result<()> {
                 match (self, inputs) {
-                    $((Self::$op $({ $($field),* })?, $inputs) => $rule.map(IntoOutputs::into_outputs),)*
+                    $((Self::$op $({ $($field),* })?, $inputs) => $rule.map(|made| *outputs = made.into_outputs()),)*
                     _ => Err(Error::invalid(format!("it does not take {} inputs", inputs.len()))),
                 }
             }

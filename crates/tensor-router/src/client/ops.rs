@@ -106,7 +106,7 @@ impl RunnerClient {
     }
 
     /// The op with its outputs, and whether the device runs it as it is.
-    #[inline]
+    #[inline(always)]
     pub fn check<'a>(&self, op: &'a Op, inputs: &[&RouterTensor]) -> Result<(CheckedOp<'a>, bool)> {
         let mut metas = SmallVec::<[&Meta; 5]>::new();
         for input in inputs {
