@@ -31,7 +31,7 @@ pub fn run_all() -> Result {
     let start = Instant::now();
     let mut suites = build()?;
     let build_seconds = start.elapsed().as_secs_f64();
-    let command = cargo(&["test", "--workspace", "--doc", "--no-fail-fast"]);
+    let command = cargo_test(&["--doc", "--no-fail-fast"]);
     suites.push(Suite { name: "doctests".into(), command });
 
     let logs = target_folder()?.join("test-logs");
@@ -58,10 +58,18 @@ pub fn run_all() -> Result {
     }
 }
 
+/// `cargo test`, set for the least work from cold. A filtered run keeps cargo's own settings, which
+/// are quicker after an edit. `.ci/run` has the same two variables.
+fn cargo_test(arguments: &[&str]) -> Command {
+    let mut command = cargo(&["test", "--workspace"]);
+    command.args(arguments);
+    command.env("CARGO_INCREMENTAL", "0").env("CARGO_PROFILE_DEV_CODEGEN_UNITS", "1");
+    command
+}
+
 /// Builds the test binaries, and gives them with the long ones first.
 fn build() -> Result<Vec<Suite>> {
-    let mut build = cargo(&["test", "--workspace", "--no-run"]);
-    build.args(["--message-format", "json-render-diagnostics"]);
+    let mut build = cargo_test(&["--no-run", "--message-format", "json-render-diagnostics"]);
     let output = build.stderr(Stdio::inherit()).output()?;
     if !output.status.success() {
         return Err("the tests did not build".into());
