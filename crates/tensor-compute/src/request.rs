@@ -128,6 +128,8 @@ impl Counters {
 
     /// Kernels that this session has launched on a GPU.
     pub const LAUNCHES: &str = "launches";
+    /// Those of them that ran on tensor cores.
+    pub const TENSOR_CORE_LAUNCHES: &str = "tensor_core_launches";
     /// Kernels that had to be compiled for it.
     pub const COMPILATIONS: &str = "compilations";
 

@@ -35,6 +35,8 @@ pub struct Counts {
     pub copies: u64,
     /// Matmuls that cubek has computed.
     pub cooperative: u64,
+    /// Those of them that ran on tensor cores.
+    pub tensor_core_launches: u64,
 }
 
 impl Context {

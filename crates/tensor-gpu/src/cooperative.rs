@@ -192,9 +192,11 @@ impl Context {
             );
             self.stream.flush().ok()
         };
+        let has_tensor_cores = !matches!(strategy, Strategy::MultiLevel(Routine::Naive));
         catch_unwind(AssertUnwindSafe(run)).ok()??;
         self.counts.launches += 1;
         self.counts.cooperative += 1;
+        self.counts.tensor_core_launches += u64::from(has_tensor_cores);
         Some(views[2].clone())
     }
 }

@@ -93,6 +93,7 @@ impl ComputeServer for Context {
     fn counters(&self, counters: &mut Counters) {
         counters.push(Counters::COPIES, self.counts.copies);
         counters.push(Counters::LAUNCHES, self.counts.launches);
+        counters.push(Counters::TENSOR_CORE_LAUNCHES, self.counts.tensor_core_launches);
         counters.push(Counters::COMPILATIONS, self.counts.compilations);
     }
 }

@@ -40,6 +40,8 @@ pub struct DeviceStats {
     pub copies: u64,
     /// Kernels that a GPU has launched.
     pub kernel_launches: u64,
+    /// Those of them that ran on its tensor cores.
+    pub tensor_core_launches: u64,
     /// Kernels that a GPU did not have yet, and has compiled.
     pub kernel_compilations: u64,
     /// Bytes that this process has sent to the device's server.
@@ -94,6 +96,7 @@ impl Device {
             ops: count(Counters::OPS),
             copies: count(Counters::COPIES),
             kernel_launches: count(Counters::LAUNCHES),
+            tensor_core_launches: count(Counters::TENSOR_CORE_LAUNCHES),
             kernel_compilations: count(Counters::COMPILATIONS),
             bytes_sent: traffic.bytes_sent,
             bytes_received: traffic.bytes_received,

@@ -50,7 +50,8 @@ struct Chunks {
 
 impl Tensor {
     /// Queues a read of the tensor's bytes.
-    pub(crate) fn read_chunks(&self) -> Pending<Vec<Bytes>> {
+    #[doc(hidden)]
+    pub fn read_chunks(&self) -> Pending<Vec<Bytes>> {
         self.0.client().read(&self.0, Chunks { chunks: Vec::new(), missing: self.0.meta().bytes() })
     }
 }
