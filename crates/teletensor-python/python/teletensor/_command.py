@@ -1,0 +1,21 @@
+"""The `teletensor` command, as the wheel installs it. It needs no PyTorch."""
+
+import os
+import signal
+import sys
+
+from teletensor import _native
+
+
+def main() -> int:
+    # Without a desktop, Mesa's layer for choosing an adapter prints an error that is none.
+    os.environ["NODEVICE_SELECT"] = "1"
+    # Python's handler only sets a flag, which nothing reads while the command runs. Python does
+    # not install it if the parent ignores SIGINT, and then the signal stays ignored.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return _native.run_command(["teletensor", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
