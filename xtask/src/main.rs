@@ -3,6 +3,7 @@
 mod features;
 mod gpu_check;
 mod peers;
+mod python;
 mod release;
 mod served;
 mod tests;
@@ -18,11 +19,15 @@ const USAGE: &str = "usage: cargo xtask CHORE
   test-browser [FILTER]  the client and both pages, in headless Chromium
   test-features          each of the library's features alone
   test-remote [FILTER]   the conformance suite and the session scenarios, against server processes
+  test-python [ARGS]     the Python package's tests, with pytest's arguments
+  op-db [ARGS]           all of PyTorch's op_db on the device, of which the tests run a sample
   bench [OPTIONS]        the benchmarks beside their peers; --help lists the options
+  bench-torch [OPTIONS]  the PyTorch programs among those, alone
   fractal [HOST:PORT]    builds the example page for a browser, and serves it
   soak [OPTIONS]         200 clients, good and bad, on one server for ten minutes
   gpu-check              packs a folder that checks and times a GPU on a machine with no network
   release-check          packages the crates, and tries them as a new user would
+  wheel-check [STEP]...  builds the wheel, and tries it as a new user would
   install-peers          builds Burn, PyTorch and llama.cpp for the benchmarks (an hour)";
 
 fn root() -> &'static Path {
@@ -32,12 +37,16 @@ fn root() -> &'static Path {
 fn cargo(arguments: &[&str]) -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     command.args(arguments).current_dir(root());
-    // Cargo sets these for this program. Build scripts watch some, and would run again.
+    remove_package_variables(&mut command);
+    command
+}
+
+/// Cargo sets these for this program. Build scripts watch some, and would run again.
+fn remove_package_variables(command: &mut Command) {
     let own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     for (name, _) in std::env::vars_os().filter(|(name, _)| own(&name.to_string_lossy())) {
         command.env_remove(name);
     }
-    command
 }
 
 fn run(command: &mut Command) -> Result {
@@ -89,6 +98,9 @@ fn chore(name: &str, rest: &[String]) -> Result {
             features::check()
         }
         "test-remote" => run(cargo(&["test", "--workspace", "--test", "remote"]).args(rest)),
+        "test-python" => python::run_for_tests(&["-m", "pytest"], rest),
+        "op-db" => python::run_for_tests(&["crates/teletensor-python/tests/op_db.py"], rest),
+        "bench-torch" => python::bench(rest),
         "bench" => {
             run(Command::new(build_bench()?).arg("--peers").arg(peers::folder()?).args(rest))
         }
@@ -99,6 +111,7 @@ fn chore(name: &str, rest: &[String]) -> Result {
         "fractal" => run(cargo(&["run", "--package", "web", "--"]).args(rest)),
         "gpu-check" => gpu_check::pack(),
         "release-check" => release::check(),
+        "wheel-check" => python::check_wheel(rest),
         "install-peers" => peers::install(),
         _ => Err(USAGE.into()),
     }

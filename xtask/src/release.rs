@@ -7,6 +7,8 @@ use crate::served::Served;
 use crate::{Result, cargo, root, run, target_folder};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// It is released as a wheel, which `wheel-check` tries.
+const PYTHON: &str = "teletensor-python";
 const ANSWER: &str = "[[ 8. 12.]\n [18. 26.]]";
 
 pub fn check() -> Result {
@@ -19,10 +21,13 @@ pub fn check() -> Result {
 
 fn check_in(work: &Path) -> Result {
     // Installing the command builds every package, so they are not built here as well.
-    run(&mut cargo(&["package", "--workspace", "--no-verify"]))?;
+    run(&mut cargo(&["package", "--workspace", "--no-verify", "--exclude", PYTHON]))?;
     let mut patches = String::from("[patch.crates-io]\n");
     for entry in root().join("crates").read_dir()? {
         let name = entry?.file_name().to_string_lossy().into_owned();
+        if name == PYTHON {
+            continue;
+        }
         let package = target_folder()?.join(format!("package/{name}-{VERSION}.crate"));
         run(Command::new("tar").arg("-xzf").arg(package).current_dir(work))?;
         patches += &format!("{name}.path = \"{name}-{VERSION}\"\n");
@@ -50,7 +55,7 @@ fn cargo_in(folder: &Path, arguments: &[&str]) -> Result<Command> {
     Ok(command)
 }
 
-/// Runs the README's first program on `device`, in a project that takes the library from `source`.
+/// Runs the README's Rust program on `device`, in a project that takes the library from `source`.
 fn try_project(folder: &Path, source: &str, device: &str) -> Result {
     let readme = std::fs::read_to_string(root().join("README.md"))?;
     let program = readme.split("```rust").nth(1).and_then(|rest| rest.split("```").next());

@@ -1,4 +1,4 @@
-//! Runs the workspace's test binaries two at a time, so that one computes while the other waits.
+//! Runs the test binaries and pytest two at a time, so that one computes while the other waits.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -8,14 +8,14 @@ use std::time::Instant;
 
 use serde_json::Value;
 
-use crate::{Result, cargo, target_folder};
+use crate::{Result, cargo, python, target_folder};
 
 /// The longest binary. Most of its tests wait for server processes.
 const REMOTE: &str = "remote";
 /// The binary with the longest test, the conformance suite on the GPU.
 const LOCAL: &str = "local";
 
-/// One test binary, or the doctests.
+/// One test binary, the doctests, or pytest.
 struct Suite {
     name: String,
     command: Command,
@@ -29,9 +29,13 @@ struct Outcome {
 
 pub fn run_all() -> Result {
     let start = Instant::now();
-    let mut suites = build()?;
+    let mut suites = python::install_during(build)?;
+    python::place_module("debug")?;
     let build_seconds = start.elapsed().as_secs_f64();
-    let command = cargo_test(&["--doc", "--no-fail-fast"]);
+    // It is about as long as the longest binary, so each starts a lane.
+    let command = python::interpreter(&["-m", "pytest"])?;
+    suites.insert(1, Suite { name: "pytest".into(), command });
+    let command = cold_cargo(&["test", "--workspace", "--doc", "--no-fail-fast"]);
     suites.push(Suite { name: "doctests".into(), command });
 
     let logs = target_folder()?.join("test-logs");
@@ -58,18 +62,18 @@ pub fn run_all() -> Result {
     }
 }
 
-/// `cargo test`, set for the least work from cold. A filtered run keeps cargo's own settings, which
+/// Cargo, set for the least work from cold. A filtered run keeps cargo's own settings, which
 /// are quicker after an edit. `.ci/run` has the same two variables.
-fn cargo_test(arguments: &[&str]) -> Command {
-    let mut command = cargo(&["test", "--workspace"]);
-    command.args(arguments);
+fn cold_cargo(arguments: &[&str]) -> Command {
+    let mut command = cargo(arguments);
     command.env("CARGO_INCREMENTAL", "0").env("CARGO_PROFILE_DEV_CODEGEN_UNITS", "1");
     command
 }
 
-/// Builds the test binaries, and gives them with the long ones first.
+/// Builds the test binaries and the Python module, and gives the former with the long ones first.
 fn build() -> Result<Vec<Suite>> {
-    let mut build = cargo_test(&["--no-run", "--message-format", "json-render-diagnostics"]);
+    let mut build = cold_cargo(&["build", "--workspace", "--tests", "--examples", "--lib"]);
+    build.args(["--message-format", "json-render-diagnostics"]);
     let output = build.stderr(Stdio::inherit()).output()?;
     if !output.status.success() {
         return Err("the tests did not build".into());

@@ -101,6 +101,8 @@ fn main() -> Result<()> {
                 far::measure(work, transport)?
             } else if work.starts_with("scale-") {
                 scale::measure(work)?
+            } else if work.starts_with("torch-") {
+                peers::pytorch_program(work, rows[0].peers[0])?
             } else {
                 let server = Server::start(transport, &["--device", &spec]);
                 let ours = ours::measure(work, &server.connect())?;

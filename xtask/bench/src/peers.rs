@@ -10,6 +10,7 @@ use teletensor::GpuAdapter;
 use teletensor::models::unstable::locate;
 use tensor_testkit::Transport;
 
+use crate::rows::OURS;
 use crate::{Figures, Sides, ours};
 
 pub const BURN: &str = "Burn";
@@ -107,6 +108,17 @@ impl Peers {
                 .env_remove("OPENBLAS_L2_SIZE"),
         )
     }
+}
+
+/// One round of a PyTorch program. Its script times both sides, and compares their results.
+pub fn pytorch_program(workload: &str, peer: &'static str) -> Result<Sides> {
+    let mut chore = Command::new("cargo");
+    chore.args(["xtask", "bench-torch", workload, "--rounds", "1", "--figures"]);
+    let figures = figures(chore.current_dir(env!("CARGO_MANIFEST_DIR")).stderr(Stdio::inherit()));
+    let side = |(name, figure): (String, f64)| {
+        (if name == OURS { OURS } else { peer }, vec![(workload.to_owned(), figure)])
+    };
+    Ok(figures.with_context(|| format!("{workload} failed"))?.into_iter().map(side).collect())
 }
 
 fn figures(command: &mut Command) -> Result<Figures> {

@@ -9,6 +9,7 @@ pub const LIMIT: &str = "limit";
 /// What stands in a peer's place where a row has none.
 pub const NEAR: &str = "without the delay";
 pub const USUAL: &str = "at the usual size";
+const UNCOMPILED: &str = "uncompiled";
 pub const GOAL: &str = "a fixed goal";
 
 pub struct Row {
@@ -48,6 +49,16 @@ pub const CPU_ROWS: &[Row] = &[
     row("prefill", "prefill", "tokens/s", &[TORCH, LLAMA], [0.8, 1.2]),
     row("train", "train", "µs", &[BURN, BURN_FUSION], [1.5, 3.0]),
     row("finetune", "finetune", "s", &[TORCH], [0.8, 1.1]),
+    row("torch-op", "torch-op", "ms", &[TORCH], [0.0, 0.7]),
+    row("torch-generate", "torch-generate", "ms", &[TORCH], [0.0, 1.1]),
+    row("torch-lora", "torch-lora", "ms", &[TORCH], [0.0, 1.0]),
+    row("torch-encode", "torch-encode", "ms", &[TORCH], [0.0, 0.0]),
+    row("torch-resnet", "torch-resnet", "ms", &[TORCH], [0.0, 0.0]),
+    row("torch-resnet-16", "torch-resnet-16", "ms", &[TORCH], [0.0, 0.0]),
+    row("torch-resnet-train", "torch-resnet-train", "ms", &[TORCH], [0.0, 0.0]),
+    row("torch-compiled", "torch-compiled", "ms", &[UNCOMPILED], [0.0, 3.0]),
+    row("torch-far-generate", "torch-far-generate", "ms", &[NEAR], [0.0, 0.85]),
+    row("torch-far-train", "torch-far-train", "ms", &[NEAR], [0.0, 0.85]),
     row("far-decode", "greedy", "tokens/s", &[NEAR], [0.0, 0.9]),
     row("far-decode", "sampled", "tokens/s", &[NEAR], [0.0, 0.9]),
     row("far-decode", "step", "bytes", &[GOAL], [0.0, 1.0]),
@@ -97,7 +108,11 @@ impl Row {
         figure: impl Fn(&str, &'static str) -> Option<f64>,
     ) -> Measured {
         let speed = |figure: f64| {
-            if matches!(self.unit, "µs" | "s" | "bytes" | "MiB") { 1.0 / figure } else { figure }
+            if matches!(self.unit, "µs" | "ms" | "s" | "bytes" | "MiB") {
+                1.0 / figure
+            } else {
+                figure
+            }
         };
         let measured = self.peers.iter().filter_map(|&peer| Some((peer, figure(self.name, peer)?)));
         let (peer, peer_figure) = measured.max_by(|a, b| speed(a.1).total_cmp(&speed(b.1))).unzip();

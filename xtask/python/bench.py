@@ -1,0 +1,141 @@
+"""Times PyTorch programs through a server process, each beside its peer in the same run.
+
+Each side has a process of its own, so a peer on the CPU is a PyTorch that nothing has hooked.
+"""
+
+import argparse
+import multiprocessing
+import secrets
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from environment import ROOT
+from served import served
+
+THREADS = 2
+ROUND_TRIP = 0.05
+PYTORCH, UNCOMPILED, NEAR = "PyTorch", "uncompiled", "without the delay"
+
+
+@dataclass
+class Row:
+    # A function of workloads.py.
+    workload: str
+    peer: str
+    # The timed calls in each round.
+    runs: int
+    # How far any number of a result may be from the peer's.
+    tolerance: float
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+ROWS = {
+    "torch-op": Row("chained_adds", PYTORCH, 3, 0),
+    "torch-generate": Row("generate", PYTORCH, 2, 0),
+    "torch-lora": Row("lora_step", PYTORCH, 2, 1e-2),
+    "torch-encode": Row("encode", PYTORCH, 3, 1e-3),
+    "torch-resnet": Row("resnet", PYTORCH, 9, 1e-3, {"batch_size": 1}),
+    "torch-resnet-16": Row("resnet", PYTORCH, 3, 1e-3, {"batch_size": 16}),
+    "torch-resnet-train": Row("resnet_step", PYTORCH, 3, 1e-2),
+    "torch-compiled": Row("small_ops", UNCOMPILED, 9, 1e-5, {"is_compiled": True}),
+    "torch-far-generate": Row("generate", NEAR, 2, 0),
+    "torch-far-train": Row("training_loop", NEAR, 2, 1e-5),
+}
+
+# In a side's process, what `set_up` has made.
+work: Callable[[], list[float]]
+
+
+def set_up(workload: str, arguments: dict[str, Any], spec: str | None, token: str) -> None:
+    import torch
+    import workloads
+
+    import teletensor
+
+    global work
+    torch.set_num_threads(THREADS)
+    device = torch.device("cpu") if spec is None else teletensor.connect(spec, token)
+    torch.manual_seed(0)
+    work = getattr(workloads, workload)(device, **arguments)
+    work()
+    if spec is not None and teletensor.stats(device)["cpu_fallbacks"] > 0:
+        raise RuntimeError(f"{workload} ran an op on the client's CPU")
+
+
+def take_turn(runs: int) -> tuple[float, list[float]]:
+    """The median seconds of `runs` calls, and all of their results."""
+    seconds, results = [], []
+    for _ in range(runs):
+        start = time.perf_counter()
+        result = work()
+        seconds.append(time.perf_counter() - start)
+        results += result
+    return statistics.median(seconds), results
+
+
+def delayed(spec: str, stack: ExitStack) -> str:
+    """The device string of a proxy, in a process of its own, that makes the link long."""
+    sys.path.append(str(ROOT / "crates/teletensor-python/tests"))
+    from links import Link
+
+    return str(stack.enter_context(Link(spec, delay=ROUND_TRIP / 2)).spec)
+
+
+def measure(name: str, rounds: int) -> tuple[float, float]:
+    """The milliseconds of our side, and of the peer's."""
+    row = ROWS[name]
+    with ExitStack() as stack:
+        token = secrets.token_hex(32)
+        server = served(sys.executable, "-m", "teletensor._command", TELETENSOR_TOKEN=token)
+        spec = stack.enter_context(server)["TELETENSOR_DEVICE"]
+        spawn = multiprocessing.get_context("spawn")
+        ours, peer = (stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(2))
+        our_spec = delayed(spec, stack) if row.peer == NEAR else spec
+        peer_spec = None if row.peer == PYTORCH else spec
+        peer_arguments = {"is_compiled": False} if row.peer == UNCOMPILED else row.arguments
+        for ready in [
+            ours.submit(set_up, row.workload, row.arguments, our_spec, token),
+            peer.submit(set_up, row.workload, peer_arguments, peer_spec, token),
+        ]:
+            ready.result()
+
+        our_times, peer_times = [], []
+        # The sides take turns, so that a machine whose speed drifts treats them alike.
+        for _ in range(rounds):
+            our_time, our_results = ours.submit(take_turn, row.runs).result()
+            peer_time, peer_results = peer.submit(take_turn, row.runs).result()
+            for got, expected in zip(our_results, peer_results, strict=True):
+                if not abs(got - expected) <= row.tolerance:
+                    sys.exit(f"{name} gave {got}, and its peer {expected}")
+            our_times.append(our_time)
+            peer_times.append(peer_time)
+    return 1e3 * statistics.median(our_times), 1e3 * statistics.median(peer_times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: {', '.join(ROWS)}")
+    parser.add_argument("--rounds", type=int, default=3, help="the turns of each side; default: 3")
+    parser.add_argument("--figures", action="store_true", help="print lines of `side milliseconds`")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - set(ROWS):
+        parser.error(f"there is no row {unknown.pop()}; there are {', '.join(ROWS)}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    for name in arguments.rows or ROWS:
+        ours, peer = measure(name, arguments.rounds)
+        if arguments.figures:
+            print(f"ours {ours}\npeer {peer}")
+        else:
+            figures = f"{ours:9.1f} ms {peer:9.1f} ms {peer / ours:6.2f}×"
+            print(f"{name:20}{figures}  ({ROWS[name].peer})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
