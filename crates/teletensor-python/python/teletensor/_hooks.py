@@ -1,0 +1,60 @@
+"""The private and experimental parts of PyTorch that the device needs, checked before any use."""
+
+import pkgutil
+
+_HOOKS = [
+    "torch.Tensor.__dlpack_c_exchange_api__",
+    "torch.Tensor._is_zerotensor",
+    "torch.Tensor._neg_view",
+    "torch.UntypedStorage._byteswap",
+    "torch._C.DisableTorchFunction",
+    "torch._C._DisableAutocast",
+    "torch._C._ImperativeEngine.run_backward",
+    "torch._C._acc.DeviceGuard",
+    "torch._C._accelerator_synchronizeDevice",
+    "torch._C._autograd.DeviceType.PrivateUse1",
+    "torch._C._dispatch_keys",
+    "torch._C._get_fp32_precision_getter",
+    "torch._C._get_privateuse1_backend_name",
+    "torch._C._is_alias_of",
+    "torch._C._set_cublas_allow_tf32",
+    "torch._C._set_float32_matmul_precision",
+    "torch._C._set_fp32_precision_setter",
+    "torch._C._should_allow_numbers_as_tensors",
+    "torch._decomp.decomposition_table",
+    "torch._tensor_str.PRINT_OPTS",
+    "torch._tensor_str._tensor_str",
+    "torch.autograd.Variable._execution_engine",
+    "torch.library.Library.fallback",
+    "torch.nn.Module._apply",
+    "torch.ops.aten._has_compatible_shallow_copy_type",
+    "torch.ops.aten.view.default._op_dk",
+    "torch.utils.backend_registration._setup_privateuseone_for_python_backend",
+]
+
+
+def check() -> None:
+    """Raises unless this interpreter's PyTorch can take the device. It changes nothing."""
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ModuleNotFoundError(
+            "teletensor.connect needs PyTorch, and a CPU build will do: run `pip install torch`",
+            name="torch",
+        ) from None
+    for hook in _HOOKS:
+        try:
+            pkgutil.resolve_name(hook)
+        except (AttributeError, ImportError):
+            raise RuntimeError(
+                f"torch {torch.__version__} lacks {hook}, which Teletensor needs: "
+                "install a release that docs/pytorch.md lists as tested"
+            ) from None
+    owner = torch._C._get_privateuse1_backend_name()
+    if owner != "privateuseone" or hasattr(torch, owner):
+        raise RuntimeError(
+            f"PyTorch has room for one outside backend, and `{owner}` has taken it: do not import "
+            "that one, and set TORCH_DEVICE_BACKEND_AUTOLOAD=0 if PyTorch loads it by itself"
+        )
