@@ -1,1 +1,51 @@
-//! The native module.
+//! The native module of the Python package: PyTorch's `teletensor` device, and the command.
+//!
+//! `python/teletensor/_native.pyi` is its interface. Nothing here is linked to libtorch.
+
+mod aliasing;
+mod argument;
+mod dispatch;
+mod dlpack;
+mod error;
+mod graph;
+mod guard;
+mod kernels;
+mod optimizer;
+mod promotion;
+mod session;
+mod storage;
+mod torch;
+mod transfer;
+mod view;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+#[pyfunction]
+fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| teletensor_cli::run(arguments, &[]))
+}
+
+#[pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        dispatch::{Kernel, kernel_names},
+        dlpack::{after_fork, allocate, before_fork, grow},
+        graph::Graph,
+        guard::GuardType,
+        optimizer::{adam_step, sgd_step},
+        run_command,
+        session::{
+            allocated, connect, device_count, device_name, memory, reset_peak, rng_state,
+            round_trip, set_matmul_precision, set_rng_state, stats, synchronize,
+        },
+        torch::bind,
+        transfer::{Read, flush_weights, set_wait_listener, upload},
+    };
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals, reason = "Python names it")]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}

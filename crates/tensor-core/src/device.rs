@@ -91,6 +91,19 @@ impl Device {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RngState([u64; 2]);
 
+/// From a seed, and how many of its numbers were drawn.
+impl From<[u64; 2]> for RngState {
+    fn from(state: [u64; 2]) -> Self {
+        Self(state)
+    }
+}
+
+impl From<RngState> for [u64; 2] {
+    fn from(state: RngState) -> Self {
+        state.0
+    }
+}
+
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0.to_string())

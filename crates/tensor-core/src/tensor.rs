@@ -78,7 +78,8 @@ impl Tensor {
 
     /// Queues `op(self, rest...)`.
     #[inline]
-    pub(crate) fn apply(&self, op: Op, rest: &[&Self]) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn apply(&self, op: Op, rest: &[&Self]) -> Result<Self> {
         let inputs: SmallVec<[_; 5]> = [self].into_iter().chain(rest.iter().copied()).collect();
         let handles: SmallVec<[_; 5]> = inputs.iter().map(|input| &input.0).collect();
         if Self::are_recorded(&inputs) {

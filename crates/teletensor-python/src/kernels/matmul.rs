@@ -1,0 +1,103 @@
+//! Matmuls, and linear layers with their gradients.
+
+use teletensor::Tensor;
+use tensor_ir::Dims;
+
+use super::{Table, output, outputs, take};
+use crate::argument::Argument;
+use crate::error::{DECLINED, Outcome, require};
+use crate::view::View;
+
+pub const KERNELS: Table = &[
+    ("mm", |a| output(a[0].view()?, matmul(&a[0], &a[1], [2, 2])?)),
+    ("bmm", |a| output(a[0].view()?, matmul(&a[0], &a[1], [3, 3])?)),
+    ("mv", |a| output(a[0].view()?, matmul(&a[0], &a[1], [2, 1])?)),
+    ("dot vdot", |a| output(a[0].view()?, matmul(&a[0], &a[1], [1, 1])?)),
+    ("addmm addmm_", |a| add_matmul(a, [2, 2])),
+    ("baddbmm baddbmm_", |a| add_matmul(a, [3, 3])),
+    ("addmv addmv_", |a| add_matmul(a, [2, 1])),
+    ("linear", linear),
+    ("linear_backward", linear_backward),
+];
+
+fn matmul(a: &Argument, b: &Argument, ranks: [usize; 2]) -> Outcome<Tensor> {
+    let a = a.view()?;
+    let b = b.view()?;
+    require([a.rank(), b.rank()] == ranks && a.dtype == b.dtype)?;
+    require(a.rank() < 3 || a.dims()[0] == b.dims()[0])?;
+    if b.rank() > 1 {
+        return Ok(a.tensor()?.matmul(&b.tensor()?)?);
+    }
+    let product = rows(a)?.matmul(&b.reshaped(&[b.numel(), 1])?)?;
+    Ok(product.reshape(&a.dims()[..a.rank() - 1])?)
+}
+
+/// `beta * x + alpha * (a @ b)`.
+fn add_matmul(arguments: &[Argument], ranks: [usize; 2]) -> Outcome<Argument> {
+    let [x, a, b, beta, alpha] = take(arguments)?;
+    let x = x.view()?;
+    let scaled = |value: Tensor, factor: &Argument| -> Outcome<Tensor> {
+        Ok(if factor.float()? == 1.0 { value } else { value.mul(factor.element(x.dtype)?)? })
+    };
+    let product = scaled(matmul(a, b, ranks)?, alpha)?;
+    let fits = *tensor_ir::Shape::new(x.dims())?.broadcast(product.shape())? == *product.shape();
+    require(fits && x.dtype == product.dtype())?;
+    // With a factor of zero, not even a NaN of `x` counts.
+    if beta.float()? == 0.0 {
+        return output(x, product);
+    }
+    output(x, product.add(&scaled(x.tensor()?, beta)?)?)
+}
+
+/// The tensor as a matrix with its last dimension.
+fn rows(x: &View) -> Outcome<Tensor> {
+    let (width, leading) = x.dims().split_last().ok_or(DECLINED)?;
+    Ok(x.reshaped(&[leading.iter().product(), *width])?)
+}
+
+/// As [`rows`], where a weight of one dimension is one output that has no dimension.
+fn output_rows(x: &View, weight: &Tensor, y: &View) -> Outcome<Tensor> {
+    Ok(y.reshaped(&[x.dims().iter().rev().skip(1).product(), weight.shape()[0]])?)
+}
+
+fn linear(arguments: &[Argument]) -> Outcome<Argument> {
+    let [x, weight, bias] = take(arguments)?;
+    let x = x.view()?;
+    let weight = weight.view()?;
+    require(x.dtype == weight.dtype && matches!(weight.rank(), 1 | 2))?;
+    let mut y = rows(x)?.matmul(&rows(weight)?.t()?)?;
+    let mut dims = Dims::from_slice(&x.dims()[..x.rank() - 1]);
+    dims.extend_from_slice(&weight.dims()[..weight.rank() - 1]);
+    if let Some(bias) = bias.optional(Argument::view)? {
+        if bias.rank() > 1 || weight.rank() == 1 {
+            y = y.reshape(&dims[..])?;
+        }
+        let before = y.numel();
+        y = y.add(&bias.tensor()?)?;
+        require(y.numel() == before)?;
+    }
+    let layout = crate::view::row_major(&dims);
+    View::holding(x.session(), y, layout).map(Argument::Tensor)
+}
+
+fn linear_backward(arguments: &[Argument]) -> Outcome<Argument> {
+    let [x, gradient, weight, wanted] = take(arguments)?;
+    let x = x.view()?;
+    let weight = weight.view()?;
+    let matrix = rows(weight)?;
+    let gradient_view = gradient.view()?;
+    let gradient = output_rows(x, &matrix, gradient_view)?;
+    let [wants_x, wants_weight, wants_bias] = wanted.mask()?;
+    let mut found = [None, None, None];
+    if wants_x {
+        found[0] = Some(gradient.matmul(&matrix)?.reshape(x.dims())?);
+    }
+    if wants_weight {
+        found[1] = Some(gradient.t()?.matmul(&rows(x)?)?.reshape(weight.dims())?);
+    }
+    if wants_bias {
+        // The bias's shape is not given. Autograd sums this down to it, whatever it broadcast from.
+        found[2] = Some(gradient_view.tensor()?.contiguous()?);
+    }
+    outputs(x, found)
+}
