@@ -129,7 +129,13 @@ impl Kernel {
             }
             (Action::Alias(view), Argument::Tensor(base)) => {
                 let Ok(layout) = view(arguments) else { return Ok(None) };
-                reinterpret(torch, &args.get_item(0)?, &layout, base.layout.offset)
+                // A view must be an inference tensor if its base is, but this one follows the mode.
+                let object = args.get_item(0)?;
+                let is_inference = object.call_method0(intern!(py, "is_inference"))?;
+                if !is_inference.is(torch.is_inference_mode_enabled.call0(py)?) {
+                    return Ok(None);
+                }
+                reinterpret(torch, &object, &layout, base.layout.offset)
             }
             (Action::Item, Argument::Tensor(x)) if x.numel() == 1 => {
                 transfer::item(py, x)?.into_object(py, torch)
@@ -141,7 +147,7 @@ impl Kernel {
 }
 
 #[inline]
-fn unless_declined<T>(outcome: Outcome<T>) -> PyResult<Option<T>> {
+pub fn unless_declined<T>(outcome: Outcome<T>) -> PyResult<Option<T>> {
     match outcome {
         Ok(result) => Ok(Some(result)),
         Err(Failure::Declined(_)) => Ok(None),

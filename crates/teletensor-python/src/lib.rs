@@ -10,6 +10,7 @@ mod error;
 mod graph;
 mod guard;
 mod kernels;
+mod operators;
 mod optimizer;
 mod promotion;
 mod session;
@@ -35,10 +36,11 @@ mod _native {
         dlpack::{after_fork, allocate, before_fork, grow},
         graph::Graph,
         guard::GuardType,
+        operators::shorten_operators,
         optimizer::{adam_step, sgd_step},
         run_command,
         session::{
-            allocated, connect, device_count, device_name, memory, reset_peak, rng_state,
+            allocated, connect, device_count, device_name, has_f64, memory, reset_peak, rng_state,
             round_trip, set_matmul_precision, set_rng_state, stats, synchronize,
         },
         torch::bind,

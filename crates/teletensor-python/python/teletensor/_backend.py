@@ -45,6 +45,7 @@ def register() -> None:
     """Makes `teletensor` a device of PyTorch, for the rest of the process."""
     _setup_privateuseone_for_python_backend(DEVICE_TYPE, _module, device_guard=_Guard())
     _native.bind()
+    _native.shorten_operators()
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         _library.impl("_has_compatible_shallow_copy_type", _can_swap_data, key)
     torch.autograd.Variable._execution_engine = _Engine()
@@ -70,12 +71,14 @@ def apply_settings(index: int) -> None:
 
 def _can_swap_data(tensor: Tensor, other: Tensor) -> bool:
     """Unless `.data` can cross devices, `Module.to` makes new parameters, and so unties weights."""
-    return torch._C._dispatch_keys(tensor) == torch._C._dispatch_keys(other) or all(
-        each.device.type in ("cpu", "cuda", "mps", "xpu", DEVICE_TYPE)
-        and each.layout == torch.strided
-        and not (each.is_nested or each.is_quantized)
-        for each in (tensor, other)
-    )
+    # A lazy module's parameters refuse most questions.
+    with torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+        return torch._C._dispatch_keys(tensor) == torch._C._dispatch_keys(other) or all(
+            each.device.type in ("cpu", "cuda", "mps", "xpu", DEVICE_TYPE)
+            and each.layout == torch.strided
+            and not (each.is_nested or each.is_quantized)
+            for each in (tensor, other)
+        )
 
 
 def _matmul_precision() -> str:
@@ -88,8 +91,8 @@ def _matmul_precision() -> str:
 
 def _also_for_devices(setter: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(setter)
-    def set_precision(*args: Any) -> None:
-        setter(*args)
+    def set_precision(*args: Any, **kwargs: Any) -> None:
+        setter(*args, **kwargs)
         for index in range(_native.device_count()):
             _native.set_matmul_precision(index, _matmul_precision())
 
