@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, RwLock};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use teletensor::{ConnectionState, Device, Error, Precision, RemoteOptions};
+use teletensor::{ConnectionState, DType, Device, Error, Precision, RemoteOptions};
 use tensor_platform::Process;
 
 use crate::error::{Failure, Outcome, exception};
@@ -151,6 +151,11 @@ pub fn device_count() -> usize {
 #[pyfunction]
 pub fn device_name(device: usize) -> PyResult<String> {
     Ok(Session::at(device)?.device.name().map_err(exception)?.to_owned())
+}
+
+#[pyfunction]
+pub fn has_f64(device: usize) -> PyResult<bool> {
+    Session::at(device)?.device.supports(DType::F64).map_err(exception)
 }
 
 #[pyfunction]

@@ -32,7 +32,7 @@ def in_place(z, w):
     z = z.clone()
     z[1].fill_(2 - 1j)
     z[:, 2].zero_()
-    return z.add_(w, alpha=2j).mul_(3).sub_(1j).div_(2 + 1j)
+    return z.add_(w, alpha=2j).mul_(3).sub_(1j).div_(2 + 1j).conj_physical_()
 
 
 # Each takes a complex [4, 6] and a complex [6].
@@ -43,6 +43,7 @@ PROGRAMS = {
     "polar form": lambda z, w: torch.complex(z.abs(), w.angle()) + z.sgn(),
     "exp and log": lambda z, w: z.exp() + w.log(),
     "sums": lambda z, w: z.sum(0) + z.mean(-1, keepdim=True) + w.sum() * w.mean() + z.cumsum(-1),
+    "norms": lambda z, w: z.norm(math.inf, 0) + w.norm() + z.norm(1, -1, keepdim=True),
     "joins": lambda z, w: torch.cat([z, w[None]]).flip(-1) + torch.stack([w] * 5),
     "choices": lambda z, w: torch.where(z.real > 0, z, w) + z.masked_fill(z != z[0], 1j),
     "rows": lambda z, w: z.index_select(-2, torch.arange(2, device=z.device)) * (w == w[0]),

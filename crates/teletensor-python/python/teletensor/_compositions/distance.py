@@ -21,7 +21,7 @@ def _takes(x1: Tensor, x2: Tensor, p: float) -> bool:
 
 
 def _block_rows(x1: Tensor, x2: Tensor) -> int:
-    batch = math.prod(torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]))
+    batch = math.prod(torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2]))  # type: ignore[no-untyped-call]
     return max(1, _BLOCK_ELEMENTS // max(1, batch * x2.shape[-2] * x2.shape[-1]))
 
 
@@ -52,14 +52,14 @@ def _slopes(differences: Tensor, norms: Tensor, p: float) -> Tensor:
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Any:
     if not _takes(x1, x2, p):
         return NotImplemented
-    blocks = x1.split(_block_rows(x1, x2), -2)
+    blocks = torch.split(x1, _block_rows(x1, x2), -2)
     return torch.cat([_norms(_differences(block, x2), p) for block in blocks], -2).contiguous()
 
 
 @implements(aten._cdist_backward.default)
 def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, distances: Tensor) -> Tensor:
     rows = _block_rows(x1, x2)
-    blocks = zip(*(it.split(rows, -2) for it in (grad, x1, distances)), strict=True)
+    blocks = zip(*(torch.split(it, rows, -2) for it in (grad, x1, distances)), strict=True)
     sums = [
         (_slopes(_differences(block, x2), norms.unsqueeze(-1), p) * weights.unsqueeze(-1)).sum(-2)
         for weights, block, norms in blocks

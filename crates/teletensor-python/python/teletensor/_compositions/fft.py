@@ -63,17 +63,3 @@ def complex_to_real(z: Tensor, dims: Sequence[int], normalization: int, length: 
     # The terms that are their own mirror should be real. If they are not, only `.imag` changes.
     signal = _transform(torch.cat([half, mirrored], last), [last], inverse=True).real
     return signal * _scale(signal.shape, dims, normalization)
-
-
-@implements(aten.roll.default)
-def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
-    """For `fftshift`: two slices for each dimension, where the decomposition gathers."""
-    if not dims and len(shifts) == 1:
-        return roll(x.flatten(), shifts, [0]).view(x.shape)
-    if not dims or len(shifts) != len(dims):
-        return NotImplemented
-    for shift, dim in zip(shifts, dims, strict=True):
-        length = x.size(dim)
-        wrapped = shift % max(length, 1)
-        x = torch.cat(x.split_with_sizes([length - wrapped, wrapped], dim)[::-1], dim)
-    return x

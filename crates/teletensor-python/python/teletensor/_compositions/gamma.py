@@ -85,7 +85,7 @@ def _zeta_of_positive(s: Tensor, q: Tensor) -> Tensor:
 
 
 def _zeta(s: Tensor, q: Tensor) -> Tensor:
-    s, q = torch.broadcast_tensors(s, q)
+    s, q = aten.broadcast_tensors([s, q])
     is_positive = q > 0
     fraction = q - q.floor()
     # A negative q has the terms from its fraction up, and those from 1 - fraction to -q, mirrored.

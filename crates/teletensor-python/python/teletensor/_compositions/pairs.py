@@ -17,4 +17,4 @@ def from_pairs(pairs: Tensor) -> Tensor:
 
 
 def from_parts(real: Tensor, imag: Tensor) -> Tensor:
-    return from_pairs(torch.stack(torch.broadcast_tensors(real, imag), -1))
+    return from_pairs(torch.stack(torch.ops.aten.broadcast_tensors([real, imag]), -1))
