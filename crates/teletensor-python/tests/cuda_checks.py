@@ -111,6 +111,7 @@ def check_queries():
     for device in CUDAS:
         cuda.set_device(device)
         cuda.synchronize(device)
+        torch.accelerator.synchronize(device)
         properties = cuda.get_device_properties(device)
         assert properties.name == cuda.get_device_name(device=device) != ""
         assert (properties.major, properties.minor) == cuda.get_device_capability(device)
@@ -173,6 +174,7 @@ def check_autocast():
     for region, dtype in [
         (torch.autocast("cuda"), torch.float16),
         (torch.amp.autocast(device_type="cuda", dtype=torch.bfloat16), torch.bfloat16),
+        (torch.autocast("cuda:0"), torch.float16),
         (torch.cuda.amp.autocast(), torch.float16),
     ]:
         with region:
@@ -222,6 +224,7 @@ def check_compiled_and_scripted_code():
 
     x = torch.ones(2, 2, device="cuda")
     assert_close(torch.compile(function, fullgraph=True)(x), torch.full_like(x, 3).bfloat16())
+    assert_close(torch.compile(lambda x: (torch.cuda.synchronize(), x + x)[1])(x), 2 * x)
     assert_close(torch.jit._script.script(scripted)(x), x.double() * 2)
 
 
@@ -315,7 +318,7 @@ if __name__ == "__main__":
         try:
             globals()[name]()
             failures[name] = ""
-        except BaseException:
+        except (Exception, pytest.fail.Exception):  # noqa: BLE001
             failures[name] = traceback.format_exc()
     with open(sys.argv[1], "w") as report:
         json.dump(failures, report)

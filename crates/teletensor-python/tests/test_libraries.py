@@ -65,19 +65,10 @@ def test_from_pretrained_loads_onto_one_device(folder, device, device_map):
     assert_same_logits(model)
 
 
-def test_from_pretrained_places_a_model_by_itself(folder, run_script):
-    # Earlier tests leave this process with devices whose servers have stopped.
-    result = run_script(f"""
-        import torch, transformers, teletensor
-        from safetensors import safe_open
-
-        device = teletensor.connect()
-        model = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r}, device_map="auto")
-        assert {{weight.device for weight in model.parameters()}} == {{device}}
-        with safe_open({str(folder / "model.safetensors")!r}, "pt", "teletensor") as file:
-            assert torch.equal(file.get_tensor("lm_head.weight"), model.lm_head.weight)
-    """)
-    assert result.returncode == 0, result.stderr
+def test_from_pretrained_offloads_what_does_not_fit(folder, device):
+    model = load(folder, device_map="auto", max_memory={0: "1.3MB", "cpu": "1GB"})
+    assert set(model.hf_device_map.values()) == {0, "cpu"}
+    assert_same_logits(model)
 
 
 def test_from_pretrained_splits_a_model_over_two_servers(folder, device, start_server):
@@ -107,9 +98,10 @@ def test_save_pretrained_saves_from_the_device(device, tmp_path):
 
 
 def test_diffusers_loads_onto_the_device(device, tmp_path):
-    model = diffusers.AutoencoderKL(block_out_channels=(32,))
-    model.save_pretrained(tmp_path)
-    loaded = diffusers.AutoencoderKL.from_pretrained(tmp_path, device_map=device)
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    model = diffusers.UNet2DModel(block_out_channels=(32,), **blocks)
+    diffusers.DDPMPipeline(model, diffusers.DDPMScheduler()).save_pretrained(tmp_path)
+    loaded = diffusers.DDPMPipeline.from_pretrained(tmp_path, device_map="teletensor").unet
     assert loaded.device == device
     assert_close(loaded.state_dict(), model.state_dict(), check_device=False)
 

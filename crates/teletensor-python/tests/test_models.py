@@ -138,6 +138,20 @@ def test_a_unet_denoises_and_has_the_same_gradients(device):
     assert_close(actual, denoise(local), atol=1e-4, rtol=1e-3, check_device=False)
 
 
+def test_a_mixture_of_experts_has_the_same_gradients(device):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 16}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MixtralConfig(num_hidden_layers=1, **sizes, **heads)
+    local, ids = transformers.MixtralForCausalLM(config), torch.randint(16, (2, 3))
+
+    def gradients(model):
+        model(ids.to(model.device), labels=ids.to(model.device)).loss.backward()
+        return [weight.grad for weight in model.parameters()]
+
+    assert_close(gradients(copy.deepcopy(local).to(device)), gradients(local), check_device=False)
+
+
 def test_resnet_trains_with_the_same_losses(device):
     weights = os.path.join(download("timm/resnet18.a1_in1k"), "model.safetensors")
     torch.manual_seed(0)
@@ -146,7 +160,8 @@ def test_resnet_trains_with_the_same_losses(device):
     images, labels = torch.randn(2, 8, 3, 64, 64), torch.randint(4, (2, 8))
 
     def train(model, device):
-        optimizer = torch.optim.SGD(model.parameters(), lr=2e-3, momentum=0.9, weight_decay=1e-4)
+        # At a rate of 2e-3, a last-bit change of the images moves the CPU's own losses by 2e-3.
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, weight_decay=1e-4)
         losses = []
         for step in range(20):
             logits = model(images[step % 2].to(device))

@@ -95,7 +95,7 @@ def main(arguments: list[str]) -> None:
             loader = importlib.machinery.SourceFileLoader("__main__", script)
             vars(program).update(__file__=script, __loader__=loader, __cached__=None)
             code = compile(loader.get_data(script), script, "exec", dont_inherit=True)
-            exec(code, vars(program))
+            exec(code, vars(program))  # noqa: S102
     except BaseException as error:
         _cuda_packages.explain(error)
         hide_our_frames(error.__traceback__ and error.__traceback__.tb_next)

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ _LOWER_PRECISION = """
     gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell
     gru.data gru.input lstm.data lstm.input rnn_relu.data rnn_relu.input rnn_tanh.data
     rnn_tanh.input
-""".split()
+"""
 _FLOAT32 = """
     acos asin cosh erfinv exp expm1 log log10 log1p log2 logsumexp pow.Scalar pow.Tensor_Scalar
     pow.Tensor_Tensor reciprocal rsqrt sinh softplus tan
@@ -30,14 +29,14 @@ _FLOAT32 = """
     upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
     upsample_nearest3d upsample_trilinear3d _upsample_bicubic2d_aa _upsample_bilinear2d_aa
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-""".split()
+"""
 _FLOAT32_BY_DEFAULT = """
     cumprod cumsum linalg_matrix_norm linalg_matrix_norm.str_ord linalg_vector_norm log_softmax.int
     prod prod.dim_int softmax.int sum sum.dim_IntList
-""".split()
+"""
 _WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot
-""".split()
+"""
 
 _KEY = "AutocastPrivateUse1"
 _KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
@@ -125,18 +124,19 @@ def _clearing_casts(original: Function) -> Function:
 
 
 def install() -> None:
-    every_op = torch.library.Library("_", "IMPL")
+    library: Any = torch.library.Library
+    every_op = library("_", "IMPL")
     every_op.fallback(torch.library.fallthrough_kernel, _KEY)
-    aten = torch.library.Library("aten", "IMPL")
-    policies: dict[Callable[..., Any], list[str]] = {
+    aten = library("aten", "IMPL")
+    policies: dict[Function, str] = {
         _lower_precision: _LOWER_PRECISION,
         _float32: _FLOAT32,
         _float32_by_default: _FLOAT32_BY_DEFAULT,
         _widest: _WIDEST,
-        _banned: ["binary_cross_entropy"],
+        _banned: "binary_cross_entropy",
     }
     for policy, names in policies.items():
-        for name in names:
+        for name in names.split():
             packet, _, overload = name.partition(".")
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             aten.impl(op, functools.partial(policy, op), _KEY)

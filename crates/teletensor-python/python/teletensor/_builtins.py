@@ -60,8 +60,9 @@ def wrap(owner: ModuleType | type, name: str, wrapper: Callable[[Function], Func
     call = wrapper(original)
     if isinstance(owner, ModuleType):
         wrapped = Wrapped(original, call, f"{owner.__name__}:{name}")
-        if script_op := torch.jit._builtins._find_builtin(original):
-            torch.jit._builtins._register_builtin(wrapped, script_op)
+        torchscript: Any = torch.jit._builtins
+        if op := torchscript._find_builtin(original):
+            torchscript._register_builtin(wrapped, op)
     else:
         wrapped = WrappedMethod(original, call, f"{owner.__module__}:{owner.__name__}.{name}")
         call.__name__ = name
@@ -73,5 +74,10 @@ def wrap(owner: ModuleType | type, name: str, wrapper: Callable[[Function], Func
 
 @functools.cache
 def never_compile(code: CodeType) -> None:
-    """After a graph break, Dynamo would compile a wrapper anew for each function that it wraps."""
-    _imports.when_imported("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(code))
+    """After a graph break, Dynamo would compile `code` and all that it calls, as the user's own."""
+
+    def skip(frames: ModuleType) -> None:
+        action = frames.FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames.FrameExecStrategy(action, action))
+
+    _imports.when_imported("torch._dynamo", lambda dynamo: skip(dynamo.eval_frame))

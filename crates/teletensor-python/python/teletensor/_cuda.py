@@ -22,6 +22,8 @@ def install() -> None:
     _cuda_tensors.install()
     _translate_autocast()
     wrap(torch.Generator, "__new__", taking_device(1))
+    for module in (torch.accelerator, torch.accelerator.memory):
+        wrap(module, "_get_device_index", taking_device(0))
     torch.serialization.register_package(19, _tag_as_cuda, _restore_from_cuda)
     _keep_to_one_process()
     _follow_workers()
@@ -50,7 +52,8 @@ def _translate_autocast() -> None:
 
 
 def _our_type(device_type: Any) -> Any:
-    return "teletensor" if device_type == "cuda" else device_type
+    is_cuda = isinstance(device_type, str) and device_type.partition(":")[0] == "cuda"
+    return "teletensor" if is_cuda else device_type
 
 
 def _taking_device_type(count_without: int | None) -> Callable[[Function], Function]:

@@ -79,7 +79,7 @@ def _translating(function: Function) -> Function:
 def _replace(name: str, value: object) -> None:
     """Replaces a name of `torch.cuda`, and of the submodule that it is from."""
     original = getattr(torch.cuda, name)
-    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
+    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams):
         if vars(module).get(name) is original:
             setattr(module, name, value)
 
@@ -98,6 +98,8 @@ def install() -> None:
         "max_memory_cached": _module.max_memory_reserved,
         "reset_max_memory_cached": _module.reset_peak_memory_stats,
         "ipc_collect": _module.empty_cache,
+        # The server sets the limit.
+        "set_per_process_memory_fraction": lambda fraction, device=None: None,
         "is_current_stream_capturing": lambda: False,
         "is_tf32_supported": lambda: True,
     }
@@ -116,7 +118,8 @@ def install() -> None:
     for kind in (torch.cuda.CUDAGraph, torch.cuda.graph):
         kind.__new__ = _refuse_cuda  # type: ignore[method-assign]
 
-    # These only label a timeline for NVIDIA's profilers.
+    # These only speak to NVIDIA's profilers.
+    vars(torch.cuda.profiler).update(start=lambda: None, stop=lambda: None)
     vars(torch.cuda.nvtx).update(
         mark=lambda msg: None,
         range_push=lambda msg: 0,

@@ -3,6 +3,7 @@
 A library that finds CUDA available and one of these installed would use it unasked.
 """
 
+import logging
 import sys
 
 PACKAGES = (
@@ -24,6 +25,9 @@ def hide() -> None:
     """Makes them look uninstalled, to `import` and to `importlib.util.find_spec`."""
     for name in PACKAGES:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    logging.getLogger("torch.utils.flop_counter").addFilter(
+        lambda record: "triton not found" not in record.getMessage()
+    )
 
 
 def explain(error: BaseException) -> None:

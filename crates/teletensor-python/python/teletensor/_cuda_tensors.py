@@ -13,7 +13,18 @@ from teletensor._cuda_module import sees_cuda
 from teletensor._devices import Device, index_of
 from teletensor._factories import taking_device, translate
 
-_TYPE_NAMES = "BFloat16 Bool Byte Char Double Float Half Int Long Short".split()
+_TYPE_NAMES = [
+    "BFloat16",
+    "Bool",
+    "Byte",
+    "Char",
+    "Double",
+    "Float",
+    "Half",
+    "Int",
+    "Long",
+    "Short",
+]
 
 
 def _is_ours(value: Any) -> bool:

@@ -16,7 +16,7 @@ _FUNCTIONS = """
     ones_like rand rand_like randint randint_like randn randn_like randperm range scalar_tensor
     sparse_bsc_tensor sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor
     sparse_csc_tensor sparse_csr_tensor tensor tril_indices triu_indices zeros zeros_like
-""".split()
+"""
 _FFT_FUNCTIONS = ["fftfreq", "rfftfreq"]
 _METHODS = ["new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"]
 
@@ -67,7 +67,7 @@ def taking_device(position: int, keyword: str = "device") -> Callable[[Function]
 def install() -> None:
     # This caches the functions that a default device applies to. C++ reports the unwrapped ones.
     torch.utils._device._device_constructors()
-    for name in _FUNCTIONS:
+    for name in _FUNCTIONS.split():
         wrap(torch, name, _factory)
     for name in _FFT_FUNCTIONS:
         wrap(torch.fft, name, _factory)

@@ -112,6 +112,12 @@ def _load_diffusers_models(module: ModuleType) -> None:
     _load_through_weight_store(module.ModelMixin)
 
 
+def _place_diffusers_pipelines(module: ModuleType) -> None:
+    """The module lists the `device_map`s that it takes when it is imported."""
+    names = [name for name in ("teletensor", "cuda") if _is_ours(_factories.translate(name))]
+    module.SUPPORTED_DEVICE_MAP[:] = dict.fromkeys([*module.SUPPORTED_DEVICE_MAP, *names])
+
+
 def _keep_torch_layers(module: ModuleType) -> None:
     """With `kernels` installed, `from_pretrained` asks the hub for code for the model's device."""
     original = getattr(module, "_kernels_kernelize", None)
@@ -132,3 +138,4 @@ def install() -> None:
     _imports.when_imported("transformers.modeling_utils", _load_transformers_models)
     _imports.when_imported("transformers.integrations.hub_kernels", _keep_torch_layers)
     _imports.when_imported("diffusers.models.modeling_utils", _load_diffusers_models)
+    _imports.when_imported("diffusers.pipelines.pipeline_utils", _place_diffusers_pipelines)

@@ -1,5 +1,6 @@
 """Lets safetensors load onto the device, whose name its native code refuses."""
 
+import contextlib
 import sys
 from types import ModuleType
 from typing import Any
@@ -31,16 +32,19 @@ class _File:
     def __init__(self, source: Any, device: torch.device) -> None:
         self._source = source
         self._device = device
+        self._contexts = contextlib.ExitStack()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
 
-    def __enter__(self) -> "_File":
-        self._source.__enter__()
+    def __enter__(self) -> "_File":  # noqa: PYI034
+        self._contexts.enter_context(self._source)
+        # So that a loop of `get_tensor` offers its weights together, and not a round trip apart.
+        self._contexts.enter_context(_transfer.loading_weights())
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self._source.__exit__(*error)
+    def __exit__(self, *_: object) -> None:
+        self._contexts.close()
 
     def get_slice(self, name: str) -> _Slice:
         return _Slice(self._source.get_slice(name), self._device)
