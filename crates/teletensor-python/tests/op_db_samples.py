@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from teletensor import _fallback
 
 CPU = torch.device("cpu")
+DTYPES = (torch.float32, torch.int64)
 RTOL, ATOL = 1e-4, 1e-5
 # Past those, an error against f64 may be this many times the CPU's own in f32.
 ERROR_RATIO = 8
@@ -82,6 +83,8 @@ def defined_part(name, result, args, kwargs):
         return result.shape, result.flatten()[: args[0].numel()]
     if name in ("topk", "kthvalue"):
         return picked_values(result, args[0], argument(args, kwargs, 2, "dim", -1))
+    if name == "mode":
+        return picked_values(result, args[0], argument(args, kwargs, 1, "dim", -1))
     if name in ("svd_lowrank", "pca_lowrank"):
         u, s, v = result
         return u * s.unsqueeze(-2) @ v.mT
@@ -93,6 +96,8 @@ def observe(entry, sample, device, form="function", widen=False):
     args, kwargs = copy_to(device, ((sample.input, *sample.args), sample.kwargs), widen)
     if entry.name == "tensor_split" and isinstance(args[1], torch.Tensor):
         args = (args[0], args[1].cpu(), *args[2:])
+    if entry.is_factory_function:
+        kwargs = {"device": device, **kwargs}
     operands = tensors_of((args, kwargs))
     with torch.set_grad_enabled(form == "function"):
         result = (entry.inplace_variant if form == "in place" else entry)(*args, **kwargs)
@@ -221,7 +226,7 @@ def compare(entry, sample, device, form):
 
 def cases(entry, limit):
     """Samples and the form to call each in: at most `limit` for each dtype, if there is one."""
-    for dtype in (torch.float32, torch.int64):
+    for dtype in DTYPES:
         if not entry.supports_dtype(dtype, "cpu"):
             continue
         has_gradient = dtype in entry.supported_backward_dtypes("cpu")

@@ -214,3 +214,47 @@ def test_a_permutation_follows_its_generator(device):
 
     assert sorted(draw(0).tolist()) == list(range(50))
     assert draw(0).tolist() == draw(0).tolist() != draw(1).tolist()
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, at, rows: x.index_copy_(1, at, rows),
+        lambda x, at, rows: x.index_add_(1, at, rows, alpha=2),
+        lambda x, at, rows: x.scatter_(1, at.expand(4, 2), rows),
+        lambda x, at, rows: x.scatter_add_(1, at.expand(4, 2), rows),
+        lambda x, at, rows: x.__setitem__((slice(None), at - 4), rows[0]),
+        lambda x, at, rows: x.t().index_copy_(0, at, rows.t()),
+        lambda x, at, rows: x.new_ones(1).expand(4, 4).index_copy(1, at, rows),
+    ],
+)
+def test_a_write_by_index_reaches_views_and_spares_copies(device, write):
+    def run(x, at, rows):
+        view, copy = x[1:], x.clone()
+        return write(x, at, rows), x, view, copy
+
+    same_on_both(device, run, noise(4, 4), torch.tensor([3, 0]), noise(4, 2))
+
+
+def test_a_mask_of_bytes_is_resized(device):
+    mask = torch.arange(250, 256, dtype=torch.uint8).view(1, 1, 2, 3)
+    same_on_both(device, lambda x: F.interpolate(x, (3, 5)), mask)
+
+
+def test_the_largest_magnitude_has_a_gradient(device):
+    def run(pairs):
+        pairs.requires_grad_()
+        torch.linalg.vector_norm(torch.view_as_complex(pairs), math.inf, 1).sum().backward()
+        return pairs.grad
+
+    same_on_both(device, run, noise(50, 3, 2))
+
+
+@pytest.mark.parametrize("norm", [lambda x: F.layer_norm(x, [6]), lambda x: F.group_norm(x, 2)])
+def test_a_norm_has_a_gradient_after_its_statistics_were_offloaded(device, norm):
+    def run(x):
+        with torch.autograd.graph.save_on_cpu():
+            y = norm(x.requires_grad_())
+        return torch.autograd.grad(y.sin().sum(), x)
+
+    same_on_both(device, run, noise(2, 4, 6))

@@ -10,6 +10,9 @@ from torch._ops import OpOverload
 
 from teletensor import _schema
 
+# Only its first result is the op's own, which is all that an exported graph uses.
+_INEXACT = {"aten::_scaled_dot_product_flash_attention_for_cpu"}
+
 
 class _Active(threading.local):
     """The ops that this thread is decomposing. Many reach themselves again, by way of a prim."""
@@ -22,7 +25,7 @@ _active = _Active()
 
 
 def has(op: OpOverload) -> bool:
-    return op in decomposition_table and not op.is_view
+    return op in decomposition_table and not op.is_view and op._schema.name not in _INEXACT
 
 
 def run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +62,7 @@ def _own(result: Any, taken: list[Tensor], keeps_order: bool) -> Any:
         result = result.clone()
     elif not is_plain:
         result = result.contiguous()
-    elif any(torch._C._is_alias_of(result, each) for each in taken):
+    elif any(torch._C._is_alias_of(result, each) for each in taken):  # type: ignore[attr-defined]
         result = result.clone()
     taken.append(result)
     return result

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch._C import DispatchKey
 from torch._ops import OpOverload
+from torch.library import Library
 
 from teletensor import _decompositions, _fallback, _native, _schema, _variants
 
@@ -19,16 +20,20 @@ Step = Callable[..., Any]
 AnyStep = TypeVar("AnyStep", bound=Step)
 
 # PyTorch's kernels for these claim to suit every device, but need a kernel or memory that we lack.
-_NOT_PORTABLE = (
-    "kaiser_window.beta",
-    "_grid_sampler_2d_cpu_fallback",
-    "_grid_sampler_2d_cpu_fallback_backward",
-)
+_NOT_PORTABLE = """
+    conj_physical_ mode.values range.out_ kaiser_window kaiser_window.periodic kaiser_window.beta
+    _grid_sampler_2d_cpu_fallback _grid_sampler_2d_cpu_fallback_backward _nnpack_spatial_convolution
+    _sobol_engine_draw _sobol_engine_ff_ _sobol_engine_initialize_state_ _sobol_engine_scramble_
+    choose_qparams_optimized _saturate_weight_to_fp16 _rowwise_prune fbgemm_linear_quantize_weight
+    fbgemm_linear_int8_weight fbgemm_linear_int8_weight_fp32_activation fbgemm_linear_fp16_weight
+    fbgemm_linear_fp16_weight_fp32_activation fbgemm_pack_gemm_matrix_fp16
+    fbgemm_pack_quantized_matrix fbgemm_pack_quantized_matrix.KN
+"""
 
 _kernels: dict[OpOverload, Step] = {}
 _composed: dict[OpOverload, list[Step]] = {}
 _registered: set[OpOverload] = set()
-_libraries: dict[str, torch.library.Library] = {}
+_libraries: dict[str, Library] = {}
 _generator_lock = threading.RLock()
 
 
@@ -64,38 +69,41 @@ def install() -> None:
             _register(op, _kernels[op])
     for op in _composed:
         _register_composed(op)
-    for op in filter(None, map(_schema.find, _NOT_PORTABLE)):
+    for op in filter(None, map(_schema.find, _NOT_PORTABLE.split())):
         _register(op, functools.partial(_run, op))
-    _library("_").fallback(_run, "PrivateUse1")
-    # The fused inference path of `nn.Transformer` would be a fallback, or need nested tensors.
-    torch.backends.mha.set_fastpath_enabled(False)
+    _library("_").fallback(_run, "PrivateUse1")  # type: ignore[no-untyped-call]
 
 
-def _library(namespace: str) -> torch.library.Library:
+def _library(namespace: str) -> Library:
     if namespace not in _libraries:
-        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        _libraries[namespace] = Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
     return _libraries[namespace]
 
 
 def _register(op: OpOverload, kernel: Step) -> None:
     if op not in _registered:
         _registered.add(op)
-        _library(op.namespace).impl(op, kernel, "PrivateUse1")
+        _library(op.namespace).impl(op, kernel, "PrivateUse1")  # type: ignore[no-untyped-call]
 
 
 def _register_composed(op: OpOverload) -> None:
     # A structured op keeps PyTorch's own kernel, which checks the arguments, lays out the results
     # and calls the `out` form. That brings it to the composition.
-    is_structured = op.has_kernel_for_dispatch_key(DispatchKey.CPU) and (
-        op.has_kernel_for_dispatch_key(DispatchKey.CompositeExplicitAutogradNonFunctional)
+    is_structured = _has_kernel(op, DispatchKey.CPU) and _has_kernel(
+        op, DispatchKey.CompositeExplicitAutogradNonFunctional
     )
     if not is_structured or op._schema.is_mutable:
         _register(op, functools.partial(_run, op))
 
 
+def _has_kernel(op: OpOverload, key: DispatchKey) -> bool:
+    # The op's own method counts kernels that only a tracer has, and to call one of those segfaults.
+    return torch._C._dispatch_has_kernel_for_dispatch_key(_schema.name(op), key)
+
+
 def _run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     # The caller's op has been through autocast and `__torch_function__`; its parts must not be.
-    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
         return _first(_plan(op), *args, **kwargs)
 
 
@@ -119,7 +127,7 @@ def _plan(op: OpOverload) -> list[Step]:
         if functional in _composed:
             compose = functools.partial(_first, _composed[functional])
             steps.append(functools.partial(_variants.run, op, compose))
-        if op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+        if _has_kernel(op, DispatchKey.CompositeImplicitAutograd):
             steps.append(functools.partial(op._op_dk, DispatchKey.CompositeImplicitAutograd))
     elif functional is not None and (_schema.outs(op) or _runs_on_device(functional)):
         kernel = _kernels.get(functional) or functools.partial(_first, _plan(functional))
@@ -143,7 +151,7 @@ def _draw_from_generator(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     args = tuple(None if each is generator else each for each in args)
     kwargs = {name: None if each is generator else each for name, each in kwargs.items()}
     device = _schema.device_of(args, kwargs).index
-    seed = int(torch.randint(2**63 - 1, (), generator=generator, device=generator.device))
+    seed = int(torch.randint(2**63 - 1, (), generator=generator, device="cpu"))
     with _generator_lock:
         state = _native.rng_state(device)
         _native.set_rng_state(device, seed, 0)

@@ -61,7 +61,7 @@ def run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         _probe(op, given)
 
     local = {
-        name: _move(value, _CPU, _blank if name in outs else Tensor.cpu)
+        name: _move(value, _CPU, _blank if name in outs else _download)
         for name, value in given.items()
     }
     with _seeded(op, device):
@@ -74,7 +74,7 @@ def run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     for tensor in _schema.tensors(results):
         if tensor.layout != torch.strided or tensor.is_quantized:
             raise NotImplementedError(
-                f"{op.name()} makes a sparse or quantized tensor, which {device} cannot hold: "
+                f"{_schema.name(op)} makes a sparse or quantized tensor, which {device} cannot hold: "
                 "move its input to the CPU first"
             )
     for name in written:
@@ -94,7 +94,7 @@ def run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 def _check_supported(op: OpOverload, device: torch.device, given: dict[str, Any]) -> None:
     if op.is_view or torch.Tag.inplace_view in op.tags:
         # Its result would be a view of the copy, and writes through it would be lost.
-        raise NotImplementedError(f"{device} lacks the view {op.name()}: use it on the CPU")
+        raise NotImplementedError(f"{device} lacks the view {_schema.name(op)}: use it on the CPU")
     if op.namespace == "aten":
         operands = _schema.tensors(given.values())
         if op.overloadpacket.__name__ in _TAKE_CPU_TENSORS:
@@ -127,6 +127,14 @@ def _probe(op: OpOverload, given: dict[str, Any]) -> None:
     else:
         return
     attempt(_CPU)
+
+
+def _download(tensor: Tensor) -> Tensor:
+    copy = tensor.cpu()
+    if copy.is_contiguous() and not tensor.is_contiguous():
+        # `det` and `solve` transpose a matrix if it is contiguous, and their gradients ask again.
+        return copy.new_empty(*copy.shape, 2).select(-1, 0).copy_(copy)
+    return copy
 
 
 def _blank(tensor: Tensor) -> Tensor:
@@ -205,10 +213,11 @@ def _aliased(op: OpOverload, returned: Any) -> str:
 
 def _record(op: OpOverload, device: torch.device, received: int, sent: int, seconds: float) -> None:
     _counts[device.index] += 1
-    _calls[op.name()] += 1
-    if _calls[op.name()] == 1:
+    name = _schema.name(op)
+    _calls[name] += 1
+    if _calls[name] == 1:
         print(
-            f"teletensor: {op.name()} ran on this machine's CPU, as {device} has no kernel for the "
+            f"teletensor: {name} ran on this machine's CPU, as {device} has no kernel for the "
             f"call: {received:,} bytes down, {sent:,} bytes up, {seconds * 1e3:.1f} ms. "
             "Later calls are only counted, in teletensor.stats().",
             file=sys.stderr,

@@ -11,12 +11,17 @@ from torch._ops import OpOverload
 DEVICE_TYPE = "teletensor"
 
 
-def find(name: str) -> OpOverload | None:
+def find(qualified: str) -> OpOverload | None:
     """The overload named as `add.Tensor` or `library::op`, if this release of PyTorch has it."""
-    namespace, _, name = name.rpartition("::")
-    packet, _, overload = name.partition(".")
+    namespace, _, rest = qualified.rpartition("::")
+    packet, _, overload = rest.partition(".")
     found = getattr(getattr(torch.ops, namespace or "aten"), packet, None)
     return getattr(found, overload or "default", None)
+
+
+def name(op: OpOverload) -> str:
+    """As `aten::add.Tensor`."""
+    return f"{op._schema.name}.{op._schema.overload_name}".rstrip(".")
 
 
 @functools.cache

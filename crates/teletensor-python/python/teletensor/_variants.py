@@ -31,7 +31,7 @@ def functional_form(op: OpOverload) -> OpOverload | None:
         return None
     for overload in packet.overloads() if packet else ():
         candidate: OpOverload = getattr(packet, overload)
-        if not candidate._schema.is_mutable and _inputs(candidate) == _inputs(op):
+        if not _schema.outs(candidate) and _inputs(candidate) == _inputs(op):
             return candidate
     return None
 

@@ -1,6 +1,7 @@
 //! Ops that move elements: joins, gathers, scatters and embeddings.
 
 use teletensor::{DType, Result, ScatterReduce, Tensor};
+use tensor_ir::Dims;
 
 use super::reduce::{lifted, lowered};
 use super::{Table, output, take};
@@ -16,15 +17,20 @@ pub const KERNELS: Table = &[
     ("tril tril_", |a| output(a[0].view()?, a[0].tensor()?.tril(a[1].int()? as isize)?)),
     ("triu triu_", |a| output(a[0].view()?, a[0].tensor()?.triu(a[1].int()? as isize)?)),
     ("gather", gather),
-    ("scatter.src scatter_.src scatter.value scatter_.value", |a| scatter(a, None, true)),
-    ("scatter_add scatter_add_", |a| scatter(a, Some("sum"), true)),
-    ("scatter.reduce scatter_.reduce scatter.value_reduce scatter_.value_reduce", |a| scatter(a, Some(a[4].text()?), true)),
-    ("scatter_reduce.two scatter_reduce_.two", |a| scatter(a, Some(a[4].text()?), a[5].flag()?)),
+    ("scatter.src scatter.value", |a| scatter(a, Target::New, Tensor::scatter_)),
+    ("scatter_.src scatter_.value", |a| scatter(a, Target::Same, Tensor::scatter_)),
+    ("scatter_add", |a| scatter(a, Target::New, Tensor::scatter_add_)),
+    ("scatter_add_", |a| scatter(a, Target::Same, Tensor::scatter_add_)),
+    ("scatter.reduce scatter_.reduce scatter.value_reduce scatter_.value_reduce", |a| scatter_reduce(a, true)),
+    ("scatter_reduce.two scatter_reduce_.two", |a| scatter_reduce(a, a[5].flag()?)),
     ("index_select", index_select),
-    ("index_add index_add_", index_add),
-    ("index_copy index_copy_", |a| slices(a, |x, dim, index, source| x.index_copy(dim, index, &source))),
+    ("index_add", |a| index_add(a, Target::New)),
+    ("index_add_", |a| index_add(a, Target::Same)),
+    ("index_copy", |a| index_copy(a, Target::New)),
+    ("index_copy_", |a| index_copy(a, Target::Same)),
     ("index.Tensor _unsafe_index.Tensor", index),
-    ("index_put index_put_ _index_put_impl_ _unsafe_index_put", index_put),
+    ("index_put _unsafe_index_put", |a| index_put(a, Target::New)),
+    ("index_put_ _index_put_impl_", |a| index_put(a, Target::Same)),
     ("masked_scatter_", |a| output(a[0].view()?, a[0].tensor()?.masked_scatter(&a[1].tensor()?, &a[2].tensor()?)?)),
     ("nonzero_static", nonzero_static),
     ("searchsorted.Tensor searchsorted.Scalar", |a| search(&a[0], &a[1], &a[2..])),
@@ -71,7 +77,35 @@ fn gather(arguments: &[Argument]) -> Outcome<Argument> {
     output(x, lowered(index, lifted(x)?.gather(dim, &lifted(index)?)?)?)
 }
 
-fn scatter(arguments: &[Argument], reduce: Option<&str>, include_self: bool) -> Outcome<Argument> {
+/// Which tensor a write by index goes to.
+#[derive(Clone, Copy, PartialEq)]
+enum Target {
+    New,
+    Same,
+}
+
+impl Target {
+    /// Writes in `x`'s own buffer where it can, so that a step into a cache does not copy the cache.
+    fn write(self, x: &View, write: impl FnOnce(&mut Tensor) -> Result<()>) -> Outcome<Argument> {
+        let is_plain = x.rank() > 0 && x.numel() > 0 && x.layout.is_contiguous() && x.is_whole();
+        if self == Self::Same && is_plain {
+            x.storage.update(x.dtype, |value| {
+                *value = value.reshape(x.dims())?;
+                write(value)
+            })?;
+            return Ok(Argument::None);
+        }
+        let mut value = lifted(x)?;
+        write(&mut value)?;
+        output(x, lowered(x, value)?)
+    }
+}
+
+fn scatter(
+    arguments: &[Argument],
+    target: Target,
+    write: impl FnOnce(&mut Tensor, usize, &Tensor, &Tensor) -> Result<()>,
+) -> Outcome<Argument> {
     let [x, dim, index, source] = take(arguments)?;
     let x = x.view()?;
     let dim = dim.dim(x.rank())?;
@@ -93,16 +127,22 @@ fn scatter(arguments: &[Argument], reduce: Option<&str>, include_self: bool) -> 
         }
         _ => Tensor::full(index.shape(), source.element(x.dtype)?, x.dtype, x.device())?,
     };
-    let reduce = match reduce {
-        None => return output(x, lowered(x, lifted(x)?.scatter(dim, &index, &source)?)?),
-        Some("sum" | "add") => ScatterReduce::Sum,
-        Some("prod" | "multiply") => ScatterReduce::Prod,
-        Some("mean") => ScatterReduce::Mean,
-        Some("amax") => ScatterReduce::Amax,
-        Some("amin") => ScatterReduce::Amin,
-        Some(_) => return Err(DECLINED),
+    target.write(x, |x| write(x, dim, &index, &source))
+}
+
+fn scatter_reduce(arguments: &[Argument], include_self: bool) -> Outcome<Argument> {
+    let reduce = match arguments[4].text()? {
+        "sum" | "add" => ScatterReduce::Sum,
+        "prod" | "multiply" => ScatterReduce::Prod,
+        "mean" => ScatterReduce::Mean,
+        "amax" => ScatterReduce::Amax,
+        "amin" => ScatterReduce::Amin,
+        _ => return Err(DECLINED),
     };
-    output(x, lowered(x, lifted(x)?.scatter_reduce(dim, &index, &source, reduce, include_self)?)?)
+    scatter(arguments, Target::New, |x, dim, index, source| {
+        *x = x.scatter_reduce(dim, index, source, reduce, include_self)?;
+        Ok(())
+    })
 }
 
 fn vector(index: &Argument) -> Outcome<Tensor> {
@@ -116,21 +156,44 @@ fn index_select(arguments: &[Argument]) -> Outcome<Argument> {
     output(x, lowered(x, lifted(x)?.index_select(dim.dim(x.rank())?, &vector(index)?)?)?)
 }
 
-fn slices(
-    arguments: &[Argument],
-    write: impl FnOnce(Tensor, usize, &Tensor, Tensor) -> Result<Tensor>,
-) -> Outcome<Argument> {
+/// The tensor, the dimension, the index and the source of a write of whole slices.
+fn slices(arguments: &[Argument]) -> Outcome<(&View, usize, Tensor, Tensor)> {
     let [x, dim, index, source] = take(arguments)?;
     let x = x.view()?;
-    let written = write(lifted(x)?, dim.dim(x.rank())?, &vector(index)?, lifted(source.view()?)?)?;
-    output(x, lowered(x, written)?)
+    Ok((x, dim.dim(x.rank())?, vector(index)?, lifted(source.view()?)?))
 }
 
-fn index_add(arguments: &[Argument]) -> Outcome<Argument> {
-    let alpha = arguments[4].element(arguments[0].view()?.dtype)?;
-    slices(arguments, |x, dim, index, source| {
-        x.index_add(dim, index, &if alpha.to_f64() == 1.0 { source } else { source.mul(alpha)? })
-    })
+fn index_add(arguments: &[Argument], target: Target) -> Outcome<Argument> {
+    let (x, dim, index, source) = slices(arguments)?;
+    let alpha = arguments[4].element(x.dtype)?;
+    let source = if alpha.to_f64() == 1.0 { source } else { source.mul(alpha)? };
+    target.write(x, |x| x.index_add_(dim, &index, &source))
+}
+
+fn index_copy(arguments: &[Argument], target: Target) -> Outcome<Argument> {
+    let (x, dim, index, source) = slices(arguments)?;
+    require(*source.shape() == *selected(x, dim, &index))?;
+    copy_slices(x, target, dim, &index, &source)
+}
+
+/// The shape of the slices of `x` that an index of one dimension names.
+fn selected(x: &View, dim: usize, index: &Tensor) -> Dims {
+    let mut dims = Dims::from_slice(if x.rank() == 0 { &[1] } else { x.dims() });
+    dims[dim] = index.numel();
+    dims
+}
+
+fn copy_slices(
+    x: &View,
+    target: Target,
+    dim: usize,
+    index: &Tensor,
+    source: &Tensor,
+) -> Outcome<Argument> {
+    let mut along = Dims::from_elem(1, source.rank());
+    along[dim] = index.numel();
+    let index = index.reshape(&along[..])?.expand(source.shape())?;
+    target.write(x, |x| x.scatter_(dim, &index, source))
 }
 
 /// A mask needs a read, so it is declined.
@@ -148,7 +211,7 @@ fn index(arguments: &[Argument]) -> Outcome<Argument> {
     output(x, x.tensor()?.index(&Vec::from_iter(indices.iter().map(Option::as_ref)))?)
 }
 
-fn index_put(arguments: &[Argument]) -> Outcome<Argument> {
+fn index_put(arguments: &[Argument], target: Target) -> Outcome<Argument> {
     let [x, list, values, accumulate] = take(arguments)?;
     let x = x.view()?;
     let indices = indices(list)?;
@@ -157,7 +220,21 @@ fn index_put(arguments: &[Argument]) -> Outcome<Argument> {
         Argument::Tensor(values) => values.tensor()?,
         _ => Tensor::full([], values.element(x.dtype)?, x.dtype, x.device())?,
     };
-    output(x, x.tensor()?.index_put(&indices, &values, accumulate.flag()?)?.contiguous()?)
+    let accumulate = accumulate.flag()?;
+    if let [before @ .., Some(index)] = &indices[..]
+        && before.iter().all(Option::is_none)
+        && index.rank() == 1
+        && indices.len().max(values.rank()) <= x.rank()
+        && x.numel() > 0
+        && !accumulate
+    {
+        let dim = before.len();
+        let index = index.to_dtype(DType::I64)?;
+        let index = index.lt(0)?.where_cond(&index.add(x.dims()[dim])?, &index)?;
+        let source = values.expand(&selected(x, dim, &index)[..])?;
+        return copy_slices(x, target, dim, &index, &source);
+    }
+    output(x, x.tensor()?.index_put(&indices, &values, accumulate)?.contiguous()?)
 }
 
 fn nonzero_static(arguments: &[Argument]) -> Outcome<Argument> {

@@ -30,7 +30,9 @@ pub const KERNELS: Table = &[
 
 /// Channels of `dims` dimensions, with or without a batch.
 fn input(x: &Argument, dims: usize) -> Outcome<Tensor> {
-    require((dims + 1..=dims + 2).contains(&x.view()?.rank()))?;
+    let sizes = x.view()?.dims();
+    require((dims + 1..=dims + 2).contains(&sizes.len()))?;
+    require(!sizes[sizes.len() - dims - 1..].contains(&0))?;
     x.tensor()
 }
 

@@ -1,6 +1,6 @@
 //! Resizing, sampling on a grid, padding and Fourier transforms.
 
-use teletensor::{GridPadding, GridSampleOptions, Interpolation, PadMode, Tensor};
+use teletensor::{DType, GridPadding, GridSampleOptions, Interpolation, PadMode, Tensor};
 use tensor_ir::{Dims, Op, ResizeParams};
 
 use super::{Table, gradients, output, outputs, take, transposed};
@@ -67,7 +67,12 @@ fn resize(x: &Tensor, sizes: &[usize], rest: &[Argument], mode: Interpolation) -
 
 fn upsample(arguments: &[Argument], mode: Interpolation) -> Outcome<Argument> {
     let [x, sizes] = take(arguments)?;
-    output(x.view()?, resize(&x.tensor()?, &sizes.sizes()?, &arguments[2..], mode)?)
+    let x = x.view()?;
+    // Masks are bytes, and their nearest neighbours are exact in a float.
+    let is_nearest = matches!(mode, Interpolation::Nearest | Interpolation::NearestExact);
+    let dtype = if is_nearest && x.dtype == DType::U8 { DType::F32 } else { x.dtype };
+    let resized = resize(&x.tensor()?.to_dtype(dtype)?, &sizes.sizes()?, &arguments[2..], mode)?;
+    output(x, resized.to_dtype(x.dtype)?)
 }
 
 fn upsample_backward(arguments: &[Argument], mode: Interpolation) -> Outcome<Argument> {

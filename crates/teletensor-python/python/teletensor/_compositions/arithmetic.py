@@ -21,27 +21,12 @@ implements(aten.fmax.default)(functools.partial(_ignoring_nan, torch.maximum))
 implements(aten.fmin.default)(functools.partial(_ignoring_nan, torch.minimum))
 
 
-@implements(aten.signbit.default)
-def signbit(x: Tensor) -> Tensor:
-    return torch.ones_like(x).copysign(x) < 0 if x.is_floating_point() else x < 0
-
-
 @implements(aten.angle.default)
 def angle(x: Tensor) -> Any:
     if x.is_complex():
         return NotImplemented
     x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
     return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
-
-
-@implements(aten.__lshift__.Scalar, aten.__lshift__.Tensor)
-def shift_left(x: Tensor, count: Any) -> Tensor:
-    return x.bitwise_left_shift(count)
-
-
-@implements(aten.__rshift__.Scalar, aten.__rshift__.Tensor)
-def shift_right(x: Tensor, count: Any) -> Tensor:
-    return x.bitwise_right_shift(count)
 
 
 @implements(aten.addbmm.default)
@@ -57,3 +42,16 @@ def int_mm(left: Tensor, right: Tensor) -> Any:
     if left.dtype != torch.int8 or right.dtype != torch.int8:
         return NotImplemented
     return torch.mm(left.int(), right.int())
+
+
+@implements(aten._efficientzerotensor.default)
+def zeros(size: Any, **options: Any) -> Any:
+    return aten.zeros(size, **options)
+
+
+@implements(aten.linalg_vector_norm.default)
+def complex_norm(z: Tensor, *args: Any, dtype: torch.dtype | None = None) -> Any:
+    """The gradient of a maximum looks for it in `z.abs()`, so both must round alike."""
+    if not z.is_complex() or dtype not in (None, z.dtype):
+        return NotImplemented
+    return aten.linalg_vector_norm(z.abs(), *args)

@@ -138,7 +138,8 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Any
 
 @implements(aten.histc.default)
 def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
-    if not x.is_floating_point() or bins < 1:
+    # As on CUDA, integers count too: transformers routes tokens to experts with them.
+    if x.is_complex() or x.dtype == torch.bool or bins < 1:
         return NotImplemented
     flat = x.reshape(-1).to(torch.promote_types(x.dtype, torch.float32))
     if low == high and x.numel():

@@ -48,10 +48,9 @@ def index(x: Tensor, indices: Indices) -> Any:
 
 @implements(aten.index_put_.default)
 def index_put_(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Any:
-    is_cpu_scalar = values.is_cpu and values.dim() == 0
-    if x.is_cpu or values.dtype != x.dtype or not (is_cpu_scalar or _needs_conversion(x, indices)):
+    if x.is_cpu or values.dtype != x.dtype or not _needs_conversion(x, indices):
         return NotImplemented
-    if is_cpu_scalar:
+    if values.is_cpu and values.dim() == 0:
         values = values.to(x.device)
     mask = _only_mask(x, indices)
     if mask is not None and values.numel() == 1 and values.dim() <= 1:
@@ -77,7 +76,12 @@ def _only_mask(x: Tensor, indices: Indices) -> Tensor | None:
 def index_put_impl_(
     x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False, unsafe: bool = False
 ) -> Any:
-    return aten.index_put_(x, indices, values, accumulate)
+    return index_put_(x, indices, values, accumulate)
+
+
+@implements(aten.index_put.default)
+def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Any:
+    return index_put_(x.clone(), indices, values, accumulate)
 
 
 @implements(aten.take.default)
@@ -99,7 +103,7 @@ def put_(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> 
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     if index.dtype != torch.int64 or index.dim() > 1 or index.device != x.device:
         return NotImplemented
-    filled = torch.atleast_1d(x).clone()
+    filled = x.reshape(x.shape or 1).clone()
     source = x.new_empty(()).fill_(value)
     filled.movedim(dim, 0).index_put_((index.reshape(-1),), source)
     return filled if x.dim() else filled.squeeze(0)
@@ -114,11 +118,18 @@ def index_reduce(
     return x.scatter_reduce(dim, spread, source, reduce, include_self=include_self)
 
 
-@implements(aten.bucketize.Tensor, aten.bucketize.Scalar)
-def bucketize(x: Any, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Any:
-    if boundaries.dim() != 1:
+@implements(aten.roll.default)
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    if not dims and len(shifts) == 1:
+        return roll(x.reshape(-1), shifts, [0]).view(x.shape)
+    if not shifts or len(shifts) != len(dims):
         return NotImplemented
-    return torch.searchsorted(boundaries, x, out_int32=out_int32, right=right)
+    if x.numel() == 0:
+        return x.clone()
+    for shift, dim in zip(shifts, dims, strict=True):
+        head, tail = x.tensor_split([-shift % x.size(dim)], dim)
+        x = torch.cat([tail, head], dim)
+    return x
 
 
 @implements(aten.isin.Tensor_Tensor)

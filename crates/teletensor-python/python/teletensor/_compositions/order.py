@@ -13,12 +13,12 @@ aten = torch.ops.aten
 
 
 def _can_rank(x: Tensor, dim: int) -> bool:
-    return x.dtype != torch.bool and not x.is_complex() and torch.atleast_1d(x).size(dim) > 0
+    return x.dtype != torch.bool and not x.is_complex() and x.reshape(x.shape or 1).size(dim) > 0
 
 
 def _sort(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """Sorts along `dim`, which it moves to the end. NaN is largest."""
-    values, indices = torch.atleast_1d(x).movedim(dim, -1).contiguous().sort(stable=True)
+    values, indices = x.reshape(x.shape or 1).movedim(dim, -1).contiguous().sort(stable=True)
     return values, indices
 
 
@@ -29,7 +29,7 @@ def _pick(ranked: tuple[Tensor, Tensor], rank: Tensor, x: Tensor, dim: int, keep
 
 @implements(aten.kthvalue.default)
 def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
-    if not _can_rank(x, dim) or not 1 <= k <= torch.atleast_1d(x).size(dim):
+    if not _can_rank(x, dim) or not 1 <= k <= x.reshape(x.shape or 1).size(dim):
         return NotImplemented
     values, indices = _sort(x, dim)
     rank = indices.new_full((*values.shape[:-1], 1), k - 1)

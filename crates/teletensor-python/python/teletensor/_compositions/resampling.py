@@ -1,4 +1,4 @@
-"""Average pools and antialiased resizes, which are a linear map along each dimension.
+"""Antialiased resizes, which are a linear map along each dimension.
 
 PyTorch's own CPU kernel gives each map's matrix from an identity, so no weight is derived twice.
 No tensor leaves the device.
@@ -77,57 +77,3 @@ for _filter in ("bilinear", "bicubic", "lanczos"):
     if _forward and _backward:
         implements(_forward)(functools.partial(_resize, _forward))
         implements(_backward)(functools.partial(_resize_backward, _forward))
-
-
-def _averaging(
-    x: Tensor,
-    kernel: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    ceil_mode: bool = False,
-    counts_padding: bool = True,
-    divisor: int | None = None,
-) -> list[Tensor]:
-    kernel, stride, padding = (
-        [*each, *each, *each] for each in (kernel, stride or kernel, padding)
-    )
-    divisors = (divisor, 1, 1) if divisor else (None, None, None)
-    return [
-        aten.avg_pool2d(
-            _identity(old), [1, width], [1, step], [0, pad], ceil_mode, counts_padding, share
-        ).view(old, -1)
-        for old, width, step, pad, share in zip(
-            x.shape[-3:], kernel, stride, padding, divisors, strict=False
-        )
-    ]
-
-
-@implements(aten.avg_pool3d.default)
-def avg_pool3d(x: Tensor, *window: Any) -> Any:
-    return _apply(x, _averaging(x, *window))
-
-
-@implements(aten.avg_pool3d_backward.default)
-def avg_pool3d_backward(grad: Tensor, x: Tensor, *window: Any) -> Any:
-    return _apply_transposed(grad, _averaging(x, *window))
-
-
-def _adaptive_averaging(old: Sequence[int], new: Sequence[int]) -> list[Tensor]:
-    return [
-        aten._adaptive_avg_pool2d(_identity(before), [1, after]).view(before, after)
-        for before, after in zip(old[-3:], new[-3:], strict=True)
-    ]
-
-
-@implements(aten._adaptive_avg_pool3d.default)
-def adaptive_avg_pool3d(x: Tensor, size: Sequence[int]) -> Any:
-    if x.dim() not in (4, 5) or len(size) != 3 or x.numel() == 0:
-        return NotImplemented
-    return _apply(x, _adaptive_averaging(x.shape, size))
-
-
-@implements(aten._adaptive_avg_pool3d_backward.default)
-def adaptive_avg_pool3d_backward(grad: Tensor, x: Tensor) -> Any:
-    if x.dim() not in (4, 5) or grad.shape[:-3] != x.shape[:-3] or x.numel() == 0:
-        return NotImplemented
-    return _apply_transposed(grad, _adaptive_averaging(x.shape, grad.shape))

@@ -15,7 +15,7 @@ Combine = Callable[[Tensor, Tensor], Tensor]
 
 
 def _scan(combine: Combine, x: Tensor, dim: int) -> Tensor:
-    size = torch.atleast_1d(x).size(dim)
+    size = x.reshape(x.shape or 1).size(dim)
     if size <= 1 or x.numel() == 0:
         return x.clone()
     reach = 1
