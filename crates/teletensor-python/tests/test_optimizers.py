@@ -93,11 +93,11 @@ def test_a_step_is_one_op_for_each_weight(device, kind, options, form):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.SGD])
-def test_other_floats_step_as_the_cpus_fused_optimizers(device, kind, dtype):
+def test_other_floats_step_to_their_own_precision(device, kind, dtype):
     actual, _ = take_steps(kind(make_weights(device, dtype), lr=0.1))
-    expected, _ = take_steps(kind(make_weights("cpu", dtype), lr=0.1, fused=True))
+    expected, _ = take_steps(kind(make_weights("cpu", torch.float64), lr=0.1))
     tolerance = 8 * torch.finfo(dtype).eps
-    close(actual, expected, rtol=tolerance, atol=tolerance)
+    close(actual, [weight.to(dtype) for weight in expected], rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("kind", [optim.Adam, optim.SGD, optim.Adagrad])

@@ -13,7 +13,7 @@ _WITH_BACKWARD = aten._scaled_dot_product_fused_attention_overrideable.default
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 # Its registrations last as long as it does.
-_library = torch.library.Library("aten", "IMPL")
+_library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 
 
 def install() -> None:
@@ -56,8 +56,8 @@ def _needs_math() -> bool:
     """Whether the caller chose the math path, or is in a transform that only it has rules for."""
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return True
-    backends = torch.backends.cuda
-    return backends.math_sdp_enabled() and not (
+    backends: Any = torch.backends.cuda
+    return bool(backends.math_sdp_enabled()) and not (
         backends.flash_sdp_enabled()
         or backends.mem_efficient_sdp_enabled()
         or backends.cudnn_sdp_enabled()
