@@ -33,6 +33,7 @@ pub struct Torch {
     pub out_of_memory: Py<PyType>,
     /// `(tensor, sizes, strides, offset from its own)` to a tensor on the same storage.
     pub reinterpret: Py<PyAny>,
+    pub is_inference_mode_enabled: Py<PyAny>,
     get_default_dtype: Py<PyAny>,
     /// Dtypes, memory formats and the strided layout, of each of which there is one object.
     constants: Vec<(Py<PyAny>, Argument)>,
@@ -61,6 +62,7 @@ pub fn bind(py: Python<'_>) -> PyResult<()> {
         device: class("device")?,
         out_of_memory: class("OutOfMemoryError")?,
         reinterpret: guards.getattr("_reinterpret_tensor")?.unbind(),
+        is_inference_mode_enabled: torch.getattr("is_inference_mode_enabled")?.unbind(),
         get_default_dtype: torch.getattr("get_default_dtype")?.unbind(),
         constants: constants.collect::<PyResult<_>>()?,
     };

@@ -168,5 +168,7 @@ def test_types_are_promoted_as_on_the_cpu(device, operation):
                 operation(remote_a, remote_b)
         else:
             actual = operation(remote_a, remote_b)
-            assert actual.device == device
-            torch.testing.assert_close(actual.cpu(), expected, msg=f"{a!r} and {b!r}: {{}}".format)
+            assert (actual.device, actual.dtype) == (device, expected.dtype), (a, b)
+            # Only rounding may differ, and the exact comparison is far quicker.
+            if actual.tolist() != expected.tolist():
+                torch.testing.assert_close(actual.cpu(), expected)

@@ -111,6 +111,10 @@ def test_moving_a_model_keeps_tied_weights_and_its_optimizer(device):
     torch.testing.assert_close(weight.detach(), before - weight.grad)
 
 
+def test_a_lazy_module_moves_before_it_has_weights(device):
+    assert nn.LazyLinear(2).to(device)(torch.ones(3, device=device)).device == device
+
+
 def test_data_is_not_swapped_with_a_tensor_of_another_kind(device):
     ours = torch.ones(2, device=device)
     for other in torch.ones(2, device="meta"), torch.ones(2).to_sparse():

@@ -31,7 +31,7 @@ def test_a_seed_repeats_its_numbers(device):
 def test_a_random_state_can_be_restored(device):
     draw(device)
     state = torch.teletensor.get_rng_state()
-    with torch.random.fork_rng([device]):
+    with torch.random.fork_rng([device], device_type="teletensor"):
         forked = draw(device)
     assert draw(device) == forked
     torch.teletensor.set_rng_state(state)
@@ -72,6 +72,18 @@ def test_a_compiled_function_may_take_a_generator(device):
     torch.testing.assert_close(compiled, noisy(x, torch.Generator(device).manual_seed(5)))
 
 
+def test_a_graph_break_compiles_none_of_the_devices_own_code(device):
+    def program(x):
+        print(x.sin())
+        return x.cos() * len(x.cpu().numpy().tobytes())
+
+    torch._dynamo.reset()
+    torch.compile(program)(torch.ones(2, device=device))
+    seen = [code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()]
+    assert __file__ in seen
+    assert [name for name in seen if name.startswith(teletensor.__path__[0])] == []
+
+
 @pytest.mark.parametrize("name", ["teletensor", "accelerator"])
 def test_memory_statistics_follow_tensors(device, name):
     module = getattr(torch, name)
@@ -90,13 +102,13 @@ def test_memory_statistics_follow_tensors(device, name):
 
 
 def test_free_memory_is_the_servers(start_server):
-    small = teletensor.connect(start_server("--memory-limit", "64MiB").spec)
+    small = teletensor.connect(start_server("--memory-limit", "64MiB", "--threads", "1").spec)
     kept = torch.rand(1 << 20, device=small)
     torch.accelerator.synchronize(small)
     free, total = torch.teletensor.mem_get_info(small)
     assert total == torch.teletensor.get_device_properties(small).total_memory == 64 << 20
     assert total - 2 * kept.nbytes < free <= total - kept.nbytes
-    assert "cpu" in torch.teletensor.get_device_name(small).lower()
+    assert "1 thread" in torch.teletensor.get_device_name(small)
 
 
 def test_the_accelerator_is_the_device(device):

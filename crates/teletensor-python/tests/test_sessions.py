@@ -1,9 +1,10 @@
 """Several devices, errors, interrupts, forks, failing links and long runs."""
 
-import gc
+import itertools
 import multiprocessing
 import os
 import signal
+import statistics
 import threading
 
 import psutil
@@ -18,7 +19,7 @@ import teletensor
 class Training:
     def __init__(self, device):
         torch.manual_seed(0)
-        self.model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)).to(device)
+        self.model = nn.Sequential(nn.Linear(8, 1), nn.Tanh()).to(device)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
         self.batches = torch.randn(16, 32, 8)
         self.device = device
@@ -27,7 +28,7 @@ class Training:
     def run(self, steps):
         for _ in range(steps):
             batch = self.batches[self.steps % 16].to(self.device)
-            loss = nn.functional.mse_loss(self.model(batch), batch[:, :1].sin())
+            loss = nn.functional.mse_loss(self.model(batch), batch[:, :1])
             self.optimizer.zero_grad()
             loss.backward()
             self.optimizer.step()
@@ -90,8 +91,8 @@ def test_a_session_goes_on_after_running_out_of_memory(start_server):
 def test_a_late_error_names_its_op_and_spoils_only_what_depends_on_it(start_server):
     device = teletensor.connect(start_server().spec)
     table = torch.ones(4, 2, device=device)
-    spoiled = nn.functional.embedding(torch.tensor([1, 9], device=device), table) * 2
-    with pytest.raises(IndexError, match="(?i)embedding"):
+    spoiled = table.index_select(0, torch.tensor([1, 9], device=device)) * 2
+    with pytest.raises(IndexError, match="index_select: index 9"):
         spoiled.cpu()
     assert table.sum().item() == 8
 
@@ -131,7 +132,7 @@ def test_connect_works_again_after_a_lost_session(start_server):
 def use_after_fork(tensors, results):
     try:
         results.put((tensors[0] + 1).tolist())
-    except RuntimeError as error:
+    except ConnectionError as error:
         tensors.clear()
         torch.manual_seed(0)
         results.put(str(error))
@@ -167,16 +168,14 @@ def test_memory_is_flat_on_both_sides_over_10_000_steps(start_server):
     def after(steps):
         for _ in range(steps // 50):
             training.run(50)
-        gc.collect()
         torch.teletensor.synchronize(training.device)
         held = teletensor.stats(training.device)["tensors"]
         allocated = torch.teletensor.memory_allocated(training.device)
         resident = [psutil.Process(pid).memory_info().rss for pid in (None, server.process.pid)]
         return (held, allocated), resident
 
-    early, early_resident = after(1_000)
-    late, late_resident = after(9_000)
-    assert late == early
-    # A step makes over 20 tensors, so this finds a leak of 24 bytes for each.
-    for before, now in zip(early_resident, late_resident, strict=True):
-        assert now - before < 4 << 20
+    counts, residents = zip(*(after(1_000) for _ in range(10)), strict=True)
+    assert len(set(counts)) == 1
+    # A heap also grows in rare jumps, but a leak is steady. This finds one of 64 bytes a step.
+    for sizes in zip(*residents, strict=True):
+        assert statistics.median(new - old for old, new in itertools.pairwise(sizes)) < 64_000

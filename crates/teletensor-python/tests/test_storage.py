@@ -125,6 +125,16 @@ def test_windows_and_complex_pairs_are_views(x):
 
 
 @as_on_cpu
+def test_a_view_is_an_inference_tensor_if_its_base_is(x):
+    with torch.inference_mode():
+        made = x + 1
+        views = [x[1:], x.view(3, 4).T, x.unfold(0, 2, 2), made[1:], x.to(torch.complex64).real]
+        views[0].neg_()
+    views += [made.view(3, 4), made[2]]
+    return views, [each.is_inference() for each in views], x._version
+
+
+@as_on_cpu
 def test_any_dtype_and_rank_can_be_allocated(x):
     made = [
         x.new_empty(2, 3, dtype=torch.complex128),
@@ -147,7 +157,7 @@ def test_deepcopy_keeps_aliasing_within_the_copy(x):
 
 @as_on_cpu
 def test_tensors_and_storages_are_pickled(x):
-    tensor, storage = pickle.loads(pickle.dumps([x[2:], x.untyped_storage()]))
+    tensor, storage = pickle.loads(pickle.dumps([x[2:], x.storage()]))
     return tensor, tensor.device == storage.device == x.device, storage.nbytes()
 
 
@@ -162,7 +172,8 @@ def test_save_and_load_keep_values_and_aliasing(zipped, saved_on, loaded_on):
     file = io.BytesIO()
     torch.save(state(saved_on), file, _use_new_zipfile_serialization=zipped)
     file.seek(0)
-    loaded, expected = torch.load(file, map_location=loaded_on), state("cpu")
+    loaded = torch.load(file, map_location=loaded_on, weights_only=zipped)
+    expected = state("cpu")
     assert {each.device.type for each in loaded} == {loaded_on or saved_on}
     loaded[0].add_(1)
     expected[0].add_(1)

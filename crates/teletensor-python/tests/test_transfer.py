@@ -25,7 +25,7 @@ LAYOUTS = {
     "transposed": lambda x: x.transpose(0, 3),
     "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
     "sliced": lambda x: x[1:, :, ::2].mT,
-    "expanded": lambda x: x[:1, :, :1].expand(3, 4, 4, 4),
+    "expanded": lambda x: x[:1, :, :1].expand(3, 4, 4, 8),
     "empty": lambda x: x[:, :0],
     "scalar": lambda x: x[1, 2, 3, 1],
     "conjugate": lambda x: x.conj(),
@@ -193,6 +193,12 @@ def test_only_the_loading_threads_uploads_are_stored(device):
                 pool.submit(threading.get_ident).result()
             return pool.submit(tensor.to, device).result()
 
+    def as_gradient(tensor):
+        module = nn.ParameterList([torch.zeros_like(tensor)])
+        module[0].grad = tensor.clone()
+        return module.to(device)[0].grad
+
+    assert not is_stored(device, as_gradient)
     assert is_stored(device, loading_weights()(lambda tensor: tensor.to(device)))
     assert is_stored(device, lambda tensor: from_new_thread(tensor, include_threads=True))
     assert not is_stored(device, lambda tensor: tensor.to(device))

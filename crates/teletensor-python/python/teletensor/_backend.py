@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from teletensor import _module, _native
+from teletensor import _dispatch, _module, _native
+from teletensor._builtins import never_compile
 from teletensor._schema import DEVICE_TYPE
 
 # Those before `_dispatch` give it kernels.
@@ -26,7 +27,7 @@ _PRECISION_SETTERS = [
     "_set_fp32_precision_setter",
 ]
 
-_library = torch.library.Library("aten", "IMPL")
+_library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 
 
 class _Guard(torch._C._acc.DeviceGuard):
@@ -61,6 +62,8 @@ def register() -> None:
         )
     for part in _PARTS:
         importlib.import_module(f"teletensor.{part}").install()
+    for callback in (_dispatch._run, _can_swap_data, _Engine.run_backward):
+        never_compile(callback.__code__)
 
 
 def apply_settings(index: int) -> None:
@@ -72,7 +75,7 @@ def apply_settings(index: int) -> None:
 def _can_swap_data(tensor: Tensor, other: Tensor) -> bool:
     """Unless `.data` can cross devices, `Module.to` makes new parameters, and so unties weights."""
     # A lazy module's parameters refuse most questions.
-    with torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+    with torch._C.DisableTorchFunction():
         return torch._C._dispatch_keys(tensor) == torch._C._dispatch_keys(other) or all(
             each.device.type in ("cpu", "cuda", "mps", "xpu", DEVICE_TYPE)
             and each.layout == torch.strided

@@ -1,11 +1,16 @@
 """`torch.Generator("teletensor")`: a CPU generator, from which each random op takes one seed."""
 
+import copy
+import functools
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch._C import Generator as _Builtin
 
+from teletensor._builtins import never_compile
 from teletensor._devices import Device, index_of
+from teletensor._imports import when_imported
 from teletensor._schema import DEVICE_TYPE
 
 
@@ -39,9 +44,25 @@ class Generator(_Builtin, metaclass=_StandsForBuiltin):
     def device(self) -> torch.device:  # type: ignore[override]
         return self._device
 
+    def __reduce__(self) -> Any:
+        return type(self), (self._device,), super().__reduce__()[2]
+
     def clone_state(self) -> _Builtin:
-        return Generator(self._device).set_state(self.get_state())
+        return copy.copy(self)
 
 
 def install() -> None:
     torch.Generator = Generator  # type: ignore[misc]
+    never_compile(Generator.__new__.__code__)
+    when_imported("torch._dynamo.variables.builder", _keep_out_of_graphs)
+
+
+def _keep_out_of_graphs(builder: ModuleType) -> None:
+    """Dynamo runs a generator's ops eagerly, but knows a generator only by its exact type."""
+    original = builder.VariableBuilder._wrap
+
+    @functools.wraps(original)
+    def wrap(self: Any, value: object) -> Any:
+        return self.wrap_user_defined(value) if type(value) is Generator else original(self, value)
+
+    builder.VariableBuilder._wrap = wrap

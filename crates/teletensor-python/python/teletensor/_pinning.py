@@ -1,11 +1,12 @@
 """Pinned memory. A link takes any memory equally fast, so pinning is a copy that says it is so."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_library = torch.library.Library("aten", "IMPL")
+_library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 _pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 

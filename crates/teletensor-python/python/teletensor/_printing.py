@@ -1,23 +1,22 @@
 """Prints a tensor with one read, of only the elements that are shown."""
 
-import functools
-
 import torch
 from torch import Tensor, _tensor_str
 
+from teletensor._builtins import never_compile
 from teletensor._schema import DEVICE_TYPE
 
 
 def install() -> None:
     original = _tensor_str._tensor_str
 
-    @functools.wraps(original)
     def tensor_str(tensor: Tensor, indent: int) -> str:
         if tensor.device.type == DEVICE_TYPE:
             tensor = _stand_in(tensor)
         return str(original(tensor, indent))  # type: ignore[no-untyped-call]
 
-    _tensor_str._tensor_str = tensor_str  # type: ignore[assignment]
+    never_compile(tensor_str.__code__)
+    _tensor_str._tensor_str = tensor_str
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

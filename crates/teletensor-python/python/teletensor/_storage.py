@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import UntypedStorage
-from torch._C import StorageBase
 
 from teletensor import _native
 from teletensor._schema import DEVICE_TYPE
+
+_Builtin: Any = torch._C.StorageBase
 
 # Without it, a storage cannot change its size, and a tensor that grows takes a larger alias of it.
 _CAN_SWAP = hasattr(UntypedStorage, "_swap_data_ptr_")
@@ -50,24 +51,24 @@ def _is_ours(storage: UntypedStorage) -> bool:
     return storage.device.type == DEVICE_TYPE
 
 
-def _construct(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> Any:
+def _construct(cls: Any, *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device")
     if device is None or torch.device(device).type != DEVICE_TYPE:
-        return StorageBase.__new__(cls, *args, **kwargs)
+        return _Builtin.__new__(cls, *args, **kwargs)
     # A meta storage has PyTorch check the arguments, and holds nothing.
     is_sized = not args or isinstance(args[0], Integral)
-    local = UntypedStorage(*args, **{**kwargs, "device": "meta" if is_sized else "cpu"})
+    local = cls(*args, **{**kwargs, "device": "meta" if is_sized else "cpu"})
     storage = allocate(local.nbytes(), torch.device(device))
     return storage if is_sized else storage.copy_(local)
 
 
 def _new(storage: UntypedStorage) -> Any:
-    return allocate(0, storage.device) if _is_ours(storage) else StorageBase.new(storage)
+    return allocate(0, storage.device) if _is_ours(storage) else _Builtin.new(storage)
 
 
 def _resize(storage: UntypedStorage, nbytes: int) -> Any:
     if not _is_ours(storage):
-        return StorageBase.resize_(storage, nbytes)
+        return _Builtin.resize_(storage, nbytes)
     if not isinstance(nbytes, int) or nbytes < 0:
         raise RuntimeError(f"a storage's size is a count of bytes, which {nbytes!r} is not")
     if nbytes == storage.nbytes():
@@ -83,8 +84,8 @@ def _resize(storage: UntypedStorage, nbytes: int) -> Any:
     return storage
 
 
-def _byteswap(storage: UntypedStorage, element_size: int) -> None:
+def _byteswap(storage: Any, element_size: int) -> None:
     local = storage.cpu() if _is_ours(storage) else storage
-    StorageBase._byteswap(local, element_size)
+    _Builtin._byteswap(local, element_size)
     if local is not storage:
         storage.copy_(local)

@@ -18,6 +18,8 @@ from teletensor._schema import DEVICE_TYPE
 
 aten = torch.ops.aten
 
+Convert = Callable[[Tensor], Tensor]
+
 _MAX_RANK = 8
 _NATIVE_DTYPES = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool),
@@ -37,8 +39,31 @@ _loading: weakref.WeakKeyDictionary[threading.Thread, _Loading] = weakref.WeakKe
 
 
 def install() -> None:
-    for name in ("_apply", "load_state_dict"):
-        setattr(torch.nn.Module, name, loading_weights()(getattr(torch.nn.Module, name)))
+    module_class: Any = torch.nn.Module
+    original = module_class._apply
+
+    @functools.wraps(original)
+    def apply(module: torch.nn.Module, fn: Convert, recurse: bool = True) -> Any:
+        gradients = [each.grad for each in module.parameters(False) if each.grad is not None]
+        if gradients:
+            fn = functools.partial(_convert_gradients_as_data, gradients, fn)
+        with loading_weights():
+            return original(module, fn, recurse)
+
+    module_class._apply = apply
+    module_class.load_state_dict = loading_weights()(module_class.load_state_dict)
+
+
+def _convert_gradients_as_data(gradients: list[Tensor], convert: Convert, tensor: Tensor) -> Tensor:
+    """A module's gradients move with it, but they tell of its batches, and so are not stored."""
+    thread = threading.current_thread()
+    loading = _loading[thread]
+    if any(tensor is each for each in gradients):
+        _loading[thread] = _Loading(include_threads=False, is_open=False)
+    try:
+        return convert(tensor)
+    finally:
+        _loading[thread] = loading
 
 
 @contextlib.contextmanager
@@ -118,7 +143,8 @@ def _item(source: Tensor) -> Any:
 def _copy(target: Tensor, source: Tensor | complex, non_blocking: bool = False) -> Any:
     """An upload never waits, and a download always does, so `non_blocking` changes nothing."""
     source = _as_tensor(source)
-    if source.shape != target.shape:
+    # A lazy module's parameter refuses `shape`.
+    if source.size() != target.size():
         source = source.expand(target.shape)
     if target.numel() == 0:
         return target

@@ -60,7 +60,8 @@ def _allocate(op: OpOverload, *args: Any, device: torch.device, **options: Any) 
     layout = op(*args, device=torch.device("meta"), **options)
     storage = _storage.allocate(layout.untyped_storage().nbytes(), device)
     # Through the dispatcher, autograd would take the result for a view.
-    tensor = _arrange(aten.view.dtype, _native.allocate(0, device.index or 0), layout.dtype)
+    no_bytes = _native.allocate(0, device.index or 0)
+    tensor = aten.view.dtype._op_dk(DispatchKey.CompositeExplicitAutograd, no_bytes, layout.dtype)
     return _point_at(tensor, storage, 0, layout.shape, layout.stride())
 
 
