@@ -159,7 +159,9 @@ impl Argument {
             DType::F64 => f64::MAX,
             _ => {
                 let whole = Scalar::from(value.to_i64());
-                let fits = float.abs() <= i64::MAX as f64 && whole.fits(dtype);
+                let is_in_i64 = matches!(value, Scalar::Int { .. })
+                    || (i64::MIN as f64..i64::MAX as f64).contains(&float);
+                let fits = is_in_i64 && whole.fits(dtype);
                 return fits.then_some(whole).ok_or(DECLINED);
             }
         };

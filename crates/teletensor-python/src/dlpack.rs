@@ -5,11 +5,10 @@
 //! last view is gone.
 #![allow(unsafe_code, reason = "DLPack is a C interface")]
 
-use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::{ptr, slice};
 
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::ffi::{self, PyObject};
@@ -129,37 +128,46 @@ pub fn import(torch: &Torch, tensor: &Bound<'_, PyAny>) -> Option<Imported> {
     }
 }
 
-/// Lends out the bytes of a contiguous CPU tensor that has `view`'s size and dtype. `work` must not
-/// call Python.
-pub fn with_host_bytes<T>(
-    tensor: &Bound<'_, PyAny>,
-    view: &View,
-    work: impl FnOnce(&mut [u8]) -> T,
-) -> PyResult<T> {
-    match import(Torch::get()?, tensor) {
-        Some(Imported::Host { .. }) if view.numel() == 0 => Ok(work(&mut [])),
+/// The bytes of a contiguous CPU tensor that has `view`'s size and dtype.
+fn host_bytes(tensor: &Bound<'_, PyAny>, view: &View) -> PyResult<*mut [u8]> {
+    let start = match import(Torch::get()?, tensor) {
+        Some(Imported::Host { .. }) if view.numel() == 0 => ptr::dangling_mut(),
         Some(Imported::Host { address, dtype, layout })
             if address != 0
                 && dtype == view.dtype
                 && layout.numel() == view.numel()
                 && layout.is_contiguous() =>
         {
-            let start = ptr::with_exposed_provenance_mut(address);
-            // SAFETY: the tensor is alive and has these bytes, and no Python runs meanwhile.
-            Ok(work(unsafe { slice::from_raw_parts_mut(start, view.numel() * dtype.size()) }))
+            ptr::with_exposed_provenance_mut(address)
         }
-        _ => Err(PyValueError::new_err("the CPU's tensor is not contiguous, or does not match")),
-    }
+        _ => return Err(PyValueError::new_err("the CPU's tensor is strided, or does not match")),
+    };
+    Ok(ptr::slice_from_raw_parts_mut(start, view.numel() * view.dtype.size()))
 }
 
-/// A new tensor of PyTorch for `view`.
+/// Lends out those bytes. `work` must not call Python.
+pub fn read_host<T>(
+    tensor: &Bound<'_, PyAny>,
+    view: &View,
+    work: impl FnOnce(&[u8]) -> T,
+) -> PyResult<T> {
+    // SAFETY: the tensor is alive and has these bytes, and no Python runs meanwhile.
+    host_bytes(tensor, view).map(|bytes| work(unsafe { &*bytes }))
+}
+
+/// As [`read_host`], for a tensor that is to be filled.
+pub fn write_host(
+    tensor: &Bound<'_, PyAny>,
+    view: &View,
+    work: impl FnOnce(&mut [u8]),
+) -> PyResult<()> {
+    // SAFETY: as above, and the program has given the tensor to be written.
+    host_bytes(tensor, view).map(|bytes| work(unsafe { &mut *bytes }))
+}
+
+/// A new tensor of PyTorch for `view`, which starts where its storage does.
 pub fn export<'py>(py: Python<'py>, torch: &Torch, view: View) -> PyResult<Bound<'py, PyAny>> {
     let View { storage, dtype, layout } = view;
-    if layout.offset != 0 {
-        let whole = Layout::packed(&[storage.nbytes() / dtype.size()]);
-        let base = export(py, torch, View { storage, dtype, layout: whole })?;
-        return crate::aliasing::reinterpret(torch, &base, &layout, 0);
-    }
     let to_object = torch.exchange.to_object;
     let to_object = to_object.ok_or_else(|| PyRuntimeError::new_err("DLPack makes no tensors"))?;
     let device_index = storage.session.index as i32;
@@ -241,19 +249,28 @@ fn storage_at(address: usize) -> Option<Arc<Storage>> {
     slots().storages.get((address >> OFFSET_BITS).checked_sub(1)?)?.clone()
 }
 
-thread_local! {
-    /// The table's lock across a fork, so that the child never finds it taken by a lost thread.
-    static FORKING: RefCell<Option<MutexGuard<'static, Slots>>> = const { RefCell::new(None) };
-}
-
-#[pyfunction]
-pub fn before_fork() {
-    FORKING.set(Some(slots()));
-}
-
-#[pyfunction]
-pub fn after_fork() {
-    FORKING.take();
+/// Holds the table's lock across a fork, so that the child never finds it taken by a lost thread.
+/// Python's own hooks would not do: it frees other threads' tensors before those of the child run.
+#[cfg(unix)]
+pub fn lock_across_forks() {
+    unsafe extern "C" {
+        safe fn pthread_atfork(
+            prepare: extern "C" fn(),
+            parent: extern "C" fn(),
+            child: extern "C" fn(),
+        ) -> c_int;
+    }
+    thread_local! {
+        static HELD: std::cell::Cell<Option<MutexGuard<'static, Slots>>> =
+            const { std::cell::Cell::new(None) };
+    }
+    extern "C" fn lock() {
+        HELD.set(Some(slots()));
+    }
+    extern "C" fn unlock() {
+        HELD.take();
+    }
+    pthread_atfork(lock, unlock, unlock);
 }
 
 #[pyfunction]

@@ -4,17 +4,19 @@
 //! of a decomposition.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use teletensor::{DType, Scalar};
 use tensor_ir::Layout;
 
 use crate::argument::Argument;
+use crate::dlpack::export;
 use crate::error::{DECLINED, Outcome};
 use crate::kernels::Compute;
 use crate::storage::Storage;
@@ -159,7 +161,6 @@ impl Graph {
 
     #[pyo3(signature = (*inputs))]
     fn __call__<'py>(&self, inputs: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyList>> {
-        let py = inputs.py();
         let torch = Torch::get()?;
         forbid_replay();
         let parsed: Option<Vec<_>> = inputs.iter().map(|it| Argument::parse(torch, &it)).collect();
@@ -170,7 +171,7 @@ impl Graph {
         match known {
             Some(Some(plan)) => {
                 self.replays.fetch_add(1, Relaxed);
-                replay(py, torch, &plan, parsed)
+                replay(torch, &plan, inputs, parsed)
             }
             Some(None) => self.run(inputs),
             None => {
@@ -238,13 +239,20 @@ fn key(inputs: &[Argument]) -> Option<Vec<u64>> {
 }
 
 fn replay<'py>(
-    py: Python<'py>,
     torch: &Torch,
     plan: &Plan,
+    objects: &Bound<'py, PyTuple>,
     inputs: Vec<Argument>,
 ) -> PyResult<Bound<'py, PyList>> {
+    let py = objects.py();
     let mut slots = vec![None; plan.slots];
-    plan.inputs.iter().zip(inputs).for_each(|(input, value)| input.keep(value, &mut slots));
+    let mut exports = Exports::default();
+    for ((template, input), object) in plan.inputs.iter().zip(inputs).zip(objects) {
+        if let Argument::Tensor(view) = &input {
+            exports.0.entry((view.storage.id, view.dtype)).or_insert((object, view.layout));
+        }
+        template.keep(input, &mut slots);
+    }
     let mut arguments = Vec::new();
     for step in &plan.steps {
         for template in &step.arguments {
@@ -255,6 +263,40 @@ fn replay<'py>(
         step.result.keep(result, &mut slots);
         step.released.iter().for_each(|slot| slots[*slot] = None);
     }
-    let outputs = plan.outputs.iter().map(|output| output.fill(&slots)?.into_object(py, torch));
-    PyList::new(py, outputs.collect::<PyResult<Vec<_>>>()?)
+    let output = |template: &Template| match template.fill(&slots)? {
+        Argument::Tensor(view) => exports.tensor(py, torch, view),
+        other => other.into_object(py, torch),
+    };
+    PyList::new(py, plan.outputs.iter().map(output).collect::<PyResult<Vec<_>>>()?)
+}
+
+/// PyTorch's tensor for each storage that has one, by its id and dtype. An output is that tensor or
+/// a view of it, so that autograd sees when one of them is changed in place.
+#[derive(Default)]
+struct Exports<'py>(HashMap<(u64, DType), (Bound<'py, PyAny>, Layout)>);
+
+impl<'py> Exports<'py> {
+    fn tensor(
+        &mut self,
+        py: Python<'py>,
+        torch: &Torch,
+        view: View,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let layout = view.layout;
+        let (base, own) = match self.0.entry((view.storage.id, view.dtype)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let flat = Layout::packed(&[view.storage.nbytes() / view.dtype.size()]);
+                let whole = if view.is_whole() { layout } else { flat };
+                place.insert((export(py, torch, View { layout: whole, ..view })?, whole))
+            }
+        };
+        if own.offset == layout.offset && own.axes().eq(layout.axes()) {
+            return Ok(base.clone());
+        }
+        base.call_method1(
+            intern!(py, "as_strided"),
+            (layout.dims(), layout.strides(), layout.offset),
+        )
+    }
 }

@@ -33,7 +33,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         dispatch::{Kernel, kernel_names},
-        dlpack::{after_fork, allocate, before_fork, grow},
+        dlpack::{allocate, grow},
         graph::Graph,
         guard::GuardType,
         operators::shorten_operators,

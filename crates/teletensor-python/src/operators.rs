@@ -12,7 +12,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi::{self, PyObject};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyFloat, PyInt};
+use pyo3::types::{PyDict, PyFloat, PyInt, PyTuple};
 
 use crate::argument::Argument;
 use crate::dispatch::unless_declined;
@@ -20,7 +20,7 @@ use crate::graph;
 use crate::kernels::{self, Compute};
 use crate::torch::Torch;
 
-const OPERATORS: [(&CStr, &str, ffi::PyCFunction); 4] = [
+const OPERATORS: [(&CStr, &str, ffi::PyCFunctionFastWithKeywords); 4] = [
     (c"__add__", "add.Tensor", method::<0>),
     (c"__sub__", "sub.Tensor", method::<1>),
     (c"__mul__", "mul.Tensor", method::<2>),
@@ -64,8 +64,8 @@ pub fn shorten_operators(py: Python<'_>) -> PyResult<()> {
     for (name, _, function) in OPERATORS {
         let definition = Box::leak(Box::new(ffi::PyMethodDef {
             ml_name: name.as_ptr(),
-            ml_meth: ffi::PyMethodDefPointer { PyCFunction: function },
-            ml_flags: ffi::METH_O,
+            ml_meth: ffi::PyMethodDefPointer { PyCFunctionFastWithKeywords: function },
+            ml_flags: ffi::METH_FASTCALL | ffi::METH_KEYWORDS,
             ml_doc: std::ptr::null(),
         }));
         // SAFETY: the definition lives for ever, and its flags are those of its function.
@@ -80,35 +80,62 @@ pub fn shorten_operators(py: Python<'_>) -> PyResult<()> {
     Ok(())
 }
 
-unsafe extern "C" fn method<const N: usize>(a: *mut PyObject, b: *mut PyObject) -> *mut PyObject {
+/// `arguments` are `count` positional ones, and then one for each of `keywords`, if that is not null.
+unsafe extern "C" fn method<const N: usize>(
+    tensor: *mut PyObject,
+    arguments: *const *mut PyObject,
+    count: ffi::Py_ssize_t,
+    keywords: *mut PyObject,
+) -> *mut PyObject {
     Python::attach(|py| {
-        // SAFETY: Python lends both operands for the call.
-        let [a, b] = [a, b].map(|operand| unsafe { Borrowed::from_ptr(py, operand) });
-        let result = catch_unwind(AssertUnwindSafe(|| apply(N, &a, &b)));
+        let call = || {
+            let shortcut = SHORTCUT.get().ok_or_else(|| PyRuntimeError::new_err("not set up"))?;
+            let (original, kernel) = &shortcut.operators[N];
+            // SAFETY: Python lends these objects for the call.
+            let (tensor, keywords) = unsafe {
+                (Borrowed::from_ptr(py, tensor), Borrowed::from_ptr_or_opt(py, keywords))
+            };
+            // SAFETY: it lends these too, and only the places that the call has are asked for.
+            let argument = |place: usize| unsafe { Borrowed::from_ptr(py, *arguments.add(place)) };
+            if count == 1 && keywords.is_none() {
+                return match shortcut.apply(*kernel, &tensor, &argument(0))? {
+                    Some(result) => Ok(result),
+                    None => original.bind(py).call1((tensor, argument(0))),
+                };
+            }
+            let positional = [tensor].into_iter().chain((0..count as usize).map(argument));
+            let named = PyDict::new(py);
+            if let Some(keywords) = keywords {
+                for (name, place) in keywords.cast::<PyTuple>()?.iter().zip(count as usize..) {
+                    named.set_item(name, argument(place))?;
+                }
+            }
+            original.bind(py).call(PyTuple::new(py, Vec::from_iter(positional))?, Some(&named))
+        };
+        let result = catch_unwind(AssertUnwindSafe(call));
         let result = result.unwrap_or_else(|_| Err(PyRuntimeError::new_err("a kernel panicked")));
         result.map(Bound::into_ptr).map_err(|error| error.restore(py)).unwrap_or_default()
     })
 }
 
-fn apply<'py>(
-    operator: usize,
-    a: &Bound<'py, PyAny>,
-    b: &Bound<'py, PyAny>,
-) -> PyResult<Bound<'py, PyAny>> {
-    let py = a.py();
-    let torch = Torch::get()?;
-    let shortcut = SHORTCUT.get().ok_or_else(|| PyRuntimeError::new_err("it is not set up"))?;
-    let (original, kernel) = &shortcut.operators[operator];
-    if let Some(arguments) = shortcut.operands(torch, a, b)
-        && let Some(result) = unless_declined(kernel.run(py, &arguments)?)?
-    {
-        graph::record(*kernel, &arguments, &result);
-        return result.into_object(py, torch);
-    }
-    original.bind(py).call1((a, b))
-}
-
 impl Shortcut {
+    /// None if the op must take PyTorch's way.
+    #[inline]
+    fn apply<'py>(
+        &self,
+        kernel: Compute,
+        a: &Bound<'py, PyAny>,
+        b: &Bound<'py, PyAny>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let torch = Torch::get()?;
+        let Some(arguments) = self.operands(torch, a, b) else { return Ok(None) };
+        let Some(result) = unless_declined(kernel.run(a.py(), &arguments)?)? else {
+            return Ok(None);
+        };
+        graph::record(kernel, &arguments, &result);
+        result.into_object(a.py(), torch).map(Some)
+    }
+
     /// The kernel's arguments, unless the dispatcher has work to do.
     #[inline]
     fn operands(

@@ -75,6 +75,16 @@ impl Storage {
         matches!(&*self.content.lock(), Content::Deferred(own) if Arc::ptr_eq(own, to))
     }
 
+    /// Whether each of its bytes is known to be 0 or 1.
+    pub fn is_bool(&self) -> bool {
+        match &*self.content.lock() {
+            Content::Unwritten => true,
+            Content::Value(value) => value.dtype() == DType::Bool,
+            Content::Known(_, dtype) => *dtype == DType::Bool,
+            Content::Deferred(_) => false,
+        }
+    }
+
     pub fn known(&self, dtype: DType) -> Option<Scalar> {
         match *self.content.lock() {
             Content::Known(value, own) if own == dtype => Some(value),
@@ -85,6 +95,7 @@ impl Storage {
     /// Remembers the only element, if the content is still the value that it was read from.
     pub fn learn(&self, read: &Tensor, element: Scalar) {
         let mut content = self.content.lock();
+        // A tensor's shape lies in its handle, so clones of one tensor have it at one address.
         if matches!(&*content, Content::Value(own) if std::ptr::eq(own.shape(), read.shape())) {
             *content = Content::Known(element, read.dtype());
         }

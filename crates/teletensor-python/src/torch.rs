@@ -66,7 +66,11 @@ pub fn bind(py: Python<'_>) -> PyResult<()> {
         get_default_dtype: torch.getattr("get_default_dtype")?.unbind(),
         constants: constants.collect::<PyResult<_>>()?,
     };
-    TORCH.get_or_init(|| found);
+    TORCH.get_or_init(|| {
+        #[cfg(unix)]
+        crate::dlpack::lock_across_forks();
+        found
+    });
     Ok(())
 }
 

@@ -6,13 +6,14 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_channel::oneshot;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use teletensor::{DType, Pending, Result, Scalar, Tensor, WeightData, bf16, f16};
+use teletensor::{DType, Error, ErrorKind, Pending, Result, Scalar, Tensor, WeightData, bf16, f16};
 
 use crate::argument::{Argument, view_of};
-use crate::dlpack::with_host_bytes;
+use crate::dlpack::{read_host, write_host};
 use crate::error::exception;
 use crate::graph::forbid_replay;
 use crate::session::{Session, wait};
@@ -41,7 +42,7 @@ pub fn upload(
     let py = target.py();
     let view = view_of(target)?;
     if view.numel() <= 1 {
-        let element = with_host_bytes(source, &view, |bytes| decode(bytes, view.dtype))?;
+        let element = read_host(source, &view, |bytes| decode(bytes, view.dtype))?;
         match element {
             None => return Ok(()),
             Some(value) if !value.to_f64().is_nan() => return Ok(view.fill(value)?),
@@ -49,7 +50,7 @@ pub fn upload(
         }
     }
     if as_weight && view.is_whole() && view.layout.is_contiguous() {
-        let bytes = with_host_bytes(source, &view, |bytes| bytes.to_vec())?;
+        let bytes = read_host(source, &view, |bytes| bytes.to_vec())?;
         return gather(py, &view, bytes);
     }
     wait(py, view.device().ready())?;
@@ -76,7 +77,7 @@ impl std::io::Read for HostReader<'_> {
         let copied = Python::attach(|py| {
             py.check_signals()?;
             wait(py, self.view.device().ready())?;
-            with_host_bytes(self.source.bind(py), self.view, |bytes| {
+            read_host(self.source.bind(py), self.view, |bytes| {
                 chunk.copy_from_slice(&bytes[self.done..][..chunk.len()]);
             })
         });
@@ -122,10 +123,19 @@ pub fn flush(py: Python<'_>, session: &Session) -> PyResult<()> {
         return Ok(());
     }
     let offered: Vec<_> = weights.iter().map(|it| it.0.clone()).collect();
-    py.detach(move || session.device.offer_weights(&offered)).map_err(exception)?;
-    for (_, storage, load) in weights {
-        py.check_signals()?;
-        let value = py.detach(|| load()).map_err(exception)?;
+    let loads: Vec<_> = weights.iter().map(|it| it.2.clone()).collect();
+    let device = session.device.clone();
+    // The store's calls block, so they get a thread, and this one still hears Ctrl+C.
+    let (sender, loaded) = oneshot::channel();
+    std::thread::Builder::new().name("teletensor-weights".into()).spawn(move || {
+        let wanted = loads.iter().take_while(|_| !sender.is_canceled());
+        let values: Result<Vec<_>> =
+            device.offer_weights(&offered).and_then(|()| wanted.map(|load| load()).collect());
+        drop(sender.send(values));
+    })?;
+    let lost = |_| Error::new(ErrorKind::Internal, "the thread that sends weights has ended");
+    let values = wait(py, async { loaded.await.map_err(lost).flatten() })?;
+    for ((_, storage, load), value) in weights.into_iter().zip(values) {
         if let Some(storage) = storage.upgrade().filter(|it| it.is_deferred(&load)) {
             storage.set(Content::Value(value));
         }
@@ -200,7 +210,7 @@ impl Read {
 
     fn finish(&mut self, target: &Bound<'_, PyAny>) -> PyResult<()> {
         let chunks = self.chunks(target.py())?;
-        with_host_bytes(target, &self.view, |mut left| {
+        write_host(target, &self.view, |mut left| {
             for chunk in chunks {
                 let (part, rest) = left.split_at_mut(chunk.len());
                 part.copy_from_slice(&chunk);

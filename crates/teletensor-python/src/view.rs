@@ -236,7 +236,10 @@ impl View {
         }
         let len = extent(layout).ok_or(DECLINED)?;
         let (strides, offset) = (layout.strides(), layout.offset);
-        Ok(self.storage.update(self.dtype, |flat| {
+        // As `bool`, the rest of a storage of another dtype would be left with only ones and zeros.
+        let is_foreign = self.dtype == DType::Bool && !self.storage.is_bool();
+        let value = if is_foreign { value.to_dtype(DType::U8)? } else { value };
+        Ok(self.storage.update(value.dtype(), |flat| {
             // Strides that interleave need an index for each element.
             flat.as_strided_assign_(strides, offset, &value).or_else(|_| {
                 let places = Tensor::arange(0, len, 1, DType::I64, self.device())?;

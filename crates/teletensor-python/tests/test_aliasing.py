@@ -172,3 +172,9 @@ def test_types_are_promoted_as_on_the_cpu(device, operation):
             # Only rounding may differ, and the exact comparison is far quicker.
             if actual.tolist() != expected.tolist():
                 torch.testing.assert_close(actual.cpu(), expected)
+
+
+def test_a_write_through_a_bool_view_leaves_the_other_bytes(device):
+    x = torch.full((8,), 7, dtype=torch.uint8, device=device)
+    x[:2].view(torch.bool).fill_(False)
+    assert x.tolist() == [0, 0, 7, 7, 7, 7, 7, 7]

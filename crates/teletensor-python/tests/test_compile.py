@@ -302,3 +302,36 @@ def test_a_compiled_optimizer_step_is_right(device):
         return weight
 
     close(run(device, torch.compile), run("cpu", lambda step: step))
+
+
+def test_a_replay_notices_an_input_that_changed_before_backward(device, graphs):
+    function = torch.compile(lambda weight, x: (weight * x).sum())
+    weight = torch.ones(2, device=device, requires_grad=True)
+    for _ in range(3):
+        x = torch.ones(2, device=device)
+        loss = function(weight, x)
+        x.add_(10)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    assert any(replays(graphs))
+
+
+def test_each_call_swaps_an_inputs_data(device):
+    def double(x):
+        x.data = x * 2
+
+    function = torch.compile(double)
+    x = torch.ones(2, device=device)
+    with torch.no_grad():
+        for _ in range(3):
+            function(x)
+    assert x.tolist() == [8, 8]
+
+
+def test_replayed_outputs_share_their_storage(device, graphs):
+    function = torch.compile(lambda x: (x * 2).split([1, 2]))
+    for _ in range(3):
+        head, tail = function(torch.arange(3.0, device=device))
+        assert head.untyped_storage().data_ptr() == tail.untyped_storage().data_ptr()
+        assert head.tolist() + tail.tolist() == [0, 2, 4]
+    assert any(replays(graphs))

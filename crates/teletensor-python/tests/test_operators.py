@@ -32,6 +32,7 @@ def traced(op, a, b):
 USES = {
     "tensors": lambda op, a, b: op(a, b),
     "number": lambda op, a, b: op(b, 2.5),
+    "keywords": lambda op, a, b: a.__add__(b, alpha=2) + a.__mul__(other=b),
     "truth": lambda op, a, b: op(a, True) if op is not operator.sub else a,
     "cpu scalar": lambda op, a, b: op(a, torch.tensor(2.0, dtype=torch.float64)),
     "cpu scalar first": lambda op, a, b: op(torch.tensor(2.0), b),

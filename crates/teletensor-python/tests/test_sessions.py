@@ -150,6 +150,23 @@ def test_a_forked_child_is_refused_and_leaves_its_parents_session_alone(device):
     assert (tensors[0] + 1).tolist() == [1, 2, 3]
 
 
+def test_a_forked_child_frees_the_tensors_of_other_threads(device):
+    local, is_held, is_forked = threading.local(), threading.Event(), threading.Event()
+
+    def hold():
+        local.tensor = torch.ones(2, device=device)
+        is_held.set()
+        is_forked.wait()
+
+    threading.Thread(target=hold).start()
+    is_held.wait()
+    child = multiprocessing.get_context("fork").Process(target=int, daemon=True)
+    child.start()
+    is_forked.set()
+    child.join(60)
+    assert child.exitcode == 0
+
+
 def test_training_over_a_link_that_is_cut_ends_with_the_same_weights(server, device):
     with Link(server.spec, cut_every=0.3) as link:
         interrupted = Training(teletensor.connect(link.spec))

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -54,12 +53,6 @@ def register() -> None:
     torch.backends.mha.set_fastpath_enabled(False)
     for name in _PRECISION_SETTERS:
         setattr(torch._C, name, _also_for_devices(getattr(torch._C, name)))
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=_native.before_fork,
-            after_in_parent=_native.after_fork,
-            after_in_child=_native.after_fork,
-        )
     for part in _PARTS:
         importlib.import_module(f"teletensor.{part}").install()
     for callback in (_dispatch._run, _can_swap_data, _Engine.run_backward):

@@ -83,6 +83,10 @@ def _is_replayable(node: Node) -> bool:
         namespace = getattr(node.target, "namespace", None)
         if namespace not in ("aten", "prims") or "_print" in str(node.target):
             return False
+        # A graph changes its inputs by `copy_`. The others point one elsewhere, with no kernel.
+        is_mutation = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+        if is_mutation and node.target is not torch.ops.aten.copy_.default:
+            return False
     return all(_is_on_device(tensor) for tensor in tensors)
 
 
