@@ -69,6 +69,8 @@ fn arange(
     let is_whole = [start, end, step].iter().all(|it| it.int().is_ok());
     let dtype =
         dtype.map_or_else(|| if is_whole { Ok(DType::I64) } else { default_dtype() }, Ok)?;
+    // Releases of PyTorch differ in how many integers lie before a fraction.
+    require(dtype.is_float() || end.float()?.fract() == 0.0)?;
     require((end.float()? - start.float()?) / step.float()? >= 0.0)?;
     let value =
         Tensor::arange(start.scalar()?, end.scalar()?, step.scalar()?, dtype, &session.device)?;
