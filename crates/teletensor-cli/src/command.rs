@@ -45,7 +45,7 @@ pub fn run(arguments: impl IntoIterator<Item: Into<OsString>>, families: &[Devic
     let mut out = output::Output::default();
     let result = config::parse(words).and_then(|command| match command {
         Command::Serve(arguments) => serve::run(&arguments, families),
-        Command::Devices(arguments) => devices::run(&arguments, &mut out),
+        Command::Devices(arguments) => devices::run(&arguments, families, &mut out),
         Command::Doctor(arguments) => doctor::run(&arguments, &mut out),
         Command::Status(arguments) => status::run(&arguments, &mut out),
         Command::Token(command) => admin::token(&command, &mut out),

@@ -5,7 +5,11 @@ use std::io::Write;
 use anyhow::Result;
 use teletensor::{Device, DeviceStatus, GpuAdapter, RemoteOptions};
 
+use crate::device_family::family_of;
 use crate::table::{self, bytes};
+use crate::{DeviceFamily, DeviceRequest};
+
+const LOCAL_COLUMNS: [&str; 5] = ["DEVICE", "NAME", "API", "MEMORY", ""];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -16,13 +20,23 @@ pub struct Arguments {
     tokens: crate::client::Tokens,
 }
 
-pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
+pub fn run(arguments: &Arguments, families: &[DeviceFamily], out: &mut impl Write) -> Result<()> {
     let only = match &arguments.server {
         Some(server) if server.contains("://") => {
             let options = arguments.tokens.options(server)?;
             return write_remote(out, &options, &options.host().status()?.devices);
         }
-        Some(local) => Some(local.parse::<Device>()?.to_string()),
+        Some(local) => match family_of(local, families)? {
+            Some((family, name)) => {
+                let device =
+                    family.open(DeviceRequest { name, memory_limit: None, threads: None })?;
+                let (name, limit) = (device.name()?.to_owned(), device.memory()?.limit);
+                let row =
+                    [local.clone(), name, String::new(), bytes(limit / 9 * 10), String::new()];
+                return Ok(table::write(out, LOCAL_COLUMNS, [row])?);
+            }
+            None => Some(local.parse::<Device>()?.to_string()),
+        },
         None => None,
     };
     let cpu = Device::cpu();
@@ -33,8 +47,13 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         bytes(cpu.memory()?.limit / 9 * 10),
         String::new(),
     ]];
+    for (spec, it) in families.iter().flat_map(DeviceFamily::accelerators) {
+        let note = it.name.starts_with("cuda:").then(|| format!("also {}", it.name));
+        rows.push([spec, it.hardware, it.api, bytes(it.memory), note.unwrap_or_default()]);
+    }
+    let is_cuda_taken = families.iter().any(DeviceFamily::has_cuda);
     for (index, adapter) in GpuAdapter::all().iter().enumerate() {
-        let note = match adapter.cuda_index() {
+        let note = match adapter.cuda_index().filter(|_| !is_cuda_taken) {
             Some(number) => format!("also cuda:{number}"),
             None if adapter.is_software() => "software: it runs on the CPU".into(),
             None => String::new(),
@@ -48,7 +67,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         ]);
     }
     rows.retain(|row| only.as_ref().is_none_or(|name| row[0] == *name));
-    Ok(table::write(out, ["DEVICE", "NAME", "API", "MEMORY", ""], rows)?)
+    Ok(table::write(out, LOCAL_COLUMNS, rows)?)
 }
 
 /// Lists a server's devices, each with the string that reaches it.

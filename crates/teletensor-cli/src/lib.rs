@@ -25,4 +25,4 @@ mod table;
 mod units;
 
 pub use command::run;
-pub use device_family::{DeviceFamily, DeviceRequest};
+pub use device_family::{Accelerator, DeviceFamily, DeviceRequest};

@@ -1,9 +1,11 @@
-//! The native module of the Python package: PyTorch's `teletensor` device, and the command.
+//! The native module of the Python package: PyTorch's `teletensor` device, the PyTorch backend,
+//! and the command.
 //!
 //! `python/teletensor/_native.pyi` is its interface. Nothing here is linked to libtorch.
 
 mod aliasing;
 mod argument;
+mod backend;
 mod dispatch;
 mod dlpack;
 mod error;
@@ -25,7 +27,7 @@ use pyo3::prelude::*;
 
 #[pyfunction]
 fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| teletensor_cli::run(arguments, &[]))
+    py.detach(|| teletensor_cli::run(arguments, &[backend::family()]))
 }
 
 #[pymodule(gil_used = true)]

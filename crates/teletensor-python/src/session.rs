@@ -90,7 +90,13 @@ pub fn wait<T: Send>(
 fn open(py: Python<'_>, spec: Option<&str>, token: Option<&str>) -> PyResult<Device> {
     let invalid = |error: Error| PyValueError::new_err(error.to_string());
     let Some(spec) = spec else { return py.detach(Device::from_env).map_err(exception) };
-    if !spec.contains("://") {
+    if spec.starts_with("torch:") {
+        // A client holds the GIL while it waits for room in a queue, and the backend needs it.
+        return Err(PyValueError::new_err(format!(
+            "{spec} is a device of a server: run `teletensor serve --device {spec}`, and connect \
+             to the address that it prints"
+        )));
+    } else if !spec.contains("://") {
         return py.detach(|| spec.parse()).map_err(invalid);
     }
     let mut options = spec.parse::<RemoteOptions>().map_err(invalid)?.new_session();

@@ -4,11 +4,12 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use teletensor::{CpuOptions, Device, GpuAdapter, GpuOptions};
 
+use crate::device_family::family_of;
 use crate::{DeviceFamily, DeviceRequest};
 
 #[derive(clap::Args)]
 pub struct Hosted {
-    /// A device to host, such as cpu or wgpu:0; repeat it for more [default: every GPU, then cpu]
+    /// A device to host, such as cpu, wgpu:0 or torch:cuda:0; repeat it for more [default: every GPU, then cpu]
     #[arg(long = "device", value_name = "SPEC")]
     devices: Vec<String>,
     /// Kernel threads of a CPU device [default: one for each core]
@@ -31,7 +32,7 @@ enum Named {
 impl Hosted {
     pub fn open(&self, families: &[DeviceFamily]) -> Result<Vec<Device>> {
         let all: Vec<_> = if self.devices.is_empty() {
-            default_devices().map(Named::BuiltIn).collect()
+            self.default_devices(families)
         } else {
             self.devices.iter().map(|spec| self.find(spec, families)).collect::<Result<_>>()?
         };
@@ -49,15 +50,32 @@ impl Hosted {
             !spec.contains("://"),
             "--device takes a device of this machine, such as cpu, and not a server"
         );
-        for family in families {
-            if let Some(name) = family.member(spec) {
-                let request =
-                    DeviceRequest { name, memory_limit: self.memory_limit, threads: self.threads };
-                let device = family.open(request).with_context(|| format!("--device {spec}"))?;
-                return Ok(Named::Provided(device));
+        let Some((family, name)) = family_of(spec, families)? else {
+            return Ok(Named::BuiltIn(spec.parse()?));
+        };
+        let request =
+            DeviceRequest { name, memory_limit: self.memory_limit, threads: self.threads };
+        Ok(Named::Provided(family.open(request).with_context(|| format!("--device {spec}"))?))
+    }
+
+    /// The first family's accelerators, or else every GPU that is not software, and then the CPU.
+    /// So no GPU is hosted twice. One that does not open leaves the others to serve.
+    fn default_devices(&self, families: &[DeviceFamily]) -> Vec<Named> {
+        let mut found = families.iter().map(DeviceFamily::accelerators);
+        let specs: Vec<_> = match found.find(|all| !all.is_empty()) {
+            Some(all) => all.into_iter().map(|(spec, _)| spec).collect(),
+            None => {
+                let gpus = GpuAdapter::all().iter().enumerate().filter(|(_, it)| !it.is_software());
+                gpus.map(|(index, _)| format!("wgpu:{index}")).collect()
             }
-        }
-        Ok(Named::BuiltIn(spec.parse()?))
+        };
+        let open = |spec: &String| {
+            let found = self.find(spec, families);
+            found
+                .inspect_err(|error| tracing::warn!("{spec} is left out: {}", error.root_cause()))
+                .ok()
+        };
+        specs.iter().filter_map(open).chain([Named::BuiltIn(Device::cpu())]).collect()
     }
 
     /// `device` with the flags' limits. Hardware that is hosted several `times` has no more memory
@@ -79,17 +97,6 @@ impl Hosted {
             }
         }
     }
-}
-
-/// Every GPU that is not software, and then the CPU. One that does not open leaves the others to serve.
-fn default_devices() -> impl Iterator<Item = Device> {
-    let gpus = GpuAdapter::all().iter().enumerate().filter(|(_, adapter)| !adapter.is_software());
-    let gpus = gpus.filter_map(|(index, _)| {
-        Device::wgpu(index)
-            .inspect_err(|error| tracing::warn!("wgpu:{index} is left out: {error}"))
-            .ok()
-    });
-    gpus.chain([Device::cpu()])
 }
 
 #[cfg(test)]
@@ -120,5 +127,30 @@ mod tests {
         let error = open(&["torch:mps"]).unwrap_err();
         assert_eq!(format!("{error:#}"), "--device torch:mps: there is no mps");
         assert!(open(&["torchy:cuda:0"]).unwrap_err().to_string().contains("names no device"));
+    }
+
+    #[test]
+    fn accelerators_of_a_family_are_the_default_and_take_the_name_cuda() {
+        let list = |name: &str| crate::Accelerator {
+            name: name.into(),
+            hardware: String::new(),
+            api: String::new(),
+            memory: 0,
+        };
+        let family = DeviceFamily::new("torch", |request| match request.name {
+            "cuda:1" => Err(Error::invalid("it is busy")),
+            name => Ok(Device::from_backend(name, CpuOptions::default().build())),
+        });
+        let families =
+            [family.with_accelerators(move || ["cuda:0", "cuda:1", "cuda:2"].map(list).into())];
+        let open = |specs: &[&str], families: &[DeviceFamily]| {
+            let devices = specs.iter().map(ToString::to_string).collect();
+            let opened = Hosted { devices, threads: None, memory_limit: None }.open(families)?;
+            anyhow::Ok(Vec::from_iter(opened.iter().map(Device::to_string)))
+        };
+
+        assert_eq!(open(&[], &families).unwrap(), ["cuda:0", "cuda:2", "cpu"]);
+        assert_eq!(open(&["cuda:2"], &families).unwrap(), ["cuda:2"]);
+        assert!(open(&["torch:cpu"], &[]).unwrap_err().to_string().contains("`pip install .`"));
     }
 }

@@ -14,7 +14,11 @@ def main() -> int:
     # not install it if the parent ignores SIGINT, and then the signal stays ignored.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return _native.run_command(["teletensor", *sys.argv[1:]])
+    code = _native.run_command(["teletensor", *sys.argv[1:]])
+    if "teletensor._torch_backend.device" in sys.modules:
+        # A session's thread may still be in a kernel, and would abort a Python that is shutting down.
+        os._exit(code)
+    return code
 
 
 if __name__ == "__main__":

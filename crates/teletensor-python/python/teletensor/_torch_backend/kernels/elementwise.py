@@ -1,0 +1,93 @@
+"""Functions of each element. Most are PyTorch's own, with no Python in between."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from teletensor._torch_backend.kernels.tensors import HALF, Kernels, upcast
+
+# Their names are PyTorch's.
+_UNARY = """
+    neg abs sign floor ceil round reciprocal sqrt rsqrt exp log log1p sin cos tanh erf sigmoid
+    logical_not trunc expm1 log2 log10 tan asin acos atan sinh cosh asinh acosh atanh
+"""
+_BINARY = """
+    add sub mul div pow maximum minimum logical_and logical_or logical_xor bitwise_and bitwise_or
+    bitwise_xor bitwise_left_shift bitwise_right_shift
+"""
+_COMPARISONS = "eq ne lt le gt ge"
+
+
+def _relu(x: Tensor, out: Tensor | None = None) -> Tensor:
+    return x.relu() if out is None else x.relu_()
+
+
+def _safe_divisor(divisor: Tensor) -> Tensor:
+    """With 1 for zero, and for -1, by which the least integer cannot be divided without a trap."""
+    unsafe = divisor == 0
+    return divisor.masked_fill(unsafe | (divisor == -1) if divisor.is_signed() else unsafe, 1)
+
+
+def _floor_divide(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    if b.is_signed():
+        a = torch.where(b == -1, -a, a)
+    return torch.div(a, _safe_divisor(b), rounding_mode="floor", out=out)
+
+
+def _remainder(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.remainder(a, b if b.is_floating_point() else _safe_divisor(b), out=out)
+
+
+def _with_scalar(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    commutes = name in ["add", "mul"]
+    takes_number = commutes or name in ["sub", "div"]
+    divides = getattr(torch, name) if name in ["floor_divide", "remainder"] else None
+
+    def kernel(x: Tensor, scalar: float, is_reversed: bool, out: Tensor | None = None) -> Tensor:
+        # The CPU rounds the number to half precision first, and a GPU does not.
+        if takes_number and (commutes or not is_reversed) and not (x.dtype in HALF and x.is_cpu):
+            return function(x, scalar, out=out)
+        if name == "pow" and scalar == 2 and not is_reversed:
+            return torch.mul(x, x, out=out)
+        if divides and scalar > 0 and not is_reversed and not x.is_floating_point():
+            return divides(x, scalar, out=out)
+        x = upcast(x)
+        other = x.new_full((), scalar)
+        return function(other, x, out=out) if is_reversed else function(x, other, out=out)
+
+    return kernel
+
+
+def _where(a: Tensor, b: Tensor, condition: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.where(condition, a, b, out=out)
+
+
+def _rope(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tensor:
+    x, cos, sin = upcast(x), upcast(cos), upcast(sin)
+    out = x.new_empty(x.shape)
+    if is_interleaved:
+        a, b, first, second = x[..., ::2], x[..., 1::2], out[..., ::2], out[..., 1::2]
+    else:
+        a, b, first, second = *x.chunk(2, -1), *out.chunk(2, -1)
+    torch.mul(a, cos, out=first).addcmul_(b, sin, value=-1)
+    torch.mul(a, sin, out=second).addcmul_(b, cos)
+    return out
+
+
+_binary: Kernels = {name: getattr(torch, name) for name in _BINARY.split()}
+_binary |= {"floor_divide": _floor_divide, "remainder": _remainder}
+
+KERNELS: Kernels = {
+    **{name: getattr(torch, name) for name in f"{_UNARY} {_COMPARISONS} atan2 logaddexp".split()},
+    **{f"{name}_scalar": getattr(torch, name) for name in _COMPARISONS.split()},
+    **_binary,
+    **{f"{name}_scalar": _with_scalar(name, function) for name, function in _binary.items()},
+    "relu": _relu,
+    "silu": lambda x, out=None: torch.nn.functional.silu(x, inplace=out is not None),
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
+    "where": _where,
+    "rope": _rope,
+}
