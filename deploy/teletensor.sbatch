@@ -5,8 +5,9 @@
 #
 # The client gets one more argument, file://FOLDER, for RpcOptions::set_init_method, and the job's
 # token in TELETENSOR_TOKEN. Submit from a folder that the nodes share, with teletensor on the path.
-# SERVE_FLAGS adds flags to each server. A server hosts every GPU that it can open, so tasks on one
-# node get a GPU each only where Slurm has ConstrainDevices=yes.
+# SERVE_FLAGS adds flags to each server. The wheel's teletensor, in an environment with PyTorch, hosts
+# the GPUs that Slurm gives its task in CUDA_VISIBLE_DEVICES. Any other hosts every GPU that it can
+# open, so tasks on one node then get a GPU each only where Slurm has ConstrainDevices=yes.
 #SBATCH --job-name=teletensor
 set -euo pipefail
 [ $# -gt 0 ] || { echo "give the client's command after the script's name" >&2; exit 2; }

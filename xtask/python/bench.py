@@ -4,9 +4,11 @@ Each side has a process of its own, so a peer on the CPU is a PyTorch that nothi
 """
 
 import argparse
+import json
 import multiprocessing
 import secrets
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -15,11 +17,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from environment import ROOT
-from served import served
+from served import clean_variables, served
 
 THREADS = 2
+ADDS = 100_000
 ROUND_TRIP = 0.05
+COMMAND = [sys.executable, "-m", "teletensor._command"]
 PYTORCH, UNCOMPILED, NEAR = "PyTorch", "uncompiled", "without the delay"
 
 
@@ -36,7 +39,7 @@ class Row:
 
 
 ROWS = {
-    "torch-op": Row("chained_adds", PYTORCH, 3, 0),
+    "torch-op": Row("chained_adds", PYTORCH, 3, 0, {"count": ADDS}),
     "torch-generate": Row("generate", PYTORCH, 2, 0),
     "torch-lora": Row("lora_step", PYTORCH, 2, 1e-2),
     "torch-encode": Row("encode", PYTORCH, 3, 1e-3),
@@ -47,12 +50,29 @@ ROWS = {
     "torch-far-generate": Row("generate", NEAR, 2, 0),
     "torch-far-train": Row("training_loop", NEAR, 2, 1e-5),
 }
+# The same programs on a server of the PyTorch backend.
+ROWS |= {
+    f"served-{name}": ROWS[f"torch-{name}"]
+    for name in ["op", "generate", "lora", "encode", "resnet-train"]
+}
+
+
+@dataclass
+class Setting:
+    # What the server hosts, if not the row's own device.
+    server: str | None
+    # PyTorch's device for the peer, and for the server of a `served-` row.
+    torch_device: str
+    has_random_weights: bool
+
 
 # In a side's process, what `set_up` has made.
 work: Callable[[], list[float]]
 
 
-def set_up(workload: str, arguments: dict[str, Any], spec: str | None, token: str) -> None:
+def set_up(
+    workload: str, arguments: dict[str, Any], spec: str | None, token: str, setting: Setting
+) -> None:
     import torch
     import workloads
 
@@ -60,7 +80,10 @@ def set_up(workload: str, arguments: dict[str, Any], spec: str | None, token: st
 
     global work
     torch.set_num_threads(THREADS)
-    device = torch.device("cpu") if spec is None else teletensor.connect(spec, token)
+    # Our convolutions keep to the precision of matmuls.
+    torch.backends.cudnn.allow_tf32 = False
+    workloads.has_random_weights = setting.has_random_weights
+    device = torch.device(setting.torch_device) if spec is None else teletensor.connect(spec, token)
     torch.manual_seed(0)
     work = getattr(workloads, workload)(device, **arguments)
     work()
@@ -81,27 +104,38 @@ def take_turn(runs: int) -> tuple[float, list[float]]:
 
 def delayed(spec: str, stack: ExitStack) -> str:
     """The device string of a proxy, in a process of its own, that makes the link long."""
+    from environment import ROOT
+
     sys.path.append(str(ROOT / "crates/teletensor-python/tests"))
     from links import Link
 
     return str(stack.enter_context(Link(spec, delay=ROUND_TRIP / 2)).spec)
 
 
-def measure(name: str, rounds: int) -> tuple[float, float]:
-    """The milliseconds of our side, and of the peer's."""
+def server_seconds_per_op(client: dict[str, str]) -> float:
+    """The time for which the server's one session has kept its device busy, for each of its ops."""
+    said = subprocess.check_output([*COMMAND, "status", "--json"], env=clean_variables(**client))
+    (session,) = json.loads(said)["session_list"]
+    return float(session["device_seconds"] / session["ops"])
+
+
+def measure(name: str, rounds: int, setting: Setting) -> tuple[float, float]:
+    """The milliseconds of our side, and of the peer's. For `served-op`, microseconds of one op."""
     row = ROWS[name]
     with ExitStack() as stack:
         token = secrets.token_hex(32)
-        server = served(sys.executable, "-m", "teletensor._command", TELETENSOR_TOKEN=token)
-        spec = stack.enter_context(server)["TELETENSOR_DEVICE"]
+        hosted = f"torch:{setting.torch_device}" if name.startswith("served-") else "cpu"
+        server = served(*COMMAND, device=setting.server or hosted, TELETENSOR_TOKEN=token)
+        client = stack.enter_context(server)
+        spec = client["TELETENSOR_DEVICE"]
         spawn = multiprocessing.get_context("spawn")
         ours, peer = (stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(2))
         our_spec = delayed(spec, stack) if row.peer == NEAR else spec
         peer_spec = None if row.peer == PYTORCH else spec
         peer_arguments = {"is_compiled": False} if row.peer == UNCOMPILED else row.arguments
         for ready in [
-            ours.submit(set_up, row.workload, row.arguments, our_spec, token),
-            peer.submit(set_up, row.workload, peer_arguments, peer_spec, token),
+            ours.submit(set_up, row.workload, row.arguments, our_spec, token, setting),
+            peer.submit(set_up, row.workload, peer_arguments, peer_spec, token, setting),
         ]:
             ready.result()
 
@@ -115,6 +149,8 @@ def measure(name: str, rounds: int) -> tuple[float, float]:
                     sys.exit(f"{name} gave {got}, and its peer {expected}")
             our_times.append(our_time)
             peer_times.append(peer_time)
+        if name == "served-op":
+            return 1e6 * server_seconds_per_op(client), 1e6 * statistics.median(peer_times) / ADDS
     return 1e3 * statistics.median(our_times), 1e3 * statistics.median(peer_times)
 
 
@@ -123,17 +159,24 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: {', '.join(ROWS)}")
     parser.add_argument("--rounds", type=int, default=3, help="the turns of each side; default: 3")
     parser.add_argument("--figures", action="store_true", help="print lines of `side milliseconds`")
+    parser.add_argument(
+        "--torch-device", default="cpu", help="of the peer, and of `served-` rows; default: cpu"
+    )
+    parser.add_argument("--server", metavar="SPEC", help="what the server hosts, in every row")
+    parser.add_argument("--random-weights", action="store_true", help="download no model")
     arguments = parser.parse_args()
+    setting = Setting(arguments.server, arguments.torch_device, arguments.random_weights)
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"there is no row {unknown.pop()}; there are {', '.join(ROWS)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
     for name in arguments.rows or ROWS:
-        ours, peer = measure(name, arguments.rounds)
+        ours, peer = measure(name, arguments.rounds, setting)
         if arguments.figures:
             print(f"ours {ours}\npeer {peer}")
         else:
-            figures = f"{ours:9.1f} ms {peer:9.1f} ms {peer / ours:6.2f}×"
+            unit = "µs" if name == "served-op" else "ms"
+            figures = f"{ours:9.1f} {unit} {peer:9.1f} {unit} {peer / ours:6.2f}×"
             print(f"{name:20}{figures}  ({ROWS[name].peer})", flush=True)
 
 

@@ -15,9 +15,9 @@ def clean_variables(**more: str) -> dict[str, str]:
 
 
 @contextmanager
-def served(*command: str | Path, **variables: str) -> Iterator[dict[str, str]]:
+def served(*command: str | Path, device: str = "cpu", **variables: str) -> Iterator[dict[str, str]]:
     """Runs `COMMAND serve` on loopback with two kernel threads. Gives its clients' variables."""
-    flags = ["--device", "cpu", "--threads", "2", "--listen", "127.0.0.1:0"]
+    flags = ["--device", device, "--threads", "2", "--listen", "127.0.0.1:0"]
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile("w+") as log:
         variables["TELETENSOR_HOME"] = home
         with subprocess.Popen(

@@ -14,14 +14,16 @@ Work = Callable[[], list[float]]
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+# For a machine with no network: the models then have their shapes and nothing else.
+has_random_weights = False
 
 
-def chained_adds(device: torch.device) -> Work:
+def chained_adds(device: torch.device, count: int) -> Work:
     one = torch.ones(4, 4, device=device)
 
     def work() -> list[float]:
         x = one
-        for _ in range(100_000):
+        for _ in range(count):
             x = x + one
         return [x.sum().item()]
 
@@ -29,20 +31,38 @@ def chained_adds(device: torch.device) -> Work:
 
 
 def language_model() -> Any:
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
+    if has_random_weights:
+        config = LlamaConfig(
+            vocab_size=49_152,
+            hidden_size=576,
+            intermediate_size=1536,
+            num_hidden_layers=30,
+            num_attention_heads=9,
+            num_key_value_heads=3,
+            tie_word_embeddings=True,
+            eos_token_id=None,
+        )
+        return AutoModelForCausalLM.from_config(config).eval()
     return AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
 
 
-def generate(device: torch.device) -> Work:
-    from transformers import AutoTokenizer
+def story_prompt() -> Any:
+    from transformers import AutoTokenizer, BatchEncoding
 
-    model = language_model().to(device)
+    if has_random_weights:
+        ids = torch.randint(49_152, (1, 40))
+        return BatchEncoding({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     chat = [{"role": "user", "content": "Tell me a long story about a lighthouse keeper."}]
-    prompt = AutoTokenizer.from_pretrained(LANGUAGE_MODEL).apply_chat_template(
+    return AutoTokenizer.from_pretrained(LANGUAGE_MODEL).apply_chat_template(
         chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     )
-    prompt = prompt.to(device)
+
+
+def generate(device: torch.device) -> Work:
+    model = language_model().to(device)
+    prompt = story_prompt().to(device)
 
     def work() -> list[float]:
         output = model.generate(**prompt, max_new_tokens=64, do_sample=False)
@@ -71,9 +91,13 @@ def lora_step(device: torch.device) -> Work:
 
 
 def encode(device: torch.device) -> Work:
-    from transformers import AutoModel
+    from transformers import AutoModel, BertConfig
 
-    model = AutoModel.from_pretrained(ENCODER).to(device)
+    if has_random_weights:
+        config = BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
+        model = AutoModel.from_config(config).eval().to(device)
+    else:
+        model = AutoModel.from_pretrained(ENCODER).to(device)
     mask = (torch.arange(64) < torch.linspace(8, 64, 32).unsqueeze(1)).long()
     ids = (torch.randint(1000, 30_000, (32, 64)) * mask).to(device)
     mask = mask.to(device)

@@ -3,25 +3,40 @@
 use std::env::consts::EXE_SUFFIX;
 use std::process::Command;
 
-use crate::{Result, build_bench, run, target_folder};
+use crate::{Result, build_bench, python, root, run, target_folder};
 
 const LIMIT: u64 = 50 << 20;
-const GUIDE: &str = "Run ./gpu-check, or ./gpu-check wgpu:1 for another GPU.
+const SCRIPTS: [&str; 4] = ["bench.py", "check_gpu.py", "served.py", "workloads.py"];
+const GUIDE: &str = "Run `python3 check_gpu.py`, with the Python that has PyTorch. --help has its options.
 
-It needs the GPU's Vulkan or Metal driver, 300 MB of temporary space, and no network. It runs the
-conformance suite in process and through a server, and then times three workloads. The language
-model has SmolLM2-135M's shapes and random weights, and its logits are checked against the CPU's.
+It needs 1 GB of temporary space, and no network. On each backend that can drive the GPU, ours and
+PyTorch's, it runs the conformance suite and times workloads, and then PyTorch programs beside
+PyTorch in one process. Those need transformers, peft and torchvision. The models have real shapes and
+random weights, and every result is checked.
+
+Without Python, ./gpu-check checks our own backend alone, through the GPU's Vulkan or Metal driver.
 ";
 
 pub fn pack() -> Result {
     let (program, folder) = (build_bench()?, target_folder()?.join("gpu-check"));
+    if folder.exists() {
+        std::fs::remove_dir_all(&folder)?;
+    }
     std::fs::create_dir_all(&folder)?;
     std::fs::write(folder.join("README.txt"), GUIDE)?;
     std::fs::copy(program, folder.join(format!("gpu-check{EXE_SUFFIX}")))?;
+    for script in SCRIPTS {
+        std::fs::copy(root().join("xtask/python").join(script), folder.join(script))?;
+    }
+    // Unpacked, the wheel needs no pip there, and compresses better.
+    python::install_during(|| Ok(()))?;
+    let mut install = python::interpreter(&["-m", "pip", "install", "--no-deps", "--no-compile"])?;
+    run(install.arg("--target").arg(&folder).arg(root()))?;
     run(Command::new("tar")
-        .args(["-czf", "gpu-check.tar.gz", "gpu-check"])
+        .args(["-cJf", "gpu-check.tar.xz", "gpu-check"])
+        .env("XZ_OPT", "-9")
         .current_dir(target_folder()?))?;
-    let archive = folder.with_extension("tar.gz");
+    let archive = folder.with_extension("tar.xz");
     let bytes = archive.metadata()?.len();
     if bytes >= LIMIT {
         return Err(format!(

@@ -16,7 +16,7 @@ use crate::ours;
 /// Checks a GPU's results, in this process and through a server, and then times it.
 #[derive(Parser)]
 struct Arguments {
-    /// The GPU
+    /// The GPU, or the device string of a server that hosts it
     #[arg(default_value = "wgpu:0")]
     device: String,
     /// Be the server
@@ -33,21 +33,27 @@ pub fn main() -> Result<()> {
         server.wait();
         return Ok(());
     }
+    println!("{local}: {}", local.name()?);
+    if arguments.device.contains("://") {
+        return check_served(&local);
+    }
+    println!("conformance in process: {} cases pass", conformance::run(&local)?);
     let mut command = clean_command(std::env::current_exe()?);
     let server = Server::from_command(command.args(["--serve", &arguments.device]), Transport::Ws);
-    let served = server.connect();
-    println!("{local}: {}", local.name()?);
-    println!("conformance in process: {} cases pass", conformance::run(&local)?);
-    println!("conformance through a server: {} cases pass", conformance::run(&served)?);
-    check_large_f16_matmul(&served)?;
+    check_served(&server.connect())
+}
+
+fn check_served(served: &Device) -> Result<()> {
+    println!("conformance through a server: {} cases pass", conformance::run(served)?);
+    check_large_f16_matmul(served)?;
 
     for (workload, unit) in [("stream", "k ops/s"), ("matmul", "GFLOP/s")] {
-        println!("{workload}: {:.2} {unit}", ours::measure(workload, &served)?[0].1);
+        println!("{workload}: {:.2} {unit}", ours::measure(workload, served)?[0].1);
     }
     let folder = tempfile::tempdir()?;
     write_random_model(folder.path())?;
     let [model, reference] =
-        [&served, &Device::cpu()].map(|device| Checkpoint::open(folder.path())?.load(device));
+        [served, &Device::cpu()].map(|device| Checkpoint::open(folder.path())?.load(device));
     let model = model?;
     let error = logits(&model)?
         .to_device(&Device::cpu())?

@@ -64,7 +64,7 @@ fn median_seconds(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<f
 }
 
 fn main() -> Result<()> {
-    // The folder for a machine with a GPU holds this one program, under that name.
+    // The folder for a machine with a GPU holds this program, under that name.
     if std::env::current_exe()?.file_stem().is_some_and(|name| name == "gpu-check") {
         return gpu_check::main();
     }
@@ -101,7 +101,7 @@ fn main() -> Result<()> {
                 far::measure(work, transport)?
             } else if work.starts_with("scale-") {
                 scale::measure(work)?
-            } else if work.starts_with("torch-") {
+            } else if work.starts_with("torch-") || work.starts_with("served-") {
                 peers::pytorch_program(work, rows[0].peers[0])?
             } else {
                 let server = Server::start(transport, &["--device", &spec]);

@@ -1,0 +1,53 @@
+"""Checks and times this machine's GPU on both backends, from the folder of `cargo xtask gpu-check`.
+
+A step that fails is named at the end, and the others still run.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from bench import COMMAND, ROWS
+from served import clean_variables, served
+
+
+def passes(*command: str, **variables: str) -> bool:
+    return subprocess.run(command, env=clean_variables(**variables), check=False).returncode == 0
+
+
+def conforms(device: str) -> bool:
+    if not device.startswith("torch:"):
+        return passes("./gpu-check", device)
+    try:
+        with served(*COMMAND, device=device) as client:
+            return passes("./gpu-check", client["TELETENSOR_DEVICE"], **client)
+    except SystemExit as refusal:
+        print(refusal, file=sys.stderr)
+        return False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--torch-device", default="cuda:0", help="default: cuda:0")
+    parser.add_argument("--wgpu-device", default="wgpu:0", help="default: wgpu:0")
+    arguments = parser.parse_args()
+    # A server imports the package from its working folder.
+    os.chdir(Path(__file__).parent)
+
+    failed = []
+    for device in [f"torch:{arguments.torch_device}", arguments.wgpu_device]:
+        print(f"\n{device}", flush=True)
+        if not conforms(device):
+            failed.append(f"conformance on {device}")
+        flags = ["--server", device, "--torch-device", arguments.torch_device, "--random-weights"]
+        for row in (it for it in ROWS if it.startswith("served-")):
+            if not passes(sys.executable, "bench.py", row, *flags):
+                failed.append(f"{row} on {device}")
+    if failed:
+        sys.exit(f"these failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
