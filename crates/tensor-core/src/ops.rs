@@ -9,6 +9,7 @@ mod experts;
 mod fft;
 mod grid_sample;
 mod indexing;
+mod linear;
 mod math;
 mod norm;
 mod optimizer;
@@ -58,6 +59,7 @@ const DECOMPOSITIONS: &[Decomposition] = &[
     experts::decompose,
     fft::decompose,
     grid_sample::decompose,
+    linear::decompose,
     math::decompose,
     norm::decompose,
     optimizer::decompose,
@@ -81,6 +83,7 @@ const GRADIENTS: &[Gradient] = &[
     convolution::gradient,
     experts::gradient,
     fft::gradient,
+    linear::gradient,
     math::gradient,
     norm::gradient,
     pool::gradient,

@@ -247,6 +247,10 @@ op_table! {
             all @ ([_, _, _] | [_, _, _, _]) =>
                 attention::cache_write(all[0], all[1], all[2], all.get(3).copied());
 
+        /// `[x, weight, bias]`, as `[..., in]`, `[out, in]` and `[out]`: `x · weightᵀ + bias`. Weight
+        /// and bias may be half precision where `x` is `f32`.
+        Linear { precision: Precision } = 67, "linear", FLOAT,
+            [x, weight, bias] => math::linear(x, weight, bias);
         /// `[x, weights, index]`, as `[tokens, slots or 1, in]`, `[experts, in, out]` and
         /// `[tokens, slots]`: each row times the matrix that its index names.
         ExpertMatmul { precision: Precision } = 63, "expert_matmul", FLOAT,

@@ -38,10 +38,9 @@ impl Linear {
 
     /// Takes `[..., in]` to `[..., out]`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let y = x.matmul(&self.weight.value().t()?)?;
         match &self.bias {
-            Some(bias) => y.add(&bias.value_beside(x)?),
-            None => Ok(y),
+            Some(bias) => x.linear(&self.weight.value(), &bias.value()),
+            None => x.matmul(&self.weight.value().t()?),
         }
     }
 }

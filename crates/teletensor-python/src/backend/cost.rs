@@ -126,6 +126,11 @@ fn work(op: &Op, inputs: &[View], out: &Meta, hardware: Hardware) -> Work {
         (Op::Softmax { .. }, _) => passes(4.0 * made, prepared(inputs)),
         (Op::Fft { .. }, _) => passes(30.0 * made, 8.0 * made_bytes),
         (Op::Matmul { .. }, [a, b]) => matmul(a, b, out, hardware),
+        (Op::Linear { .. }, [x, weight, _]) => {
+            let is_copied = |it: &&View| it.dtype != x.dtype || !it.layout.is_contiguous();
+            let scratch = inputs.iter().filter(is_copied).map(wide).sum();
+            Work { products: made * weight.dims()[1] as f64, elements: read(), scratch }
+        }
 
         (Op::IndexSelect { .. }, [x, index]) => {
             let packing = if x.layout.is_contiguous() { 0.0 } else { wide(x) };

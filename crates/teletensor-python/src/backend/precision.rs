@@ -20,7 +20,7 @@ pub type Held = RwLockReadGuard<'static, Option<bool>>;
 pub fn hold(host: &Host, op: &Op, dtype: DType) -> Result<Option<Held>> {
     let precision = match op {
         _ if dtype != DType::F32 => return Ok(None),
-        Op::Matmul { precision } => *precision,
+        Op::Matmul { precision } | Op::Linear { precision } => *precision,
         Op::Conv2d { params }
         | Op::ConvTranspose2d { params, .. }
         | Op::Conv2dWeightGrad { params, .. } => params.precision,

@@ -32,10 +32,23 @@ fn matmul(a: &Argument, b: &Argument, ranks: [usize; 2]) -> Outcome<Tensor> {
     Ok(product.reshape(&a.dims()[..a.rank() - 1])?)
 }
 
+/// Whether [`Tensor::linear`] takes it as the bias for `x`, where a row of the result has `outputs`.
+fn is_bias(bias: &View, x: &View, outputs: &[usize]) -> bool {
+    bias.dtype == x.dtype && x.dtype.is_float() && bias.rank() == 1 && bias.dims() == outputs
+}
+
 /// `beta * x + alpha * (a @ b)`.
 fn add_matmul(arguments: &[Argument], ranks: [usize; 2]) -> Outcome<Argument> {
     let [x, a, b, beta, alpha] = take(arguments)?;
-    let x = x.view()?;
+    let (x, left, right) = (x.view()?, a.view()?, b.view()?);
+    let are_matrices = [ranks, [left.rank(), right.rank()]] == [[2; 2]; 2];
+    if are_matrices
+        && left.dtype == right.dtype
+        && is_bias(x, left, &right.dims()[1..])
+        && [beta.float()?, alpha.float()?] == [1.0; 2]
+    {
+        return output(x, left.tensor()?.linear(&right.tensor()?.t()?, &x.tensor()?)?);
+    }
     let scaled = |value: Tensor, factor: &Argument| -> Outcome<Tensor> {
         Ok(if factor.float()? == 1.0 { value } else { value.mul(factor.element(x.dtype)?)? })
     };
@@ -65,17 +78,21 @@ fn linear(arguments: &[Argument]) -> Outcome<Argument> {
     let x = x.view()?;
     let weight = weight.view()?;
     require(x.dtype == weight.dtype && matches!(weight.rank(), 1 | 2))?;
-    let mut y = rows(x)?.matmul(&rows(weight)?.t()?)?;
+    let (matrix, outputs) = (rows(x)?, &weight.dims()[..weight.rank() - 1]);
     let mut dims = Dims::from_slice(&x.dims()[..x.rank() - 1]);
-    dims.extend_from_slice(&weight.dims()[..weight.rank() - 1]);
-    if let Some(bias) = bias.optional(Argument::view)? {
-        if bias.rank() > 1 || weight.rank() == 1 {
-            y = y.reshape(&dims[..])?;
+    dims.extend_from_slice(outputs);
+    let y = match bias.optional(Argument::view)? {
+        Some(bias) if is_bias(bias, x, outputs) => {
+            matrix.linear(&weight.tensor()?, &bias.tensor()?)?
         }
-        let before = y.numel();
-        y = y.add(&bias.tensor()?)?;
-        require(y.numel() == before)?;
-    }
+        Some(bias) => {
+            let product = matrix.matmul(&rows(weight)?.t()?)?.reshape(&dims[..])?;
+            let y = product.add(&bias.tensor()?)?;
+            require(y.numel() == product.numel())?;
+            y
+        }
+        None => matrix.matmul(&rows(weight)?.t()?)?,
+    };
     let layout = crate::view::row_major(&dims);
     View::holding(x.session(), y, layout).map(Argument::Tensor)
 }

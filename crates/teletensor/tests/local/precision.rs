@@ -50,7 +50,9 @@ fn ops_of(capabilities: Capabilities, program: impl Fn(&Device) -> Result<()>) -
 
 fn precision_of(op: &Op) -> Option<Precision> {
     match op {
-        Op::Matmul { precision } | Op::ExpertMatmul { precision } => Some(*precision),
+        Op::Matmul { precision } | Op::Linear { precision } | Op::ExpertMatmul { precision } => {
+            Some(*precision)
+        }
         Op::Attention { params } | Op::AttentionGrad { params } => Some(params.precision),
         Op::Conv2d { params }
         | Op::ConvTranspose2d { params, .. }
@@ -65,7 +67,8 @@ fn leaf(device: &Device) -> Result<Tensor> {
 
 #[test]
 fn an_op_its_decomposition_and_its_gradient_have_the_precision_set_at_the_call() -> Result<()> {
-    let programs: [fn(&Tensor) -> Result<Tensor>; 6] = [
+    let programs: [fn(&Tensor) -> Result<Tensor>; 7] = [
+        |x| x.linear(&x.flatten(0, 2)?, &x.reshape(-1)?.narrow(0, 0, 8)?),
         |x| x.matmul(&x.t()?),
         |x| x.reshape(-1)?.matmul(&x.reshape(-1)?),
         |x| x.attention(x, x, AttentionOptions::default().causal()),

@@ -100,6 +100,17 @@ pub fn matmul(a: &Meta, b: &Meta) -> Result<Meta> {
     Meta::new(&dims, a.dtype)
 }
 
+pub fn linear(x: &Meta, weight: &Meta, bias: &Meta) -> Result<Meta> {
+    weight_dtype(x, weight)?;
+    weight_dtype(x, bias)?;
+    let ([.., k], &[n, len]) = (&*x.shape, &*weight.shape) else {
+        return Err(Error::invalid("the weight must be a matrix, and the input have rows"));
+    };
+    require!(*k == len, "the inner sizes {k} and {len} differ");
+    require!(*bias.shape == [n], "the bias must be [{n}]");
+    replace_dim(x, x.shape.len() - 1, &[n])
+}
+
 pub fn expert_matmul(x: &Meta, weights: &Meta, index: &Meta) -> Result<Meta> {
     weight_dtype(x, weights)?;
     dtype_in(index.dtype, DTypeSet::INDEX, "the index")?;

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from teletensor._torch_backend.kernels.tensors import Kernels, chunk_len
 
@@ -28,4 +29,10 @@ def _of_integers(a: Tensor, b: Tensor) -> Tensor:
     return total
 
 
-KERNELS: Kernels = {"matmul": _matmul}
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if x.dtype != weight.dtype:
+        return _matmul(x, weight.t()).add_(bias)
+    return linear(x, weight, bias.to(x.dtype))
+
+
+KERNELS: Kernels = {"matmul": _matmul, "linear": _linear}
