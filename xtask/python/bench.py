@@ -22,6 +22,8 @@ from served import clean_variables, served
 THREADS = 2
 ADDS = 100_000
 ROUND_TRIP = 0.05
+# The goal of `served-op`.
+OP_MICROSECONDS = 10.0
 COMMAND = [sys.executable, "-m", "teletensor._command"]
 PYTORCH, UNCOMPILED, NEAR = "PyTorch", "uncompiled", "without the delay"
 
@@ -120,7 +122,7 @@ def server_seconds_per_op(client: dict[str, str]) -> float:
 
 
 def measure(name: str, rounds: int, setting: Setting) -> tuple[float, float]:
-    """The milliseconds of our side, and of the peer's. For `served-op`, microseconds of one op."""
+    """The milliseconds of our side, and of the peer's. For `served-op`, an op's and its goal's µs."""
     row = ROWS[name]
     with ExitStack() as stack:
         token = secrets.token_hex(32)
@@ -150,7 +152,7 @@ def measure(name: str, rounds: int, setting: Setting) -> tuple[float, float]:
             our_times.append(our_time)
             peer_times.append(peer_time)
         if name == "served-op":
-            return 1e6 * server_seconds_per_op(client), 1e6 * statistics.median(peer_times) / ADDS
+            return 1e6 * server_seconds_per_op(client), OP_MICROSECONDS
     return 1e3 * statistics.median(our_times), 1e3 * statistics.median(peer_times)
 
 
@@ -175,9 +177,9 @@ def main() -> None:
         if arguments.figures:
             print(f"ours {ours}\npeer {peer}")
         else:
-            unit = "µs" if name == "served-op" else "ms"
+            unit, versus = ("µs", "a goal") if name == "served-op" else ("ms", ROWS[name].peer)
             figures = f"{ours:9.1f} {unit} {peer:9.1f} {unit} {peer / ours:6.2f}×"
-            print(f"{name:20}{figures}  ({ROWS[name].peer})", flush=True)
+            print(f"{name:20}{figures}  ({versus})", flush=True)
 
 
 if __name__ == "__main__":

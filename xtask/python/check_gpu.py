@@ -17,6 +17,11 @@ def passes(*command: str, **variables: str) -> bool:
     return subprocess.run(command, env=clean_variables(**variables), check=False).returncode == 0
 
 
+def is_present(device: str) -> bool:
+    listed = subprocess.check_output([*COMMAND, "devices"], env=clean_variables(), text=True)
+    return device in [*listed.split(), "torch:cpu"]
+
+
 def conforms(device: str) -> bool:
     if not device.startswith("torch:"):
         return passes("./gpu-check", device)
@@ -37,7 +42,9 @@ def main() -> None:
     os.chdir(Path(__file__).parent)
 
     failed = []
-    for device in [f"torch:{arguments.torch_device}", arguments.wgpu_device]:
+    wanted = [f"torch:{arguments.torch_device}", arguments.wgpu_device]
+    present = [device for device in wanted if is_present(device)]
+    for device in present:
         print(f"\n{device}", flush=True)
         if not conforms(device):
             failed.append(f"conformance on {device}")
@@ -45,6 +52,10 @@ def main() -> None:
         for row in (it for it in ROWS if it.startswith("served-")):
             if not passes(sys.executable, "bench.py", row, *flags):
                 failed.append(f"{row} on {device}")
+    if absent := [device for device in wanted if device not in present]:
+        print(f"\nnot checked, since this machine has no such device: {', '.join(absent)}")
+    if not present:
+        sys.exit("there is no GPU to check")
     if failed:
         sys.exit(f"these failed: {', '.join(failed)}")
 

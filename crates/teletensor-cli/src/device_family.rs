@@ -29,7 +29,7 @@ pub struct Accelerator {
     pub memory: u64,
 }
 
-type List = dyn Fn() -> Vec<Accelerator> + Send + Sync;
+type List = dyn Fn() -> Option<Vec<Accelerator>> + Send + Sync;
 type Open = dyn Fn(DeviceRequest<'_>) -> Result<Device> + Send + Sync;
 
 /// The devices whose strings start with one name, such as the `torch` of `torch:cuda:0`.
@@ -45,26 +45,28 @@ impl DeviceFamily {
         name: impl Into<String>,
         open: impl Fn(DeviceRequest<'_>) -> Result<Device> + Send + Sync + 'static,
     ) -> Self {
-        Self { name: name.into(), open: Box::new(open), list: Box::new(Vec::new) }
+        Self { name: name.into(), open: Box::new(open), list: Box::new(|| None) }
     }
 
-    /// Says how to find its accelerators. `devices` shows them. If there are any, `serve` hosts
-    /// them in place of wgpu's by default, and `cuda:N` means the one of that name.
+    /// Says how to find its accelerators. `devices` shows them. Unless `list` gives `None`, `serve`
+    /// hosts them in place of wgpu's by default, and `cuda:N` means the one of that name. So an empty
+    /// list says that this process may use no GPU, as when `CUDA_VISIBLE_DEVICES` hides them all.
     pub fn with_accelerators(
         mut self,
-        list: impl Fn() -> Vec<Accelerator> + Send + Sync + 'static,
+        list: impl Fn() -> Option<Vec<Accelerator>> + Send + Sync + 'static,
     ) -> Self {
         self.list = Box::new(list);
         self
     }
 
     /// Its accelerators, each with its device string.
-    pub(crate) fn accelerators(&self) -> Vec<(String, Accelerator)> {
-        (self.list)().into_iter().map(|it| (format!("{}:{}", self.name, it.name), it)).collect()
+    pub(crate) fn accelerators(&self) -> Option<Vec<(String, Accelerator)>> {
+        let named = |it: Accelerator| (format!("{}:{}", self.name, it.name), it);
+        Some((self.list)()?.into_iter().map(named).collect())
     }
 
     pub(crate) fn has_cuda(&self) -> bool {
-        (self.list)().iter().any(|it| it.name.starts_with("cuda:"))
+        (self.list)().is_some_and(|all| all.iter().all(|it| it.name.starts_with("cuda:")))
     }
 
     /// The rest of the device string `spec`, if that is of this family.

@@ -47,7 +47,7 @@ pub fn run(arguments: &Arguments, families: &[DeviceFamily], out: &mut impl Writ
         bytes(cpu.memory()?.limit / 9 * 10),
         String::new(),
     ]];
-    for (spec, it) in families.iter().flat_map(DeviceFamily::accelerators) {
+    for (spec, it) in families.iter().filter_map(DeviceFamily::accelerators).flatten() {
         let note = it.name.starts_with("cuda:").then(|| format!("also {}", it.name));
         rows.push([spec, it.hardware, it.api, bytes(it.memory), note.unwrap_or_default()]);
     }

@@ -46,11 +46,11 @@ pub fn family() -> DeviceFamily {
     DeviceFamily::new("torch", open).with_accelerators(accelerators)
 }
 
-fn accelerators() -> Vec<Accelerator> {
-    let found: Result<Vec<(String, String, String, u64)>> =
-        python(|py| py.import(PACKAGE)?.call_method0("accelerators")?.extract());
+fn accelerators() -> Option<Vec<Accelerator>> {
+    let found: Option<Vec<(String, String, String, u64)>> =
+        python(|py| py.import(PACKAGE)?.call_method0("accelerators")?.extract()).ok()?;
     let describe = |(name, hardware, api, memory)| Accelerator { name, hardware, api, memory };
-    found.unwrap_or_default().into_iter().map(describe).collect()
+    Some(found?.into_iter().map(describe).collect())
 }
 
 fn open(request: DeviceRequest<'_>) -> Result<Device> {

@@ -11,11 +11,17 @@ import pytest
 import teletensor
 
 
+def command_after(prelude):
+    """The `teletensor` command, in an interpreter that first runs `prelude`."""
+    rest = "import sys, teletensor._command as it; sys.exit(it.main())"
+    return [sys.executable, "-c", f"{textwrap.dedent(prelude)}\n{rest}"]
+
+
 class Server:
     """A `teletensor serve` process with one CPU device."""
 
-    def __init__(self, *flags):
-        command = [sys.executable, "-m", "teletensor._command", "serve", "--device", "cpu"]
+    def __init__(self, *flags, prelude=""):
+        command = [*command_after(prelude), "serve", "--device", "cpu"]
         if "--listen" not in flags:
             command += ["--listen", "127.0.0.1:0"]
         command += ["--log-level", "error", *flags]
@@ -59,8 +65,8 @@ def start_server(environment):
     """Starts a server with more flags, which lasts until the test ends."""
     servers = []
 
-    def start(*flags):
-        servers.append(Server(*flags))
+    def start(*flags, **options):
+        servers.append(Server(*flags, **options))
         return servers[-1]
 
     yield start

@@ -5,6 +5,7 @@ runs on `meta` tensors, which take the paths of a GPU, and have no values that a
 """
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -59,6 +60,21 @@ class OnDevice(TorchDispatchMode):
         made = None if is_step else op(*args, **(kwargs or {}))
         assert all(it.is_meta for it in tensors_in([args, kwargs, made])), f"{op} uses the host"
         return made
+
+
+class AsGpu(TorchFunctionMode):
+    """Makes kernels take the paths of a GPU, on tensors that have values."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        is_asked = getattr(function, "__self__", None) is torch.Tensor.is_cpu
+        return False if is_asked else function(*args, **(kwargs or {}))
+
+
+def check_gpu_path(kernel, arguments, made):
+    with AsGpu():
+        assert not arguments[0].is_cpu
+        found = kernel(*arguments)
+    torch.testing.assert_close(found, made, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 def on_meta(argument):
@@ -118,6 +134,8 @@ def install(path):
             with Indices(note):
                 made = kernel(*arguments, **keywords)
             audit(name, check_results, made, arguments, keywords.get("out"))
+            if name.startswith("attention") and arguments[0].dtype == torch.float32:
+                audit(f"{name} as on a GPU", check_gpu_path, kernel, arguments, made)
             return made
 
         return run

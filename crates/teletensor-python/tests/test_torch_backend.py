@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from conftest import Server
+from conftest import Server, command_after
 
 import teletensor
 
@@ -45,9 +45,58 @@ def test_a_device_that_pytorch_lacks_is_refused_with_those_that_it_has():
 
 
 def test_without_pytorch_the_command_says_how_to_install_it():
-    source = "import sys; sys.modules['torch'] = None; import teletensor._command as it"
-    command = [sys.executable, "-c", f"{source}; sys.exit(it.main())"]
+    command = command_after("import sys; sys.modules['torch'] = None")
     assert "-m pip install torch" in error_line(*command, "serve", "--device", "torch:cpu")
+
+
+def test_gpus_that_cuda_hides_are_not_left_to_wgpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = command_after("import torch; torch.backends.cuda.is_built = lambda: True")
+    assert "has no cuda:0 here" in error_line(*command, "serve", "--device", "cuda:0")
+
+
+def test_a_dtype_that_the_device_lacks_is_refused_in_one_line(start_server):
+    prelude = "from teletensor._torch_backend.device import DTYPES; del DTYPES['f64']"
+    server = start_server("--device", "torch:cpu", prelude=prelude)
+    ones = torch.ones(3, device=teletensor.connect(f"{server.spec}?device=1"))
+    with pytest.raises(RuntimeError, match=r"^[^\n]*f64 is not supported by CPU .PyTorch[^\n]*$"):
+        ones.double()
+    assert ones.sum().item() == 3
+
+
+def test_tf32_is_allowed_only_while_a_client_asks_for_it(start_server):
+    prelude = """
+        import torch
+        from teletensor._torch_backend.kernels import KERNELS
+
+        def report(a, b):
+            flags = [torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32]
+            return torch.tensor([flags], dtype=a.dtype)
+
+        KERNELS["matmul"] = report
+    """
+    server = start_server("--device", "torch:cpu", prelude=prelude)
+    ones = torch.ones(2, 2, device=teletensor.connect(f"{server.spec}?device=1"))
+    assert (ones[:1] @ ones).tolist() == [[0, 0]]
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert (ones[:1] @ ones).tolist() == [[1, 1]]
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert (ones[:1] @ ones).tolist() == [[0, 0]]
+
+
+def test_new_tensors_show_nothing_of_another_session(mixed, served, run_script):
+    source = """
+        import teletensor, torch
+        device = teletensor.connect()
+        for size in [100, 10_000, 1_000_000]:
+            assert torch.rand(size, device=device).add(7).min() >= 7
+    """
+    done = run_script(source, spec=f"{mixed.spec}?device=1")
+    assert done.returncode == 0, done.stderr
+    for size in [100, 10_000, 1_000_000]:
+        assert not torch.empty(size, device=served).cpu().any()
 
 
 def test_a_client_is_told_to_start_a_server():

@@ -63,7 +63,7 @@ pub const CPU_ROWS: &[Row] = &[
     row("served-lora", "served-lora", "ms", &[TORCH], [0.0, 0.9]),
     row("served-encode", "served-encode", "ms", &[TORCH], [0.0, 0.9]),
     row("served-resnet-train", "served-resnet-train", "ms", &[TORCH], [0.0, 0.9]),
-    row("served-op", "served-op", "µs", &[TORCH], [0.0, 0.0]),
+    row("served-op", "served-op", "µs", &[GOAL], [0.0, 1.0]),
     row("far-decode", "greedy", "tokens/s", &[NEAR], [0.0, 0.9]),
     row("far-decode", "sampled", "tokens/s", &[NEAR], [0.0, 0.9]),
     row("far-decode", "step", "bytes", &[GOAL], [0.0, 1.0]),

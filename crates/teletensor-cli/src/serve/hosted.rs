@@ -61,8 +61,7 @@ impl Hosted {
     /// The first family's accelerators, or else every GPU that is not software, and then the CPU.
     /// So no GPU is hosted twice. One that does not open leaves the others to serve.
     fn default_devices(&self, families: &[DeviceFamily]) -> Vec<Named> {
-        let mut found = families.iter().map(DeviceFamily::accelerators);
-        let specs: Vec<_> = match found.find(|all| !all.is_empty()) {
+        let specs: Vec<_> = match families.iter().find_map(DeviceFamily::accelerators) {
             Some(all) => all.into_iter().map(|(spec, _)| spec).collect(),
             None => {
                 let gpus = GpuAdapter::all().iter().enumerate().filter(|(_, it)| !it.is_software());
@@ -142,7 +141,8 @@ mod tests {
             name => Ok(Device::from_backend(name, CpuOptions::default().build())),
         });
         let families =
-            [family.with_accelerators(move || ["cuda:0", "cuda:1", "cuda:2"].map(list).into())];
+            [family
+                .with_accelerators(move || Some(["cuda:0", "cuda:1", "cuda:2"].map(list).into()))];
         let open = |specs: &[&str], families: &[DeviceFamily]| {
             let devices = specs.iter().map(ToString::to_string).collect();
             let opened = Hosted { devices, threads: None, memory_limit: None }.open(families)?;

@@ -12,7 +12,7 @@ use teletensor::{DType, Result};
 use super::faults::Faults;
 use super::interpreter::{Object, ThreadState, python};
 use super::view::View;
-use super::{Host, fields};
+use super::{Host, fields, precision};
 
 /// About how many seconds of work a session gives a GPU at once. With two such slices queued it
 /// waits, so that others get their turn, and little is left to run once it has ended.
@@ -100,6 +100,8 @@ impl Context {
         let mut reserved = self.budget.reserve(bytes)?;
         self.allocated = self.allocated.saturating_add(bytes);
         self.launches += 1;
+        // After the reservation, which may wait for a session that waits for this.
+        let _precision = precision::hold(&self.host, op, metas[0].dtype)?;
         python(|py| {
             let made = self.invoke(kernel.bind(py), op, inputs, None)?;
             let view = |(place, meta): (usize, &Meta)| {

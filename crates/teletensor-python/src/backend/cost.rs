@@ -12,6 +12,8 @@ use super::view::View;
 const MAX_SECONDS: f64 = 60.0;
 /// What a launch takes at the least.
 const LAUNCH_SECONDS: f64 = 5e-6;
+/// The elements that one thread of a GPU reads in a second.
+const GPU_THREAD_SPEED: f64 = 1e7;
 /// The most elements that a kernel which works in chunks takes at once: `CHUNK` of the kernels.
 const CHUNK: f64 = (1 << 22) as f64;
 /// Where more terms than this may meet in one element, the kernels add floats as `f64`.
@@ -64,7 +66,8 @@ impl Cost {
         let Work { products, elements, scratch } = work(op, inputs, out, hardware);
         let seconds = LAUNCH_SECONDS
             + products / hardware.products(out.dtype)
-            + (elements + count(&out.shape)) / hardware.elements();
+            + (elements + count(&out.shape)) / hardware.elements()
+            + if hardware.is_cpu { 0.0 } else { serial_steps(op, inputs, out) / GPU_THREAD_SPEED };
         if seconds > MAX_SECONDS {
             return Err(Error::invalid(format!(
                 "it would run for about {seconds:.0} s, and PyTorch cannot stop a kernel; cut it \
@@ -72,6 +75,18 @@ impl Cost {
             )));
         }
         Ok(Self { seconds, scratch: scratch as u64 })
+    }
+}
+
+/// How many elements one thread of a GPU visits, in the kernels that give it a whole window or line.
+#[inline]
+fn serial_steps(op: &Op, inputs: &[View], out: &Meta) -> f64 {
+    match (op, inputs) {
+        (Op::Pool2d { window, .. } | Op::MaxPool2dIndices { window }, [x]) => {
+            taps(window, x.dims(), &out.shape) / count(&out.shape)
+        }
+        (&Op::Cumsum { dim, .. }, [x]) if count(&x.dims()[dim + 1..]) > 1.0 => x.dims()[dim] as f64,
+        _ => 0.0,
     }
 }
 

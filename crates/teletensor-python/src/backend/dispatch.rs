@@ -7,8 +7,8 @@ use tensor_ir::Layout;
 
 use super::context::{Context, Views};
 use super::cost::Cost;
+use super::indices;
 use super::view::View;
-use super::{indices, precision};
 
 /// Whether this side runs an op outside the core, by views and copies.
 pub fn needs_no_kernel(op: &Op) -> bool {
@@ -48,7 +48,6 @@ pub fn run(cx: &mut Context, op: &Op, mut inputs: Views, metas: &[Meta]) -> Resu
         cx.update(op, &inputs, Some(&inputs[place]))?;
         return Ok(smallvec![inputs.swap_remove(place)]);
     }
-    let _precision = precision::hold(&cx.host, op, out.dtype)?;
     cx.make(op, &inputs, metas)
 }
 

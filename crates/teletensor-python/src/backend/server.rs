@@ -1,9 +1,10 @@
 //! The backend's [`ComputeServer`].
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use teletensor::backend::{
-    Bytes, CheckedOp, ComputeServer, Counters, Meta, SharedData, StartedRead, StopFlag,
+    Bytes, CheckedOp, ComputeServer, Counters, Meta, PendingRead, SharedData, StartedRead, StopFlag,
 };
 use teletensor::{Error, Result};
 
@@ -23,6 +24,21 @@ pub struct TorchTensor {
 impl From<View> for TorchTensor {
     fn from(view: View) -> Self {
         Self { view: Some(view), pending: PendingError::default() }
+    }
+}
+
+impl TorchTensor {
+    fn bytes(&self) -> Result<u64> {
+        self.view.as_ref().map_or(Ok(0), |view| view.meta().map(|it| it.bytes()))
+    }
+}
+
+/// A read for which the host has no memory yet. It starts once the runner has found some.
+struct Postponed(TorchTensor);
+
+impl PendingRead<Context> for Postponed {
+    fn wait(&mut self, cx: &mut Context, _: Duration) -> Result<Option<Bytes>> {
+        cx.download(&self.0)?.finish(cx).map(Some)
     }
 }
 
@@ -55,13 +71,15 @@ impl ComputeServer for Context {
     }
 
     fn read(&mut self, tensor: &TorchTensor) -> Result<Bytes> {
-        let len = tensor.view.as_ref().map_or(Ok(0), |view| view.meta().map(|it| it.bytes()))?;
-        let _counted = self.budget.reserve_on_host(len)?;
+        let _counted = self.budget.reserve_on_host(tensor.bytes()?)?;
         self.download(tensor)?.finish(self)
     }
 
     fn start_read(&mut self, tensor: &TorchTensor) -> Result<StartedRead<Self>> {
-        Ok(StartedRead::Pending(Box::new(self.download(tensor)?)))
+        Ok(StartedRead::Pending(match self.budget.reserve_on_host(tensor.bytes()?) {
+            Ok(_) => Box::new(self.download(tensor)?),
+            Err(_) => Box::new(Postponed(tensor.clone())),
+        }))
     }
 
     fn execute(

@@ -44,10 +44,13 @@ pub fn upload(cx: &mut Context, target: &View, offset: u64, data: &[u8]) -> Resu
         // SAFETY: `staged` has these bytes, and is new or part of a tensor that nothing has read.
         let bytes =
             unsafe { std::slice::from_raw_parts_mut(address(&staged, data.len())?, data.len()) };
-        bytes.copy_from_slice(data);
-        if target.dtype == DType::Bool {
-            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
-        }
+        let is_bool = target.dtype == DType::Bool;
+        py.detach(|| {
+            bytes.copy_from_slice(data);
+            if is_bool {
+                bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+            }
+        });
         queue.call_method1(intern!(py, "upload"), (staged, part)).map(drop)
     })
 }

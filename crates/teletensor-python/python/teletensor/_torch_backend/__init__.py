@@ -22,19 +22,20 @@ def _import_torch() -> None:
         raise RuntimeError(f"PyTorch is {torch.__version__}: upgrade it to 2.10 or later")
 
 
-def accelerators() -> list[tuple[str, str, str, int]]:
-    """The name, hardware, API and memory of each accelerator that PyTorch can drive."""
+def accelerators() -> list[tuple[str, str, str, int]] | None:
+    """The name, hardware, API and memory of each accelerator. None leaves the GPUs to wgpu."""
     if importlib.util.find_spec("torch") is None:
-        return []
+        return None
     try:
         _import_torch()
         from teletensor._torch_backend import device
 
-        return [(str(it), *device.describe(it)) for it in device.accelerators()]
+        found = [(str(it), *device.describe(it)) for it in device.accelerators()]
+        return found if found or device.is_cuda_restricted() else None
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         print(f"warning: PyTorch's devices are left out: {cause}", file=sys.stderr)
-        return []
+        return None
 
 
 def open_device(name: str, memory_limit: int | None, threads: int | None) -> "Device":

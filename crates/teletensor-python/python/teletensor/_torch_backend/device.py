@@ -1,5 +1,7 @@
 """PyTorch's devices, and what a server needs to know of one."""
 
+import os
+
 import torch
 
 from teletensor._torch_backend.kernels import KERNELS
@@ -31,6 +33,11 @@ def accelerators() -> list[torch.device]:
         if module.is_available():
             return [torch.device(kind, index) for index in range(module.device_count())]
     return []
+
+
+def is_cuda_restricted() -> bool:
+    """Whether the GPUs that PyTorch does not see are someone else's."""
+    return torch.backends.cuda.is_built() and "CUDA_VISIBLE_DEVICES" in os.environ
 
 
 def find(name: str) -> torch.device:

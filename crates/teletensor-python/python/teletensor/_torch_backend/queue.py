@@ -8,6 +8,8 @@ from torch import Tensor
 
 # A smaller upload is not worth a stream of its own.
 _OVERLAPPED_BYTES = 1 << 16
+# PyTorch never gives pinned memory back, so a larger read goes without, and waits.
+_MAX_PINNED_BYTES = 1 << 26
 
 
 @dataclass
@@ -116,6 +118,8 @@ class StreamQueue(Queue):
     def _fetch(self, source: Tensor | None) -> Tensor | None:
         if source is None:
             return None
+        if source.nbytes > _MAX_PINNED_BYTES:
+            return source.cpu()
         source.record_stream(self._reads)
         host = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
         return host.copy_(source, non_blocking=True)

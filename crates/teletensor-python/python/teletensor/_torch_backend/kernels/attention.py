@@ -73,6 +73,15 @@ def _each_head(q: Tensor, cache: Tensor) -> Tensor:
     return cache.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2)
 
 
+def _grouped(x: Tensor, cache: Tensor) -> Tensor:
+    """With the heads that share one of `cache` as more queries of a single head."""
+    return x.unflatten(1, (cache.shape[1], -1)).flatten(2, 3)
+
+
+def _ungrouped(x: Tensor, q: Tensor) -> Tensor:
+    return x.reshape(*q.shape[:3], x.shape[3])
+
+
 def _fused(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
@@ -80,7 +89,11 @@ def _fused(
         # The kernels would scale the infinities that hide keys.
         q, scale = q * scale, 1.0
     # Only the flash kernels let heads share keys.
-    if not (q.is_cpu or (mask is None and q.dtype in HALF)):
+    if k.shape[1] != q.shape[1] and not (q.is_cpu or (mask is None and q.dtype in HALF)):
+        if not causal and q.shape[2] <= q.shape[3]:
+            # The mask of so few queries is smaller than the cache, so it is the one to repeat.
+            mask = None if mask is None else _grouped(mask.expand(-1, *q.shape[1:3], -1), k)
+            return _ungrouped(_fused(_grouped(q, k), k, v, mask, causal, scale), q)
         k, v = _each_head(q, k), _each_head(q, v)
     q, k, v = (_aligned(it) for it in [q, k, v])
     if mask is not None:
@@ -105,14 +118,14 @@ def _aligned(x: Tensor) -> Tensor:
 def _unfused(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None
 ) -> Tensor:
-    scores = (q * scale) @ _each_head(q, k).mT
+    scores = _ungrouped(_grouped(q * scale, k) @ k.mT, q)
     if softcap is not None:
         scores = (scores / softcap).tanh() * softcap
     if mask is not None:
         scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
     sees_none = scores.amax(3, keepdim=True) == -math.inf
     weights = scores.masked_fill(sees_none, 0).softmax(3).masked_fill(sees_none, 0)
-    return weights @ _each_head(q, v)
+    return _ungrouped(_grouped(weights, v) @ v, q)
 
 
 def _attention_grad(

@@ -47,7 +47,9 @@ def _with_scalar(name: str, function: Callable[..., Tensor]) -> Callable[..., Te
 
     def kernel(x: Tensor, scalar: float, is_reversed: bool, out: Tensor | None = None) -> Tensor:
         # The CPU rounds the number to half precision first, and a GPU does not.
-        if takes_number and (commutes or not is_reversed) and not (x.dtype in HALF and x.is_cpu):
+        # A GPU would multiply by the reciprocal of a divisor.
+        is_exact = x.dtype not in HALF if x.is_cpu else name != "div"
+        if takes_number and (commutes or not is_reversed) and is_exact:
             return function(x, scalar, out=out)
         if name == "pow" and scalar == 2 and not is_reversed:
             return torch.mul(x, x, out=out)
