@@ -135,6 +135,13 @@ impl Kernel {
                 if !is_inference.is(torch.is_inference_mode_enabled.call0(py)?) {
                     return Ok(None);
                 }
+                // A given offset counts from PyTorch's storage, which may be a slice of ours.
+                if arguments.get(3).is_some_and(|offset| !matches!(offset, Argument::None)) {
+                    let offset = object.call_method0(intern!(py, "storage_offset"))?;
+                    if offset.extract::<usize>()? != base.layout.offset {
+                        return Ok(None);
+                    }
+                }
                 reinterpret(torch, &object, &layout, base.layout.offset)
             }
             (Action::Item, Argument::Tensor(x)) if x.numel() == 1 => {

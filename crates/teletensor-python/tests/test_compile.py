@@ -335,3 +335,18 @@ def test_replayed_outputs_share_their_storage(device, graphs):
         assert head.untyped_storage().data_ptr() == tail.untyped_storage().data_ptr()
         assert head.tolist() + tail.tolist() == [0, 2, 4]
     assert any(replays(graphs))
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_biases_that_are_shared_split_or_penalised_get_their_gradients(device, backend):
+    def loss(attention, x, memory):
+        shared = attention.out_proj(x).sum() + attention.out_proj(x[:1]).square().sum()
+        attended = attention(x, memory, memory)[0].square().sum()
+        return shared + attended + attention.out_proj.bias.exp().sum()
+
+    reference = nn.MultiheadAttention(8, 2)
+    moved = copy.deepcopy(reference).to(device)
+    x, memory = torch.randn(5, 2, 8), torch.randn(7, 2, 8)
+    loss(reference, x, memory).backward()
+    torch.compile(loss, backend=backend)(moved, x.to(device), memory.to(device)).backward()
+    close([it.grad for it in moved.parameters()], [it.grad for it in reference.parameters()])

@@ -7,6 +7,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from links import Link
 from safetensors import safe_open
 from torch.testing import assert_close
 
@@ -24,9 +25,8 @@ def forget_accelerate_state():
 def new_llama(seed=0, **options):
     torch.manual_seed(seed)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 512}
-    config = transformers.LlamaConfig(
-        num_hidden_layers=2, num_attention_heads=4, **{**sizes, **options}
-    )
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(**(sizes | options))
     return transformers.LlamaForCausalLM(config).eval()
 
 
@@ -90,6 +90,27 @@ def test_from_pretrained_uses_the_weight_store(device, tmp_path):
     assert first > 0.9 * size
     assert second < 0.01 * size
     assert_close(loaded.state_dict(), model.state_dict(), check_device=False)
+
+
+def test_from_pretrained_does_not_wait_for_each_weight(server, tmp_path):
+    model = new_llama(num_hidden_layers=12, hidden_size=256)
+    model.save_pretrained(tmp_path)
+    with Link(server.spec, delay=0.005) as link:
+        far = teletensor.connect(link.spec)
+        counted(far, "bytes_sent", lambda: load(tmp_path, device_map=far))
+        turns = link.counts()["turns"]
+        counted(far, "bytes_sent", lambda: load(tmp_path, device_map=far))
+        assert link.counts()["turns"] - turns < len(model.state_dict()) / 4
+
+
+def test_a_library_that_lacks_a_private_name_still_imports(run_script):
+    done = run_script("""
+        import sys, types, teletensor
+        sys.modules["transformers.trainer"] = types.ModuleType("transformers.trainer")
+        teletensor.connect()
+    """)
+    assert done.returncode == 0, done.stderr
+    assert "this release of transformers.trainer is not one" in done.stderr
 
 
 def test_save_pretrained_saves_from_the_device(device, tmp_path):

@@ -93,3 +93,18 @@ def test_importing_triton_says_why_it_fails(run_script):
     result = run_script("import triton.language", cuda=True)
     assert result.returncode == 1
     assert "triton runs CUDA kernels in this process" in result.stderr.splitlines()[-1]
+
+
+def test_a_script_that_a_launcher_starts_has_the_device_too(run_script):
+    source = """
+        import os, sys, torch
+
+        if "LOCAL_RANK" in os.environ:
+            print("the child has", torch.ones(1).cuda().device)
+        else:
+            from torch.distributed.run import main
+
+            main(["--master-addr", "127.0.0.1", "--master-port", "0", __file__])
+    """
+    done = run_script(source, cuda=True)
+    assert "the child has teletensor:0" in done.stdout, done.stderr

@@ -227,3 +227,13 @@ def test_a_tensor_whose_storage_was_freed_cannot_be_read(device):
     for use in x.tolist, lambda: (x + 1).tolist():
         with pytest.raises(RuntimeError):
             use()
+
+
+def test_views_of_a_sliced_storage_read_and_write_their_own_elements(device):
+    def run(device):
+        x = torch.arange(6.0, device=device)
+        y = x.new_empty(0).set_(x.untyped_storage()[8:])
+        y[2:].neg_()
+        return y[1].item(), y.view(2, 2)[1].tolist(), x.tolist()
+
+    assert run(device) == run("cpu")

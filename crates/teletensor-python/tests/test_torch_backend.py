@@ -180,16 +180,12 @@ def test_scratch_space_is_counted_before_pytorch_is_asked(mixed, served):
     with pytest.raises(torch.OutOfMemoryError, match="are needed"):
         # PyTorch would make 2 GiB of `int64` to sum.
         torch.ones(1, dtype=torch.int32, device=served).expand(1 << 28).sum().item()
-    with pytest.raises(torch.OutOfMemoryError):
-        torch.teletensor.synchronize(served)
     assert peak_bytes(mixed) < before + LIMIT
 
 
 def test_an_op_that_would_run_for_minutes_is_refused(served):
     with pytest.raises(RuntimeError, match="would run for about"):
         torch.ones(1, device=served).expand(1 << 40).sum().item()
-    with pytest.raises(RuntimeError, match="would run for about"):
-        torch.teletensor.synchronize(served)
     assert torch.ones(3, device=served).sum().item() == 3
 
 

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import safetensors.torch
 import torch
 from links import Link
 from torch import nn
@@ -205,3 +206,18 @@ def test_only_the_loading_threads_uploads_are_stored(device):
     assert not is_stored(device, lambda tensor: from_new_thread(tensor, include_threads=False))
     assert not is_stored(device, from_older_threads_child)
     assert not is_stored(device, from_thread_that_outlasts_loading)
+
+
+def test_a_module_that_overrides_parameters_moves(device):
+    class Frozen(nn.Linear):
+        def parameters(self):
+            return [self.bias]
+
+    assert Frozen(2, 2).to(device).weight.device == device
+
+
+def test_a_batch_is_not_stored_while_a_file_of_weights_is_open(device, tmp_path):
+    safetensors.torch.save_file({"weight": torch.ones(3)}, tmp_path / "file")
+    with safetensors.safe_open(tmp_path / "file", "pt", device=str(device)) as file:
+        assert file.get_tensor("weight").tolist() == [1, 1, 1]
+        assert not is_stored(device, lambda tensor: tensor.to(device))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from growth import growth
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -32,7 +33,7 @@ def causal_attention(query, key, value):
 # A layer, its inputs or their shapes, and how many ATen ops compute it and its gradients.
 LAYERS = {
     "attention": (lambda: Function(causal_attention), [IMAGES] * 3, 2),
-    "linear": (lambda: nn.Linear(6, 3), [IMAGES], 3),
+    "linear": (lambda: nn.Linear(6, 3), [IMAGES], 2),
     "convolution": (lambda: nn.Conv2d(4, 2, 3), [IMAGES], 2),
     "layer norm": (lambda: nn.LayerNorm(6), [IMAGES], 2),
     "rms norm": (lambda: nn.RMSNorm(6), [IMAGES], 2),
@@ -90,6 +91,29 @@ def test_a_layer_arrives_whole(device, name):
         rtol=1e-4,
         atol=1e-4,
     )
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,), (1, 3), (5, 1), (5, 3)])
+def test_a_bias_of_any_shape_gets_its_gradient(device, shape):
+    def gradient(device):
+        torch.manual_seed(0)
+        x, weight, bias = (torch.randn(size).to(device) for size in [(5, 4), (3, 4), shape])
+        y = F.linear(x, weight, bias.requires_grad_())
+        return torch.autograd.grad(y.square().sum(), bias)[0].cpu()
+
+    assert_close(gradient(device), gradient("cpu"))
+
+
+def test_forward_mode_and_transforms_pass_through_linear(device):
+    def derivatives(device):
+        torch.manual_seed(0)
+        layer = nn.Sequential(nn.Linear(4, 3), nn.Tanh()).to(device)
+        x, direction = torch.randn(2, 4).to(device)
+        with torch.no_grad(), forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, direction))).tangent
+        return tangent.cpu(), torch.func.hessian(lambda x: layer(x).sum())(x).cpu()
+
+    assert_close(derivatives(device), derivatives("cpu"))
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

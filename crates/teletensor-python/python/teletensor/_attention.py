@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from teletensor._builtins import never_compile
+from teletensor._transforms import is_transforming
 
 aten = torch.ops.aten
 
@@ -18,6 +20,7 @@ _library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped
 
 def install() -> None:
     """Takes the op above autograd, where PyTorch would take it apart."""
+    never_compile(_attention.__code__)
     _library.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
 
 
@@ -54,7 +57,7 @@ def _needs_gradient(*tensors: Tensor) -> bool:
 
 def _needs_math() -> bool:
     """Whether the caller chose the math path, or is in a transform that only it has rules for."""
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if is_transforming():
         return True
     backends: Any = torch.backends.cuda
     return bool(backends.math_sdp_enabled()) and not (

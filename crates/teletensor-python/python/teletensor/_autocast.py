@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from teletensor import _schema
 from teletensor._builtins import Function, wrap
 
 # The whole recurrent layers stand for cuDNN's, which CUDA runs in the lower precision.
@@ -136,9 +137,7 @@ def install() -> None:
         _banned: "binary_cross_entropy",
     }
     for policy, names in policies.items():
-        for name in names.split():
-            packet, _, overload = name.partition(".")
-            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        for op in filter(None, map(_schema.find, names.split())):
             aten.impl(op, functools.partial(policy, op), _KEY)
     # A library's kernels go when it does.
     _libraries.extend([every_op, aten])

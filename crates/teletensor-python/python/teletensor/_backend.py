@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from teletensor import _dispatch, _module, _native
+from teletensor import _compositions, _dispatch, _hooks, _module, _native
 from teletensor._builtins import never_compile
 from teletensor._schema import DEVICE_TYPE
 
 # Those before `_dispatch` give it kernels.
 _PARTS = [
-    *("_transfer", "_storage", "_views", "_dispatch", "_attention", "_autocast", "_optimizers"),
-    *("_pinning", "_printing", "_generators", "_accelerator", "_factories"),
+    *("_transfer", "_storage", "_views", "_dispatch", "_attention", "_linear", "_autocast"),
+    *("_optimizers", "_pinning", "_printing", "_generators", "_accelerator", "_factories"),
     *("_compile", "_generate", "_advice", "_libraries", "_safetensors"),
 ]
 
@@ -43,6 +43,12 @@ class _Engine(torch._C._ImperativeEngine):
 
 def register() -> None:
     """Makes `teletensor` a device of PyTorch, for the rest of the process."""
+    # The imports take a while and name PyTorch's ops, so they come before anything is changed.
+    try:
+        parts = [importlib.import_module(f"teletensor.{part}") for part in _PARTS]
+        _compositions.load()
+    except AttributeError as error:
+        raise _hooks.lacking(error.name) from error
     _setup_privateuseone_for_python_backend(DEVICE_TYPE, _module, device_guard=_Guard())
     _native.bind()
     _native.shorten_operators()
@@ -53,8 +59,8 @@ def register() -> None:
     torch.backends.mha.set_fastpath_enabled(False)
     for name in _PRECISION_SETTERS:
         setattr(torch._C, name, _also_for_devices(getattr(torch._C, name)))
-    for part in _PARTS:
-        importlib.import_module(f"teletensor.{part}").install()
+    for part in parts:
+        part.install()
     for callback in (_dispatch._run, _can_swap_data, _Engine.run_backward):
         never_compile(callback.__code__)
 

@@ -1,7 +1,5 @@
-"""Makes `cuda` mean the device, in this process and in the workers that it spawns."""
+"""Makes `cuda` mean the device, in this process and in those that it starts."""
 
-import multiprocessing
-import multiprocessing.spawn
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import teletensor
-from teletensor import _cuda_module, _cuda_packages, _cuda_tensors
+from teletensor import _children, _cuda_module, _cuda_packages, _cuda_tensors
 from teletensor._builtins import Function, wrap
 from teletensor._factories import taking_device, translate, translate_cuda
 
@@ -26,7 +24,7 @@ def install() -> None:
         wrap(module, "_get_device_index", taking_device(0))
     torch.serialization.register_package(19, _tag_as_cuda, _restore_from_cuda)
     _keep_to_one_process()
-    _follow_workers()
+    _children.follow(install)
 
 
 def _translate_autocast() -> None:
@@ -106,21 +104,3 @@ def _keep_to_one_process() -> None:
     if torch.distributed.is_available():
         for module in (torch.distributed, torch.distributed.distributed_c10d):
             vars(module)["is_nccl_available"] = lambda: False
-
-
-class _InstallsWhenUnpickled:
-    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return install, ()
-
-
-def _follow_workers() -> None:
-    """A spawned worker runs the script's top level again, after it unpickles this data."""
-    prepare = multiprocessing.spawn.get_preparation_data
-
-    def get_preparation_data(name: str) -> dict[str, Any]:
-        return {**prepare(name), "teletensor": _InstallsWhenUnpickled()}
-
-    multiprocessing.spawn.get_preparation_data = get_preparation_data
-    # A fork server would run the script before it gets that data.
-    if "forkserver" in multiprocessing.get_all_start_methods():
-        multiprocessing.set_forkserver_preload([])

@@ -58,9 +58,6 @@ def implements(*ops: OpOverload) -> Callable[[AnyStep], AnyStep]:
 
 def install() -> None:
     """Registers the kernels, the compositions and the fallback."""
-    from teletensor import _compositions
-
-    _compositions.load()
     for name in _native.kernel_names():
         op = _schema.find(name)
         if op is not None:
@@ -72,6 +69,10 @@ def install() -> None:
     for op in filter(None, map(_schema.find, _NOT_PORTABLE.split())):
         _register(op, functools.partial(_run, op))
     _library("_").fallback(_run, "PrivateUse1")  # type: ignore[no-untyped-call]
+
+
+def native_kernel(op: OpOverload) -> Step:
+    return _kernels[op]
 
 
 def _library(namespace: str) -> Library:

@@ -8,6 +8,7 @@ _HOOKS = [
     "torch.Tensor._neg_view",
     "torch.UntypedStorage._byteswap",
     "torch._C.DisableTorchFunction",
+    "torch._C.DispatchKeySet.raw_repr",
     "torch._C._AutoDispatchBelowAutograd",
     "torch._C._DisableAutocast",
     "torch._C._ExcludeDispatchKeyGuard",
@@ -43,6 +44,7 @@ _HOOKS = [
     "torch.cuda._lazy_init",
     "torch.jit._builtins._register_builtin",
     "torch.library.Library.fallback",
+    "torch.library.get_kernel",
     "torch.nn.Module._apply",
     "torch.ops.aten._has_compatible_shallow_copy_type",
     "torch.ops.aten._scaled_dot_product_fused_attention_overrideable",
@@ -52,6 +54,15 @@ _HOOKS = [
     "torch.utils._device._device_constructors",
     "torch.utils.backend_registration._setup_privateuseone_for_python_backend",
 ]
+
+
+def lacking(name: str | None) -> RuntimeError:
+    import torch
+
+    return RuntimeError(
+        f"torch {torch.__version__} lacks {name}, which Teletensor needs: "
+        "install a release that docs/pytorch.md lists as tested"
+    )
 
 
 def check() -> None:
@@ -69,10 +80,7 @@ def check() -> None:
         try:
             pkgutil.resolve_name(hook)
         except (AttributeError, ImportError):
-            raise RuntimeError(
-                f"torch {torch.__version__} lacks {hook}, which Teletensor needs: "
-                "install a release that docs/pytorch.md lists as tested"
-            ) from None
+            raise lacking(hook) from None
     owner = torch._C._get_privateuse1_backend_name()
     if owner != "privateuseone" or hasattr(torch, owner):
         raise RuntimeError(

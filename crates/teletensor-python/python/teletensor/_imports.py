@@ -14,11 +14,23 @@ def when_imported(module_name: str, callback: Callable[[ModuleType], object]) ->
     """Calls `callback` with the module, once: now if it is imported, or else as its import ends."""
     module = sys.modules.get(module_name)
     if module is not None:
-        callback(module)
+        _patch(module, callback)
         return
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
     _callbacks.setdefault(module_name, []).append(callback)
+
+
+def _patch(module: ModuleType, callback: Callable[[ModuleType], object]) -> None:
+    """A release that lacks a private name must still import."""
+    try:
+        callback(module)
+    except (AttributeError, KeyError) as error:
+        print(
+            f"teletensor: this release of {module.__name__} is not one that docs/pytorch.md lists as "
+            f"tested, and may not choose the device or use its weight store: {error!r}",
+            file=sys.stderr,
+        )
 
 
 class _Finder:
@@ -54,7 +66,7 @@ class _NotifyingLoader(Loader):
         # A lazy package puts another object in its own place.
         imported = sys.modules.get(self._spec.name, module)
         for callback in _callbacks.pop(self._spec.name, []):
-            callback(imported)
+            _patch(imported, callback)
 
 
 _finder = _Finder()

@@ -40,7 +40,7 @@ class _File:
     def __enter__(self) -> "_File":  # noqa: PYI034
         self._contexts.enter_context(self._source)
         # So that a loop of `get_tensor` offers its weights together, and not a round trip apart.
-        self._contexts.enter_context(_transfer.loading_weights())
+        self._contexts.enter_context(_transfer.gathering_weights())
         return self
 
     def __exit__(self, *_: object) -> None:

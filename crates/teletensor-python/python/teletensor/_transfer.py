@@ -36,6 +36,7 @@ class _Loading:
 
 
 _loading: weakref.WeakKeyDictionary[threading.Thread, _Loading] = weakref.WeakKeyDictionary()
+_gathering: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -44,7 +45,9 @@ def install() -> None:
 
     @functools.wraps(original)
     def apply(module: torch.nn.Module, fn: Convert, recurse: bool = True) -> Any:
-        gradients = [each.grad for each in module.parameters(False) if each.grad is not None]
+        # A module may override `parameters`.
+        own = (each for each in module._parameters.values() if each is not None)
+        gradients = [each.grad for each in own if each.grad is not None]
         if gradients:
             fn = functools.partial(_convert_gradients_as_data, gradients, fn)
         with loading_weights():
@@ -87,7 +90,20 @@ def loading_weights(include_threads: bool = False) -> Iterator[None]:
         loading.is_open = False
         if outer:
             _loading[thread] = outer
-        if is_outermost:
+        if is_outermost and not _gathering.get(thread):
+            _native.flush_weights()
+
+
+@contextlib.contextmanager
+def gathering_weights() -> Iterator[None]:
+    """Offers all weights that this thread loads meanwhile at the end. Its other uploads are data."""
+    thread = threading.current_thread()
+    _gathering[thread] = _gathering.get(thread, 0) + 1
+    try:
+        yield
+    finally:
+        _gathering[thread] -= 1
+        if not _is_loading():
             _native.flush_weights()
 
 

@@ -102,8 +102,7 @@ fn linear_backward(arguments: &[Argument]) -> Outcome<Argument> {
     let x = x.view()?;
     let weight = weight.view()?;
     let matrix = rows(weight)?;
-    let gradient_view = gradient.view()?;
-    let gradient = output_rows(x, &matrix, gradient_view)?;
+    let gradient = output_rows(x, &matrix, gradient.view()?)?;
     let [wants_x, wants_weight, wants_bias] = wanted.mask()?;
     let mut found = [None, None, None];
     if wants_x {
@@ -113,8 +112,7 @@ fn linear_backward(arguments: &[Argument]) -> Outcome<Argument> {
         found[1] = Some(gradient.t()?.matmul(&rows(x)?)?.reshape(weight.dims())?);
     }
     if wants_bias {
-        // The bias's shape is not given. Autograd sums this down to it, whatever it broadcast from.
-        found[2] = Some(gradient_view.tensor()?.contiguous()?);
+        found[2] = Some(gradient.sum_dim(0, false)?);
     }
     outputs(x, found)
 }

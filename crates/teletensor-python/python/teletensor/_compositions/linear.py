@@ -20,5 +20,4 @@ def linear_backward(
         grad_x = grad_rows.mm(weight.reshape(outputs, inputs).conj()).reshape(x.shape)
     if wanted[1]:
         grad_weight = grad_rows.T.mm(x.reshape(rows, inputs).conj()).reshape(weight.shape)
-    # A bias may have any shape that broadcasts, to which autograd sums this.
-    return grad_x, grad_weight, grad.clone() if wanted[2] else None
+    return grad_x, grad_weight, grad_rows.sum(0) if wanted[2] else None
