@@ -68,7 +68,14 @@ fn open(request: DeviceRequest<'_>) -> Result<Device> {
     let limit = limit.unwrap_or_else(|| CpuOptions::default().build().budget().limit());
     let stored = Vec::from_iter(host.dtypes.iter().map(|(dtype, _)| *dtype));
     let has_kernel = |op: &Op| dispatch::needs_no_kernel(op) || host.kernel(op).is_ok();
-    let capabilities = Capabilities::core_and(DTypeSet::of(&stored), has_kernel);
+    let capabilities = Capabilities::new(DTypeSet::of(&stored), |spec| match spec.sample() {
+        // MKL loses two digits of an `f64` at lengths such as 2 × 67.
+        Op::Fft { .. } if host.hardware.is_cpu => {
+            DTypeSet::of(&[DType::F32, DType::F16, DType::BF16])
+        }
+        op if op.core().is_some() || has_kernel(&op) => DTypeSet::of(&stored),
+        _ => DTypeSet::NONE,
+    });
     let kind = if host.hardware.is_cpu { DeviceKind::Cpu } else { DeviceKind::Gpu };
     let info = DeviceInfo::new(&name, kind, capabilities);
     let host = Arc::new(host);

@@ -9,7 +9,7 @@ import pytest
 import timm
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError
 from torch.nn import functional
 from torch.testing import assert_close
@@ -18,13 +18,12 @@ pytestmark = pytest.mark.usefixtures("no_fallback")
 
 
 def download(name):
-    """A model's folder. The hub may refuse one, and a machine may be offline."""
+    """A model's file of weights. The hub may refuse one, and a machine may be offline."""
     try:
-        return snapshot_download(
-            name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"]
-        )
+        return hf_hub_download(name, "model.safetensors")
     except Exception as error:
-        refused = isinstance(error, HfHubHTTPError) and error.response.status_code in (403, 404)
+        answers = [it for it in (error, error.__cause__) if isinstance(it, HfHubHTTPError)]
+        refused = any(it.response.status_code in (403, 404) for it in answers)
         if os.environ.get("REQUIRE_MODELS") and not refused:
             raise
         pytest.skip(f"cannot download {name}: {error}")
@@ -34,9 +33,10 @@ class Pair:
     """One model on the CPU, and as `from_pretrained` puts it on the device."""
 
     def __init__(self, kind, name, device):
-        self.folder = download(name)
-        self.local = kind.from_pretrained(self.folder, dtype=torch.float32)
-        self.remote = kind.from_pretrained(self.folder, dtype=torch.float32, device_map=device)
+        download(name)
+        self.name = name
+        self.local = kind.from_pretrained(self.name, dtype=torch.float32)
+        self.remote = kind.from_pretrained(self.name, dtype=torch.float32, device_map=device)
         assert {weight.device for weight in self.remote.parameters()} == {device}
 
 
@@ -47,7 +47,7 @@ def smollm(device):
 
 @pytest.fixture(scope="module")
 def tokenizer(smollm):
-    return transformers.AutoTokenizer.from_pretrained(smollm.folder, padding_side="left")
+    return transformers.AutoTokenizer.from_pretrained(smollm.name, padding_side="left")
 
 
 def prompts(tokenizer):
@@ -88,7 +88,7 @@ def test_smollm_finds_the_same_beams(smollm, tokenizer, device):
 
 def test_minilm_encodes_padded_sentences(device):
     pair = Pair(transformers.AutoModel, "sentence-transformers/all-MiniLM-L6-v2", device)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(pair.folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(pair.name)
     batch = tokenizer(["A cat sits on the mat.", "Rain."], padding=True, return_tensors="pt")
     with torch.no_grad():
         expected = pair.local(**batch).last_hidden_state
@@ -100,7 +100,7 @@ def test_whisper_transcribes_the_same_tokens(device):
     pair = Pair(transformers.WhisperForConditionalGeneration, "openai/whisper-tiny", device)
     seconds = torch.arange(16000) / 16000
     chirp = torch.sin(2 * torch.pi * (200 + 400 * seconds) * seconds)
-    extractor = transformers.AutoFeatureExtractor.from_pretrained(pair.folder)
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(pair.name)
     features = extractor(chirp.numpy(), sampling_rate=16000, return_tensors="pt").input_features
     options = {"max_new_tokens": 6, "language": "en", "return_dict_in_generate": True}
     expected = pair.local.generate(features, output_logits=True, **options)
@@ -153,7 +153,7 @@ def test_a_mixture_of_experts_has_the_same_gradients(device):
 
 
 def test_resnet_trains_with_the_same_losses(device):
-    weights = os.path.join(download("timm/resnet18.a1_in1k"), "model.safetensors")
+    weights = download("timm/resnet18.a1_in1k")
     torch.manual_seed(0)
     local = timm.create_model("resnet18", checkpoint_path=weights)
     local.reset_classifier(4)
@@ -185,7 +185,7 @@ def test_lora_through_trainer_has_the_same_losses(smollm, tokenizer, device, tmp
     def train(use_cpu):
         torch.manual_seed(0)
         config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
-        base = transformers.AutoModelForCausalLM.from_pretrained(smollm.folder, dtype=torch.float32)
+        base = transformers.AutoModelForCausalLM.from_pretrained(smollm.name, dtype=torch.float32)
         arguments = transformers.TrainingArguments(
             tmp_path,
             use_cpu=use_cpu,

@@ -98,6 +98,8 @@ def test_a_late_error_names_its_op_and_spoils_only_what_depends_on_it(start_serv
 
 
 def test_ctrl_c_ends_a_waiting_read_and_the_session_goes_on(start_server):
+    # A shell starts a job in the background with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     server = start_server()
     device = teletensor.connect(server.spec)
     x = torch.arange(3, device=device)

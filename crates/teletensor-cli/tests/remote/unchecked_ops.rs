@@ -127,7 +127,8 @@ fn random_streams(server: &Server, devices: usize, streams: usize) {
                     (0..random.usize(..6)).map(|_| random.u32(..metas.len() as u32)).collect();
                 let inputs: Vec<_> = ids.iter().map(|&id| &metas[id as usize]).collect();
                 let made = infer(&op, &inputs).ok()?;
-                let is_listed = peers[0].0.info().unwrap().has_kernel(&made, &inputs);
+                let is_listed =
+                    peers.iter().all(|it| it.0.info().unwrap().has_kernel(&made, &inputs));
                 (is_listed && made.outputs().iter().all(teletensor_fuzz::is_small))
                     .then(|| (ids, made.outputs().to_vec()))
             };

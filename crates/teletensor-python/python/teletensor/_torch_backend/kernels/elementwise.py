@@ -24,6 +24,13 @@ def _relu(x: Tensor, out: Tensor | None = None) -> Tensor:
     return x.relu() if out is None else x.relu_()
 
 
+def _gelu(x: Tensor) -> Tensor:
+    # oneDNN overflows near the top of the range. Only on the CPU is a look at the values free.
+    if x.is_cpu and not x.amax() < torch.finfo(x.dtype).max / 2:
+        return torch.nn.functional.gelu(x.double()).to(x.dtype)
+    return torch.nn.functional.gelu(x)
+
+
 def _safe_divisor(divisor: Tensor) -> Tensor:
     """With 1 for zero, and for -1, by which the least integer cannot be divided without a trap."""
     unsafe = divisor == 0
@@ -88,7 +95,7 @@ KERNELS: Kernels = {
     **{f"{name}_scalar": _with_scalar(name, function) for name, function in _binary.items()},
     "relu": _relu,
     "silu": lambda x, out=None: torch.nn.functional.silu(x, inplace=out is not None),
-    "gelu": torch.nn.functional.gelu,
+    "gelu": _gelu,
     "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
     "where": _where,
     "rope": _rope,
