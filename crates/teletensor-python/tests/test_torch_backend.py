@@ -51,7 +51,7 @@ def test_without_pytorch_the_command_says_how_to_install_it():
 
 def test_gpus_that_cuda_hides_are_not_left_to_wgpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = command_after("import torch; torch.backends.cuda.is_built = lambda: True")
+    command = command_after("import torch; torch.version.cuda = '13.0'")
     assert "has no cuda:0 here" in error_line(*command, "serve", "--device", "cuda:0")
 
 

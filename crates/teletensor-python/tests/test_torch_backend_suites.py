@@ -20,7 +20,6 @@ PROGRAMS = Path(os.environ.get("RUST_PROGRAMS", Path(sys.prefix).parent / "debug
 
 CONFORMANCE = "sessions::ws::a_server_passes_the_conformance_suite"
 SCENARIOS = [
-    CONFORMANCE,
     "sessions::ws::eight_threads_share_tensors_and_leave_no_memory_in_use",
     "sessions::ws::many_sessions_and_killed_clients_leave_nothing_behind",
     "sessions::ws::a_failed_op_fails_only_the_reads_that_depend_on_it",
@@ -85,7 +84,7 @@ def test_a_model_gives_the_reference_tokens(model):
     run_on_torch("generate", test)
 
 
-def test_kernels_stay_on_their_device_and_never_see_a_bad_index(tmp_path):
+def test_conformance_passes_with_kernels_that_stay_on_their_device_and_see_no_bad_index(tmp_path):
     # The suite ends with indices, positions, blocks and divisors that are wrong in every way.
     log = tmp_path / "audit"
     run_on_torch("remote", CONFORMANCE, BAD_POSITIONS, AUDIT_LOG=str(log))

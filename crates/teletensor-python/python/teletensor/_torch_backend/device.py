@@ -37,7 +37,7 @@ def accelerators() -> list[torch.device]:
 
 def is_cuda_restricted() -> bool:
     """Whether the GPUs that PyTorch does not see are someone else's."""
-    return torch.backends.cuda.is_built() and "CUDA_VISIBLE_DEVICES" in os.environ
+    return bool(torch.version.cuda or torch.version.hip) and "CUDA_VISIBLE_DEVICES" in os.environ
 
 
 def find(name: str) -> torch.device:

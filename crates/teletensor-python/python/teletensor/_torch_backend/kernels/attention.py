@@ -75,7 +75,7 @@ def _each_head(q: Tensor, cache: Tensor) -> Tensor:
 
 def _grouped(x: Tensor, cache: Tensor) -> Tensor:
     """With the heads that share one of `cache` as more queries of a single head."""
-    return x.unflatten(1, (cache.shape[1], -1)).flatten(2, 3)
+    return torch.unflatten(x, 1, (cache.shape[1], -1)).flatten(2, 3)
 
 
 def _ungrouped(x: Tensor, q: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ def _random(
     device: torch.device,
 ) -> Tensor:
     out = torch.empty(dims, dtype=dtype, device=device)
-    for part in out.view(-1).split(chunk_len(device)):
+    for part in torch.split(out.view(-1), chunk_len(device)):
         counters = torch.arange(len(part), device=device).add_(_signed(counter, 64))
         part.copy_(draw(*_threefry(seed, counters), dtype))
         counter += len(part)

@@ -24,11 +24,13 @@ def _relu(x: Tensor, out: Tensor | None = None) -> Tensor:
     return x.relu() if out is None else x.relu_()
 
 
-def _gelu(x: Tensor) -> Tensor:
+def _gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
     # oneDNN overflows near the top of the range. Only on the CPU is a look at the values free.
     if x.is_cpu and not x.amax() < torch.finfo(x.dtype).max / 2:
-        return torch.nn.functional.gelu(x.double()).to(x.dtype)
-    return torch.nn.functional.gelu(x)
+        wide = torch.nn.functional.gelu(x.double())
+        return wide.to(x.dtype) if out is None else out.copy_(wide)
+    gelu: Callable[..., Tensor] = torch.nn.functional.gelu
+    return gelu(x, out=out)
 
 
 def _safe_divisor(divisor: Tensor) -> Tensor:
@@ -50,6 +52,7 @@ def _remainder(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 def _with_scalar(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     commutes = name in ["add", "mul"]
     takes_number = commutes or name in ["sub", "div"]
+    divides: Callable[..., Tensor] | None
     divides = getattr(torch, name) if name in ["floor_divide", "remainder"] else None
 
     def kernel(x: Tensor, scalar: float, is_reversed: bool, out: Tensor | None = None) -> Tensor:

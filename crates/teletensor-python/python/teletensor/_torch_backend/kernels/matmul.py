@@ -16,7 +16,7 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     if b.dim() > 2 or b.shape[1] <= columns:
         return a @ b.float()
     # A large weight is never widened whole.
-    return torch.cat([a @ part.float() for part in b.split(columns, 1)], -1)
+    return torch.cat([a @ part.float() for part in torch.split(b, columns, 1)], -1)
 
 
 def _of_integers(a: Tensor, b: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ def _max_pool2d(x: Tensor, window: Window) -> list[Tensor]:
 def _max_pool2d_grad(gradient: Tensor, indices: Tensor, size: Pair) -> Tensor:
     planes = upcast(gradient).flatten(-2)
     sums = planes.new_zeros([*planes.shape[:-1], size[0] * size[1]])
-    return sums.scatter_add_(-1, indices.flatten(-2), planes).unflatten(-1, size)
+    return torch.unflatten(sums.scatter_add_(-1, indices.flatten(-2), planes), -1, size)
 
 
 def _avg_pool2d(x: Tensor, window: Window) -> Tensor:
