@@ -4,6 +4,7 @@ Only a server imports this, and it never registers the `teletensor` device.
 """
 
 import importlib.util
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
 def _import_torch() -> None:
     if importlib.util.find_spec("torch") is None:
         raise RuntimeError(f"PyTorch is not installed: run `{sys.executable} -m pip install torch`")
+    # Between kernels, OpenMP's threads would spin fifteen times as long, on cores that other
+    # sessions need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     try:
         import torch
     except Exception as error:

@@ -52,8 +52,8 @@ def _remainder(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 def _with_scalar(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     commutes = name in ["add", "mul"]
     takes_number = commutes or name in ["sub", "div"]
-    divides: Callable[..., Tensor] | None
-    divides = getattr(torch, name) if name in ["floor_divide", "remainder"] else None
+    divisions: Kernels = {"floor_divide": torch.floor_divide, "remainder": torch.remainder}
+    divides = divisions.get(name)
 
     def kernel(x: Tensor, scalar: float, is_reversed: bool, out: Tensor | None = None) -> Tensor:
         # The CPU rounds the number to half precision first, and a GPU does not.
@@ -64,7 +64,8 @@ def _with_scalar(name: str, function: Callable[..., Tensor]) -> Callable[..., Te
         if name == "pow" and scalar == 2 and not is_reversed:
             return torch.mul(x, x, out=out)
         if divides and scalar > 0 and not is_reversed and not x.is_floating_point():
-            return divides(x, scalar, out=out)
+            quotient: Tensor = divides(x, scalar, out=out)
+            return quotient
         x = upcast(x)
         other = x.new_full((), scalar)
         return function(other, x, out=out) if is_reversed else function(x, other, out=out)
