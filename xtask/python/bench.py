@@ -141,7 +141,7 @@ def measure(name: str, rounds: int, setting: Setting) -> tuple[float, float]:
         ]:
             ready.result()
 
-        our_times, peer_times = [], []
+        turns = []
         # The sides take turns, so that a machine whose speed drifts treats them alike.
         for _ in range(rounds):
             our_time, our_results = ours.submit(take_turn, row.runs).result()
@@ -149,11 +149,11 @@ def measure(name: str, rounds: int, setting: Setting) -> tuple[float, float]:
             for got, expected in zip(our_results, peer_results, strict=True):
                 if not abs(got - expected) <= row.tolerance:
                     sys.exit(f"{name} gave {got}, and its peer {expected}")
-            our_times.append(our_time)
-            peer_times.append(peer_time)
+            turns.append((1e3 * our_time, 1e3 * peer_time))
         if name == "served-op":
             return 1e6 * server_seconds_per_op(client), OP_MICROSECONDS
-    return 1e3 * statistics.median(our_times), 1e3 * statistics.median(peer_times)
+    # The round with the median ratio: two medians might come from times of different speed.
+    return sorted(turns, key=lambda turn: turn[0] / turn[1])[rounds // 2]
 
 
 def main() -> None:

@@ -34,6 +34,7 @@ pub struct Torch {
     /// `(tensor, sizes, strides, offset from its own)` to a tensor on the same storage.
     pub reinterpret: Py<PyAny>,
     pub is_inference_mode_enabled: Py<PyAny>,
+    is_grad_enabled: Py<PyAny>,
     get_default_dtype: Py<PyAny>,
     /// Dtypes, memory formats and the strided layout, of each of which there is one object.
     constants: Vec<(Py<PyAny>, Argument)>,
@@ -63,6 +64,7 @@ pub fn bind(py: Python<'_>) -> PyResult<()> {
         out_of_memory: class("OutOfMemoryError")?,
         reinterpret: guards.getattr("_reinterpret_tensor")?.unbind(),
         is_inference_mode_enabled: torch.getattr("is_inference_mode_enabled")?.unbind(),
+        is_grad_enabled: torch.getattr("is_grad_enabled")?.unbind(),
         get_default_dtype: torch.getattr("get_default_dtype")?.unbind(),
         constants: constants.collect::<PyResult<_>>()?,
     };
@@ -83,6 +85,12 @@ impl Torch {
     pub fn constant(&self, object: &Bound<'_, PyAny>) -> Option<&Argument> {
         self.constants.iter().find(|(known, _)| object.is(known)).map(|(_, value)| value)
     }
+}
+
+/// Whether a backward pass may follow.
+pub fn is_grad_enabled() -> bool {
+    let ask = |torch: &Torch| Python::attach(|py| torch.is_grad_enabled.call0(py)?.is_truthy(py));
+    TORCH.get().is_some_and(|torch| ask(torch).unwrap_or(false))
 }
 
 /// `torch.get_default_dtype()`.

@@ -168,6 +168,18 @@ def test_random_sequences_agree_with_our_cpu_backend(device, served, dtype):
         )
 
 
+@pytest.mark.parametrize("shapes", [[(90, 90), ()], [(90, 1), (90,)], [(2, 90, 90)] * 2])
+def test_a_large_where_keeps_every_bit(served, shapes):
+    special = torch.tensor([float("nan"), float("inf"), -0.0, 1e-40, -3.5])
+    a, b = (special[torch.randint(5, shape)] for shape in shapes)
+    condition = torch.rand(90, 90) < 0.5
+    expected = torch.where(condition, a, b).view(torch.int32)
+    moved = [it.to(served) for it in [condition, a, b]]
+    # The first has inputs that are used again, and the second may overwrite one.
+    results = [torch.where(*moved), torch.where(moved[0], moved[1].neg().neg(), moved[2])]
+    assert all(torch.equal(it.cpu().view(torch.int32), expected) for it in results)
+
+
 def test_a_last_use_is_overwritten_and_a_view_takes_no_memory(served):
     x = torch.ones(LIMIT // 4 * 3 // 4, device=served)
     for _ in range(3):

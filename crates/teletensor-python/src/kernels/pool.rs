@@ -65,6 +65,9 @@ fn max_pool2d(arguments: &[Argument]) -> Outcome<Argument> {
     let x = input(&arguments[0], 2)?;
     let view = arguments[0].view()?;
     let options = max_options(&arguments[1..])?;
+    if crate::torch::is_grad_enabled() {
+        return both(&arguments[0], x.max_pool2d_with_indices(options)?);
+    }
     let values = x.max_pool2d(options)?;
     let indices = move || Ok(x.max_pool2d_with_indices(options)?.1);
     let indices = view.deferred(values.shape(), DType::I64, indices)?;

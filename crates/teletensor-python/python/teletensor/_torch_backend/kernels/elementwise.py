@@ -18,6 +18,8 @@ _BINARY = """
     bitwise_xor bitwise_left_shift bitwise_right_shift
 """
 _COMPARISONS = "eq ne lt le gt ge"
+# The elements for which three kernels are quicker than a slow one.
+_MANY = 4096
 
 
 def _relu(x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -74,7 +76,15 @@ def _with_scalar(name: str, function: Callable[..., Tensor]) -> Callable[..., Te
 
 
 def _where(a: Tensor, b: Tensor, condition: Tensor, out: Tensor | None = None) -> Tensor:
-    return torch.where(condition, a, b, out=out)
+    if not (a.is_cpu and a.dtype == torch.float32 and condition.numel() >= _MANY):
+        return torch.where(condition, a, b, out=out)
+    # The CPU's kernel branches at each element, and is four times as slow on the mask of a ReLU.
+    a, b = a.view(torch.int32), b.view(torch.int32)
+    changes = (a ^ b) * condition
+    if out is None:
+        return changes.bitwise_xor_(b).view(torch.float32)
+    torch.bitwise_xor(changes, b, out=out.view(torch.int32))
+    return out
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool) -> Tensor:
