@@ -180,6 +180,16 @@ def test_a_large_where_keeps_every_bit(served, shapes):
     assert all(torch.equal(it.cpu().view(torch.int32), expected) for it in results)
 
 
+def test_a_pool_of_many_channels_has_the_values_and_indices_of_our_own(device, served):
+    x = torch.randint(3, (2, 19, 9, 8)).float()
+    x[0, :, 4, 4], x[1, :, :3, :3] = float("nan"), -float("inf")
+    ours, theirs = (
+        torch.nn.functional.max_pool2d(x.to(it), 3, 2, 1, return_indices=True)
+        for it in [device, served]
+    )
+    torch.testing.assert_close(theirs, ours, equal_nan=True, check_device=False)
+
+
 def test_a_last_use_is_overwritten_and_a_view_takes_no_memory(served):
     x = torch.ones(LIMIT // 4 * 3 // 4, device=served)
     for _ in range(3):

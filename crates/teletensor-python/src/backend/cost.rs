@@ -190,7 +190,9 @@ fn work(op: &Op, inputs: &[View], out: &Meta, hardware: Hardware) -> Work {
             convolution(inputs, out, &out.shape, y.dims(), params.groups, hardware)
         }
         (Op::Pool2d { window, .. } | Op::MaxPool2dIndices { window }, [x]) => {
-            passes(taps(window, x.dims(), &out.shape), prepared(inputs) + 3.0 * made_bytes)
+            let reordered = if hardware.is_cpu { wide(x) + 3.0 * made_bytes } else { 0.0 };
+            let scratch = prepared(inputs) + reordered + 3.0 * made_bytes;
+            passes(taps(window, x.dims(), &out.shape), scratch)
         }
         (Op::AvgPool2dGrad { window, .. }, [y]) => {
             passes(taps(window, &out.shape, y.dims()), prepared(inputs) + 2.0 * made_bytes)

@@ -75,7 +75,11 @@ def _shaped(images: Tensor, like: Tensor) -> Tensor:
 
 def _max_pool2d(x: Tensor, window: Window) -> list[Tensor]:
     pool = aten.adaptive_max_pool2d if len(window) == 1 else aten.max_pool2d_with_indices
-    return [_shaped(it, x) for it in pool.default(_images(x), *window[:5])]
+    images = _images(x)
+    if x.is_cpu and images.shape[1] >= 8:
+        # Only in this layout is the CPU's kernel vectorised, which is worth two copies.
+        images = images.contiguous(memory_format=torch.channels_last)
+    return [_shaped(it.contiguous(), x) for it in pool.default(images, *window[:5])]
 
 
 def _max_pool2d_grad(gradient: Tensor, indices: Tensor, size: Pair) -> Tensor:
