@@ -19,7 +19,7 @@ def passes(*command: str, **variables: str) -> bool:
 
 def is_present(device: str) -> bool:
     listed = subprocess.check_output([*COMMAND, "devices"], env=clean_variables(), text=True)
-    return device in [*listed.split(), "torch:cpu"]
+    return not {device, f"{device}:0"}.isdisjoint([*listed.split(), "torch:cpu"])
 
 
 def conforms(device: str) -> bool:

@@ -43,7 +43,10 @@ def _follow_scripts() -> None:
 
     @functools.wraps(original)
     def init(self: Any, args: Any, *rest: Any, **options: Any) -> None:
-        if isinstance(args, list | tuple) and not options.get("shell"):
+        # A child that is kept from the device's variables is kept from the device.
+        kept = os.environ if options.get("env") is None else options["env"]
+        inherits = all(name in kept for name in os.environ if name.startswith("TELETENSOR_"))
+        if inherits and isinstance(args, list | tuple) and not options.get("shell"):
             args = _with_runner(list(args))
         original(self, args, *rest, **options)
 

@@ -26,6 +26,8 @@ def _patch(module: ModuleType, callback: Callable[[ModuleType], object]) -> None
     try:
         callback(module)
     except (AttributeError, KeyError) as error:
+        if module.__name__.startswith("torch."):
+            raise
         print(
             f"teletensor: this release of {module.__name__} is not one that docs/pytorch.md lists as "
             f"tested, and may not choose the device or use its weight store: {error!r}",

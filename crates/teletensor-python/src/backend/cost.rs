@@ -127,7 +127,9 @@ fn work(op: &Op, inputs: &[View], out: &Meta, hardware: Hardware) -> Work {
             _ if is_half(out.dtype) && inputs.len() == 1 => passes(made, 2.0 * made_bytes),
             _ => Work::default(),
         },
-        (Op::Where, _) if hardware.is_cpu => passes(3.0 * made, 3.0 * made_bytes),
+        (Op::Where, _) if hardware.is_cpu && out.dtype == DType::F32 && made <= 4.0 * CHUNK => {
+            passes(3.0 * made, 3.0 * made_bytes)
+        }
         (Op::Reduce { op, .. }, [x]) => match op {
             ReduceOp::Sum | ReduceOp::Prod if !x.dtype.is_float() => passes(read(), 16.0 * read()),
             ReduceOp::Prod => passes(read(), 2.0 * wide(x)),

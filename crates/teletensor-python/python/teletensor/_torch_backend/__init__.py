@@ -17,7 +17,8 @@ def _import_torch() -> None:
         raise RuntimeError(f"PyTorch is not installed: run `{sys.executable} -m pip install torch`")
     # Between kernels, OpenMP's threads would spin fifteen times as long, on cores that other
     # sessions need.
-    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     try:
         import torch
     except Exception as error:
@@ -35,7 +36,12 @@ def accelerators() -> list[tuple[str, str, str, int]] | None:
         from teletensor._torch_backend import device
 
         found = [(str(it), *device.describe(it)) for it in device.accelerators()]
-        return found if found or device.is_cuda_restricted() else None
+        if not found and not device.is_cuda_restricted():
+            return None
+        if not found and os.environ["CUDA_VISIBLE_DEVICES"] not in ["", "-1"]:
+            advice = "check the driver, or name a GPU with --device wgpu:N"
+            print(f"warning: PyTorch sees none of CUDA_VISIBLE_DEVICES: {advice}", file=sys.stderr)
+        return found
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         print(f"warning: PyTorch's devices are left out: {cause}", file=sys.stderr)

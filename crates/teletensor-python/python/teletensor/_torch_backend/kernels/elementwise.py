@@ -1,12 +1,13 @@
 """Functions of each element. Most are PyTorch's own, with no Python in between."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from teletensor._torch_backend.kernels.tensors import HALF, Kernels, upcast
+from teletensor._torch_backend.kernels.tensors import CHUNK, HALF, Kernels, chunk_len, upcast
 
 # Their names are PyTorch's.
 _UNARY = """
@@ -28,9 +29,11 @@ def _relu(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 def _gelu(x: Tensor, out: Tensor | None = None) -> Tensor:
     # oneDNN overflows near the top of the range. Only on the CPU is a look at the values free.
-    if x.is_cpu and not x.amax() < torch.finfo(x.dtype).max / 2:
-        wide = torch.nn.functional.gelu(x.double())
-        return wide.to(x.dtype) if out is None else out.copy_(wide)
+    if x.is_cpu and x.is_contiguous() and not x.amax() < torch.finfo(x.dtype).max / 2:
+        out = x.clone() if out is None else out
+        for part in torch.split(out.view(-1), chunk_len(x.device)):
+            part.copy_(torch.nn.functional.gelu(part.double()))
+        return out
     gelu: Callable[..., Tensor] = torch.nn.functional.gelu
     return gelu(x, out=out)
 
@@ -76,7 +79,12 @@ def _with_scalar(name: str, function: Callable[..., Tensor]) -> Callable[..., Te
 
 
 def _where(a: Tensor, b: Tensor, condition: Tensor, out: Tensor | None = None) -> Tensor:
-    if not (a.is_cpu and a.dtype == torch.float32 and condition.numel() >= _MANY):
+    is_slow = a.is_cpu and a.dtype == torch.float32 and condition.numel() >= _MANY
+    # Above that size, the copies would take too much memory.
+    if (
+        not is_slow
+        or math.prod(torch.broadcast_shapes(a.shape, b.shape, condition.shape)) > 4 * CHUNK
+    ):
         return torch.where(condition, a, b, out=out)
     # The CPU's kernel branches at each element, and is four times as slow on the mask of a ReLU.
     a, b = a.view(torch.int32), b.view(torch.int32)
