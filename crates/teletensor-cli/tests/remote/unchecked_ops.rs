@@ -149,7 +149,7 @@ fn random_streams(server: &Server, devices: usize, streams: usize) {
                     (Ok(got), Ok(want)) if got != *want => {
                         assert!(
                             got.len() == want.len() && are_close(made[0].dtype, &got, want),
-                            "{what}"
+                            "{what}: {got:?} and {want:?}"
                         );
                         // A later comparison or sort would make much of the difference.
                         submit(&|| execute(Op::Drop, &outputs[..1], &[]));

@@ -23,6 +23,27 @@ fn the_gpu_passes_the_conformance_suite() {
 }
 
 #[test]
+fn a_chain_is_not_simplified_as_if_floats_were_real_numbers() -> Result<()> {
+    let Some(device) = gpu(GpuOptions::default()) else { return Ok(()) };
+    let chains: [fn(&Tensor, &Tensor) -> Result<Tensor>; 5] = [
+        |x, _| x.sub(x),
+        |x, _| x.div(x),
+        |x, _| x.add(&x.neg()?),
+        |x, y| x.add(y)?.sub(y),
+        |x, y| x.mul(y).and_then(|product| product.sub(&product)),
+    ];
+    for (number, chain) in chains.iter().enumerate() {
+        let [got, want] = [&device, &cpu()].map(|device| {
+            let x = Tensor::from_vec(vec![f32::NAN, f32::INFINITY, 0.0, 1.0], [4], device)?;
+            let y = Tensor::from_vec(vec![1e9f32; 4], [4], device)?;
+            values(chain(&x, &y)).map(|all| format!("{all:?}"))
+        });
+        assert_eq!(got?, want?, "chain {number}");
+    }
+    Ok(())
+}
+
+#[test]
 fn every_name_of_a_gpu_resolves_or_says_how_many_there_are() {
     if !has_gpu() {
         return assert_fails(Device::wgpu(0), ErrorKind::Unsupported, "no GPU adapter");

@@ -161,16 +161,21 @@ impl Code {
     fn apply(&mut self, op: &Op, inputs: &[usize], from: DType, to: DType) -> Result<()> {
         let (t, [open, close]) = (compute_type(from), narrowing(to));
         let divisor = if self.checks { "divisor" } else { "" };
+        // A compiler takes floats for real numbers: it would make `x - x` zero though `x` is NaN,
+        // and `x + y - y` into `x`.
+        let guard = |name| if from.is_float() { format!("{name}_{t}") } else { String::new() };
         self.text += open;
         let _ = match (op, inputs) {
             (Op::Unary { op }, [x]) => write!(self.text, "{}_{t}(v{x})", names::unary(*op)),
             (Op::Binary { op }, [a, b]) => {
-                write!(self.text, "{}_{t}(v{a}, {divisor}(v{b}))", names::binary(*op))
+                let (name, b) = (names::binary(*op), format!("{}(v{b})", guard("distinct")));
+                write!(self.text, "{}({name}_{t}(v{a}, {divisor}({b})))", guard("opaque"))
             }
             (Op::BinaryScalar { op, scalar, reversed }, [x]) => {
                 let (x, scalar) = (format!("v{x}"), self.scalar(*scalar, from));
                 let (a, b) = if *reversed { (scalar, x) } else { (x, scalar) };
-                write!(self.text, "{}_{t}({a}, {divisor}({b}))", names::binary(*op))
+                let name = names::binary(*op);
+                write!(self.text, "{}({name}_{t}({a}, {divisor}({b})))", guard("opaque"))
             }
             (Op::Compare { op }, [a, b]) => {
                 write!(self.text, "u32({}_{t}(v{a}, v{b}))", names::compare(*op))

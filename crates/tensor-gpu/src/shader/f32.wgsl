@@ -11,6 +11,8 @@ const LN2_LOW_f32 = -2.1219444005469057e-4;
 fn unknown_zero() -> u32 { return u32(p.threads == ~0u); }
 // `x`, as something that a compiler cannot regroup with what is done to it.
 fn opaque_f32(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) | unknown_zero()); }
+// `x`, as something that a compiler cannot tell to be `x`, even if that is opaque already.
+fn distinct_f32(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ unknown_zero()); }
 
 fn f32_of_bits(bits: vec2<u32>) -> f32 { return bitcast<f32>(bits.x); }
 fn infinity_f32() -> f32 { return bitcast<f32>(0x7f800000u | unknown_zero()); }

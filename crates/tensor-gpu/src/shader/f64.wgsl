@@ -8,6 +8,7 @@ const LN2_LOW_f64 = 1.9082149292705877e-10;
 fn f64_of_bits(bits: vec2<u32>) -> f64 { return bitcast<f64>((u64(bits.y) << 32u) | u64(bits.x)); }
 fn bits_of_f64(x: f64) -> vec2<u32> { return vec2(u32(bitcast<u64>(x)), u32(bitcast<u64>(x) >> 32u)); }
 fn opaque_f64(x: f64) -> f64 { return bitcast<f64>(bitcast<u64>(x) | u64(unknown_zero())); }
+fn distinct_f64(x: f64) -> f64 { return bitcast<f64>(bitcast<u64>(x) ^ u64(unknown_zero())); }
 
 fn infinity_f64() -> f64 { return f64_of_bits(vec2(unknown_zero(), 0x7ff00000u)); }
 fn nan_f64() -> f64 { return f64_of_bits(vec2(unknown_zero(), 0x7ff80000u)); }

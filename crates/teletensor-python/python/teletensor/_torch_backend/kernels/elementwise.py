@@ -1,6 +1,5 @@
 """Functions of each element. Most are PyTorch's own, with no Python in between."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -81,10 +80,7 @@ def _with_scalar(name: str, function: Callable[..., Tensor]) -> Callable[..., Te
 def _where(a: Tensor, b: Tensor, condition: Tensor, out: Tensor | None = None) -> Tensor:
     is_slow = a.is_cpu and a.dtype == torch.float32 and condition.numel() >= _MANY
     # Above that size, the copies would take too much memory.
-    if (
-        not is_slow
-        or math.prod(torch.broadcast_shapes(a.shape, b.shape, condition.shape)) > 4 * CHUNK
-    ):
+    if not is_slow or torch.broadcast_tensors(a, b, condition)[0].numel() > 4 * CHUNK:  # type: ignore[no-untyped-call]
         return torch.where(condition, a, b, out=out)
     # The CPU's kernel branches at each element, and is four times as slow on the mask of a ReLU.
     a, b = a.view(torch.int32), b.view(torch.int32)
