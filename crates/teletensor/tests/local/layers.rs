@@ -262,7 +262,7 @@ fn a_misused_layer_names_the_cause() -> Result<()> {
     let plain = RnnOptions::default();
 
     let chain = Sequential::from_iter([linear(3, 4)?, linear(5, 1)?]);
-    assert_fails(chain.forward(&x), InvalidUse, "layer 1: matmul");
+    assert_fails(chain.forward(&x), InvalidUse, "layer 1: linear");
     assert_fails(chain.set_weight_dtype(DType::I32), InvalidUse, "i32 is no float");
     assert_fails(Conv1d::new(3, 4, [1], options().groups(2), &device), InvalidUse, "2 groups");
     assert_fails(GroupNorm::new(0, 4, 1e-5, &device), InvalidUse, "0 groups");
