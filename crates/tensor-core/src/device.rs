@@ -46,6 +46,11 @@ impl Device {
         Ok(self.0.channel().info()?.dtypes().contains(dtype))
     }
 
+    /// Whether it has tensor cores for matmuls whose factors are both of `dtype`.
+    pub fn has_tensor_cores(&self, dtype: DType) -> Result<bool> {
+        Ok(self.0.channel().info()?.tensor_cores().contains(dtype))
+    }
+
     /// Whether both are sessions on one device, and so share its memory, by whatever addresses.
     pub fn is_same_device(&self, other: &Self) -> Result<bool> {
         Ok(self.0.channel().device_id()? == other.0.channel().device_id()?)

@@ -107,6 +107,7 @@ pub struct DeviceInfo {
     name: String,
     kind: DeviceKind,
     capabilities: Capabilities,
+    tensor_cores: DTypeSet,
 }
 
 fn printable_text<'de, D: serde::Deserializer<'de>>(input: D) -> Result<String, D::Error> {
@@ -116,7 +117,13 @@ fn printable_text<'de, D: serde::Deserializer<'de>>(input: D) -> Result<String, 
 impl DeviceInfo {
     /// Describes a device.
     pub fn new(name: &str, kind: DeviceKind, capabilities: Capabilities) -> Self {
-        Self { name: printable(name), kind, capabilities }
+        Self { name: printable(name), kind, capabilities, tensor_cores: DTypeSet::NONE }
+    }
+
+    /// The same device, whose matmuls of `dtypes` run on tensor cores.
+    #[must_use]
+    pub fn with_tensor_cores(self, dtypes: DTypeSet) -> Self {
+        Self { tensor_cores: dtypes, ..self }
     }
 
     /// The hardware's name, for people.
@@ -132,6 +139,11 @@ impl DeviceInfo {
     /// The dtypes that it stores.
     pub fn dtypes(&self) -> DTypeSet {
         self.capabilities.stored
+    }
+
+    /// The dtypes whose matmuls run on tensor cores. By default there are none.
+    pub fn tensor_cores(&self) -> DTypeSet {
+        self.tensor_cores
     }
 
     /// What it runs.

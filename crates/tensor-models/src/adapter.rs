@@ -147,7 +147,7 @@ impl Adapter {
         Ok((Self { files, loras }, replaced))
     }
 
-    /// The bytes that the LoRA of `part` takes on its device.
+    /// The most bytes that the LoRA of `part` takes on its device.
     pub fn bytes(&self, part: &Part) -> u64 {
         let ranks = part.weights.iter().filter_map(|(name, _)| Some(self.loras.get(name)?.rank));
         let rank: usize = ranks.sum();
@@ -158,9 +158,9 @@ impl Adapter {
         4 * rank as u64 * sides.sum::<usize>() as u64
     }
 
-    /// The LoRA of the matrices of `part`, fused as they are. It stays apart from them, so it is
-    /// exact whatever their dtype, and a server keeps one copy of them for all adapters.
-    pub fn load(&self, part: &Part, device: &Device) -> Result<Option<Lora>> {
+    /// The LoRA of the matrices of `part`, fused as they are, as `dtype`. It stays apart from them,
+    /// so their dtype does not round it, and a server keeps one copy of them for all adapters.
+    pub fn load(&self, part: &Part, dtype: DType, device: &Device) -> Result<Option<Lora>> {
         let outputs = |shape: &[usize]| part.layout.inputs_and_outputs(shape)[1];
         let mut downs = Vec::new();
         let mut ups = Vec::new();
@@ -179,8 +179,8 @@ impl Adapter {
             return Ok(None);
         }
         Ok(Some(Lora {
-            down: Tensor::cat(&downs, 0)?.t()?,
-            up: Tensor::cat(&ups, 1)?.t()?,
+            down: Tensor::cat(&downs, 0)?.to_dtype(dtype)?.t()?,
+            up: Tensor::cat(&ups, 1)?.to_dtype(dtype)?.t()?,
             is_transposed: part.layout != Layout::Linear,
         }))
     }

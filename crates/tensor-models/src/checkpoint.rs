@@ -29,8 +29,10 @@ pub struct Checkpoint {
     pub(crate) adapter: Option<Adapter>,
     pub(crate) tuning: Tuning,
     /// The dtype of the matrices on the device, if it is not the stored one.
-    dtype: Option<DType>,
-    format: Option<Quantization>,
+    pub(crate) dtype: Option<DType>,
+    pub(crate) format: Option<Quantization>,
+    /// The dtype of the activations, if it is not left to the weights and the devices.
+    pub(crate) activations: Option<DType>,
 }
 
 impl Checkpoint {
@@ -81,6 +83,7 @@ impl Checkpoint {
             tuning: Tuning::Frozen,
             dtype: None,
             format: None,
+            activations: None,
         })
     }
 
@@ -107,7 +110,7 @@ impl Checkpoint {
         self.config.tied && std::ptr::eq(part, &self.parts.head)
     }
 
-    /// Keeps the matrices on the device as `dtype`: `f32`, `f16` or `bf16`. Activations are `f32`.
+    /// Keeps the matrices on the device as `dtype`: `f32`, `f16` or `bf16`.
     pub fn with_dtype(self, dtype: Option<DType>) -> Self {
         Self { dtype, ..self }
     }
@@ -117,7 +120,16 @@ impl Checkpoint {
         Self { format, ..self }
     }
 
-    /// Says what is to be trained. Weights that are trained are `f32`.
+    /// Runs the layers and keeps the KV cache in `activations`: `f32`, `f16` or `bf16`. For the last
+    /// two, the matrices take that dtype too.
+    ///
+    /// With none, it is the dtype of the layers' matrices if every device has tensor cores for
+    /// that, and else `f32`.
+    pub fn with_activations(self, activations: Option<DType>) -> Self {
+        Self { activations, ..self }
+    }
+
+    /// Says what is to be trained. Weights that are trained are `f32`, and so are the activations.
     pub fn with_tuning(self, tuning: Tuning) -> Self {
         Self { tuning, ..self }
     }
@@ -127,8 +139,14 @@ impl Checkpoint {
         &self.config
     }
 
-    /// The memory that the model takes for a text of `capacity` tokens, `prompt` of them given.
-    pub(crate) fn needs(&self, prompt: usize, capacity: usize) -> Result<MemoryNeeds> {
+    /// The memory that the model takes for a text of `capacity` tokens, `prompt` of them given,
+    /// with a KV cache of the dtype `cache`.
+    pub(crate) fn needs(
+        &self,
+        prompt: usize,
+        capacity: usize,
+        cache: DType,
+    ) -> Result<MemoryNeeds> {
         let &Config { hidden, intermediate, heads, kv_heads, head_dim, vocabulary, .. } =
             &self.config;
         let floats = |count: usize, times: usize| (4 * count as u64).saturating_mul(times as u64);
@@ -146,12 +164,12 @@ impl Checkpoint {
             let adapter = self.adapter.as_ref().map_or(0, |adapter| adapter.bytes(part));
             own.sum::<Result<u64>>().map(|bytes| bytes + adapter)
         };
-        let layer = |parts: &[Part; 6]| {
-            Ok(parts.iter().map(part).sum::<Result<u64>>()?
-                + floats(2 * kv_heads * head_dim, capacity))
-        };
+        let cache_per_token = 2 * (kv_heads * head_dim) as u64 * cache.size() as u64;
+        let cache_bytes = cache_per_token.saturating_mul(capacity as u64);
+        let layer =
+            |parts: &[Part; 6]| Ok(parts.iter().map(part).sum::<Result<u64>>()? + cache_bytes);
         // What is alive at once while a chunk of the prompt passes a layer, or while a slab of a
-        // tensor is converted.
+        // tensor is converted. Half precision counts as `f32`, to which a kernel may widen it.
         let activations = floats(
             4 * (hidden + intermediate) + 3 * (heads + 2 * kv_heads) * head_dim,
             prompt.min(PREFILL_CHUNK),
@@ -166,7 +184,9 @@ impl Checkpoint {
             (Some(_), Family::Gpt2) => floats(hidden * intermediate.max(3 * hidden), 3),
             // Each thread of a CPU widens a strip of a matrix.
             (Some(_), _) => floats(intermediate, 4096),
-            (None, _) => floats(largest.min(1 << 20), if self.dtype.is_some() { 3 } else { 0 }),
+            (None, _) => {
+                floats(largest.min(1 << 20), if self.asked_dtype().is_some() { 3 } else { 0 })
+            }
         };
         Ok(MemoryNeeds {
             // Choosing a token takes several copies of the logits, and room to sort them.
@@ -191,6 +211,7 @@ impl Checkpoint {
     /// Sends each device the weights of its layers, showing progress. The first also gets the embeddings.
     pub fn load_split(mut self, placements: &[Placement]) -> Result<Model> {
         let first = &placements.first().context("no device is given")?.device;
+        let activations = self.activations_on(placements.iter().map(|it| &it.device))?;
         let bytes = |part: &Part, (name, shape): &Expected| {
             let data = self.files.get(name)?.data()?;
             let format = self
@@ -211,7 +232,7 @@ impl Checkpoint {
         };
         let bar = progress::bar(&format!("sending the weights to {target}"), total);
         self.files = self.files.on_progress(move |bytes| bar.inc(bytes));
-        let model = Loader::new(&self).model(placements)?;
+        let model = Loader::new(&self, activations).model(placements)?;
         for Placement { device, .. } in placements {
             device.sync().with_context(|| device.to_string())?;
         }
@@ -232,9 +253,9 @@ impl Checkpoint {
     pub(crate) fn matrix_dtype(&self, part: &Part) -> Result<DType> {
         let stored = self.files.get(&part.weights[0].0)?.dtype()?;
         Ok(if self.tuning == Tuning::Full || stored == DType::F64 {
-            self.dtype.unwrap_or(DType::F32)
+            self.asked_dtype().unwrap_or(DType::F32)
         } else {
-            self.dtype.unwrap_or(stored)
+            self.asked_dtype().unwrap_or(stored)
         })
     }
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use tensor_core::{Pending, Tensor};
+use tensor_core::{DType, Pending, Tensor};
 
 use crate::config::Config;
 use crate::generation_config::GenerationConfig;
@@ -94,10 +94,9 @@ impl Generation<'_> {
             }
             let Some(read) = reads.pop_front() else { break };
             let token = *read.wait()?.first().context("the device chose no token")?;
-            let token = u32::try_from(token).ok().context(
-                "the model's logits are NaN or infinite; its weights are damaged, \
-                 or too large for their dtype, which --dtype f32 would mend",
-            )?;
+            let token = u32::try_from(token).ok().with_context(|| {
+                format!("the model's logits are NaN or infinite; {}", cause_of_nan(model))
+            })?;
             lookahead.arrived();
             if tokens.is_empty() {
                 prefill = start.elapsed();
@@ -146,6 +145,14 @@ impl Generation<'_> {
             );
         }
         logits.context("the prompt is empty")
+    }
+}
+
+fn cause_of_nan(model: &Model) -> &'static str {
+    if model.activations() == DType::F16 {
+        "its activations may have overflowed f16, which --activations f32 would mend"
+    } else {
+        "its weights are damaged, or too large for their dtype, which --dtype f32 would mend"
     }
 }
 

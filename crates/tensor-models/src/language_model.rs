@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tensor_core::{Device, Error, Result};
+use tensor_core::{DType, Device, Error, Result};
 
 use crate::decode::Generation;
 use crate::error;
@@ -17,6 +17,23 @@ pub struct LanguageModel {
     model: Model,
     tokenizer: Tokenizer,
     source: Source,
+}
+
+/// How a [`LanguageModel`] is loaded. By default its weights keep their stored dtype. Its
+/// activations take that dtype too where the device has tensor cores for it, and are else `f32`.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct LoadOptions {
+    activations: Option<DType>,
+}
+
+impl LoadOptions {
+    /// The dtype of the activations and the KV cache: `f32`, `f16` or `bf16`. For the last two, the
+    /// weights are converted to it.
+    pub fn activations(mut self, dtype: DType) -> Self {
+        self.activations = Some(dtype);
+        self
+    }
 }
 
 /// How a [`LanguageModel`] generates. The default is at most 256 tokens, each the most likely, in
@@ -57,10 +74,19 @@ impl LanguageModel {
     /// Loads a folder, a checkpoint that the device's server publishes, a hub id, or `ID@REVISION`.
     /// Each may be a model, or a LoRA adapter that names one.
     pub fn from_pretrained(model: impl AsRef<Path>, device: &Device) -> Result<Self> {
+        Self::from_pretrained_with(model, device, &LoadOptions::default())
+    }
+
+    /// As [`from_pretrained`](Self::from_pretrained), with `options`.
+    pub fn from_pretrained_with(
+        model: impl AsRef<Path>,
+        device: &Device,
+        options: &LoadOptions,
+    ) -> Result<Self> {
         let load = || {
             let source =
                 Source::find(&model.as_ref().to_string_lossy(), std::slice::from_ref(device))?;
-            let checkpoint = source.checkpoint()?;
+            let checkpoint = source.checkpoint()?.with_activations(options.activations);
             let tokenizer = Tokenizer::read(source.folder())?;
             Ok(Self { model: checkpoint.load(device)?, tokenizer, source })
         };

@@ -19,6 +19,7 @@ mod language_model;
 mod load;
 mod model;
 mod parts;
+mod precision;
 mod repository;
 mod rope;
 mod sampler;
@@ -30,7 +31,7 @@ mod trainer;
 mod weight;
 mod window;
 
-pub use language_model::{GenerateOptions, LanguageModel};
+pub use language_model::{GenerateOptions, LanguageModel, LoadOptions};
 pub use repository::Repository;
 pub use tokenizer::Tokenizer;
 

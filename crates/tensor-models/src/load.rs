@@ -13,12 +13,14 @@ use crate::weight::{Lora, Tuning, Weight};
 
 pub struct Loader<'a> {
     checkpoint: &'a Checkpoint,
+    /// The layers' biases and adapters take this dtype too, so that a layer needs no cast.
+    activations: DType,
     weights: Vec<Weight>,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(checkpoint: &'a Checkpoint) -> Self {
-        Self { checkpoint, weights: Vec::new() }
+    pub fn new(checkpoint: &'a Checkpoint, activations: DType) -> Self {
+        Self { checkpoint, activations, weights: Vec::new() }
     }
 
     /// There is at least one placement.
@@ -41,6 +43,7 @@ impl<'a> Loader<'a> {
         }
         Ok(Model {
             config: config.clone(),
+            activations: self.activations,
             round_trip: Default::default(),
             positions,
             stages,
@@ -48,7 +51,7 @@ impl<'a> Loader<'a> {
             head: Linear {
                 weight: if config.tied {
                     // An adapter changes the two apart, though they share their matrix.
-                    let adapter = self.adapter(head, first)?;
+                    let adapter = self.adapter(head, DType::F32, first)?;
                     Weight { parts: head.weights.clone(), adapter, ..tokens.clone() }
                 } else {
                     self.embedding(head, first)?
@@ -97,13 +100,14 @@ impl<'a> Loader<'a> {
         })
     }
 
-    fn adapter(&self, part: &Part, device: &Device) -> Result<Option<Lora>> {
-        self.checkpoint.adapter.as_ref().map_or(Ok(None), |adapter| adapter.load(part, device))
+    fn adapter(&self, part: &Part, dtype: DType, device: &Device) -> Result<Option<Lora>> {
+        let adapter = self.checkpoint.adapter.as_ref();
+        adapter.map_or(Ok(None), |adapter| adapter.load(part, dtype, device))
     }
 
-    fn matrix(&self, part: &Part, device: &Device) -> Result<Weight> {
+    fn matrix(&self, part: &Part, adapter_dtype: DType, device: &Device) -> Result<Weight> {
         let is_transposed = part.layout == Layout::Transposed;
-        let adapter = self.adapter(part, device)?;
+        let adapter = self.adapter(part, adapter_dtype, device)?;
         let weight = || self.fused(&part.weights, self.checkpoint.matrix_dtype(part)?, device);
         let Some(format) = self.checkpoint.matrix_format(part)? else {
             return Ok(Weight { is_transposed, adapter, ..weight()? });
@@ -131,33 +135,33 @@ impl<'a> Loader<'a> {
     }
 
     fn embedding(&mut self, part: &Part, device: &Device) -> Result<Weight> {
-        Ok(self.keep(self.matrix(part, device)?))
+        Ok(self.keep(self.matrix(part, DType::F32, device)?))
     }
 
-    fn vector(&mut self, parts: &[Expected], device: &Device) -> Result<Weight> {
-        Ok(self.keep(self.fused(parts, DType::F32, device)?))
+    fn vector(&mut self, parts: &[Expected], dtype: DType, device: &Device) -> Result<Weight> {
+        Ok(self.keep(self.fused(parts, dtype, device)?))
     }
 
-    fn bias(&mut self, part: &Part, device: &Device) -> Result<Option<Weight>> {
-        (!part.biases.is_empty()).then(|| self.vector(&part.biases, device)).transpose()
+    fn bias(&mut self, part: &Part, dtype: DType, device: &Device) -> Result<Option<Weight>> {
+        (!part.biases.is_empty()).then(|| self.vector(&part.biases, dtype, device)).transpose()
     }
 
     fn linear(&mut self, part: &Part, device: &Device) -> Result<Linear> {
-        let mut weight = self.matrix(part, device)?;
+        let mut weight = self.matrix(part, self.activations, device)?;
         if let Tuning::Lora(rank) = self.checkpoint.tuning {
             weight = weight.with_lora(rank)?;
         }
-        Ok(Linear { weight: self.keep(weight), bias: self.bias(part, device)? })
+        Ok(Linear { weight: self.keep(weight), bias: self.bias(part, self.activations, device)? })
     }
 
     fn norm(&mut self, part: &Part, device: &Device) -> Result<Norm> {
-        let weight = self.vector(&part.weights, device)?.parameter;
+        let weight = self.vector(&part.weights, DType::F32, device)?.parameter;
         let eps = self.checkpoint.config.eps;
         Ok(match self.checkpoint.config.family {
             Family::Llama => Norm::Rms(RmsNorm::from_parameters(weight, eps)),
             Family::Gpt2 => Norm::Layer(LayerNorm::from_parameters(
                 weight,
-                self.bias(part, device)?.map(|it| it.parameter),
+                self.bias(part, DType::F32, device)?.map(|it| it.parameter),
                 eps,
             )),
         })

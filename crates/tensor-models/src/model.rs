@@ -10,6 +10,7 @@ use crate::weight::{self, Weight};
 #[derive(Debug)]
 pub struct Model {
     pub(crate) config: Config,
+    pub(crate) activations: DType,
     pub(crate) tokens: Weight,
     pub(crate) positions: Option<Weight>,
     /// The first stage's device also has the embeddings, the last norm and the head.
@@ -84,6 +85,11 @@ impl Model {
         &self.config
     }
 
+    /// The dtype of its layers' activations and of its KV cache. Its logits are always `f32`.
+    pub fn activations(&self) -> DType {
+        self.activations
+    }
+
     /// The device that takes its tokens and gives its logits.
     pub fn device(&self) -> &Device {
         &self.stages[0].device
@@ -95,7 +101,7 @@ impl Model {
         let start = |Stage { device, layers, .. }: &Stage| {
             let caches = layers
                 .iter()
-                .map(|_| KvCache::new(shape, DType::F32, device))
+                .map(|_| KvCache::new(shape, self.activations, device))
                 .collect::<Result<_>>()?;
             Ok(StageState { position: Tensor::zeros([1], DType::I32, device)?, caches })
         };
@@ -127,10 +133,11 @@ impl Model {
             let own = Tensor::arange(0, count, 1, DType::I32, device)?;
             if let Some(state) = state { own + &state.position } else { Ok(own) }
         };
-        let mut x = self.tokens.embed(ids)?;
+        let mut x = self.tokens.embed(ids, self.activations)?;
         if let Some(embedding) = &self.positions {
             let first_stage = state.as_ref().map(|it| &it.stages[0]);
-            x = x.add(&embedding.embed(&positions(self.device(), first_stage)?)?)?;
+            let at = positions(self.device(), first_stage)?;
+            x = x.add(&embedding.embed(&at, self.activations)?)?;
         }
         let keys = state.as_ref().map_or(count, |it| it.capacity);
         let is_decoding = state.as_ref().is_some_and(|it| it.is_decoding);
@@ -143,7 +150,7 @@ impl Model {
             let angles = stage
                 .rotary
                 .as_ref()
-                .map(|rotary| rotary.angles(&positions(&stage.device, state.as_deref())?))
+                .map(|rotary| self.angles(rotary, &positions(&stage.device, state.as_deref())?))
                 .transpose()?;
             let mask = window
                 .map(|window| window.mask(&positions(&stage.device, state.as_deref())?, keys))
@@ -165,7 +172,15 @@ impl Model {
                 state.position.add_(count)?;
             }
         }
-        self.head.forward(&self.norm.forward(&x.to_device(self.device())?)?)
+        // Half-precision logits would tie often. For one row, the head is as fast in `f32`.
+        x = x.to_device(self.device())?.to_dtype(DType::F32)?;
+        self.head.forward(&self.norm.forward(&x)?)
+    }
+
+    /// The cosines and sines for `rope`. Only these are rounded: an angle needs all of `f32`.
+    fn angles(&self, rotary: &RotaryEmbedding, positions: &Tensor) -> Result<(Tensor, Tensor)> {
+        let (cos, sin) = rotary.angles(positions)?;
+        Ok((cos.to_dtype(self.activations)?, sin.to_dtype(self.activations)?))
     }
 }
 

@@ -46,7 +46,9 @@ pub fn split(
 ) -> Result<Vec<Placement>> {
     let layers = checkpoint.config().layers;
     let capacity = generation.capacity(checkpoint.config())?;
-    let needs = checkpoint.needs(generation.prompt.len(), capacity)?;
+    // A device that ends up without layers can only make the cache larger here than it will be.
+    let activations = checkpoint.activations_on(devices)?;
+    let needs = checkpoint.needs(generation.prompt.len(), capacity, activations)?;
     ensure!(
         proportions.is_empty() || proportions.iter().any(|part| *part > 0.0),
         "--split gives no device any layer"

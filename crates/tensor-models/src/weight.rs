@@ -53,17 +53,16 @@ impl Weight {
         }
     }
 
-    /// The `f32` rows of an embedding for `ids`.
-    pub fn embed(&self, ids: &Tensor) -> Result<Tensor> {
-        let rows = self.parameter.value().index_select(0, ids)?;
-        let rows = match self.format {
-            Some(format) => rows.dequantize(format)?,
-            None => rows.to_dtype(DType::F32)?,
-        };
-        match &self.adapter {
-            Some(Lora { down, up, .. }) => rows + down.index_select(0, ids)?.matmul(up),
-            None => Ok(rows),
+    /// The rows of an embedding for `ids`, as `dtype`.
+    pub fn embed(&self, ids: &Tensor, dtype: DType) -> Result<Tensor> {
+        let mut rows = self.parameter.value().index_select(0, ids)?;
+        if let Some(format) = self.format {
+            rows = rows.dequantize(format)?;
         }
+        if let Some(Lora { down, up, .. }) = &self.adapter {
+            rows = (rows.to_dtype(DType::F32)? + down.index_select(0, ids)?.matmul(up))?;
+        }
+        rows.to_dtype(dtype)
     }
 
     /// Adds a LoRA to train, which starts as zero.
@@ -117,8 +116,10 @@ impl Weight {
         });
         let mut value = rows(value)?;
         for Lora { down, up, is_transposed } in self.adapter.iter().chain(&trained) {
+            let down = down.to_dtype(DType::F32)?;
+            let up = up.to_dtype(DType::F32)?;
             let delta = if *is_transposed {
-                rows(down.clone())?.matmul(up)
+                rows(down)?.matmul(&up)
             } else {
                 rows(up.t()?)?.matmul(&down.t()?)
             };

@@ -91,7 +91,8 @@ fn the_handshake_keeps_its_bytes() {
         ],
     );
     let runs = |op| if op == MATMUL.spec() { DTypeSet::FLOAT } else { DTypeSet::NONE };
-    let info = DeviceInfo::new("card", DeviceKind::Gpu, Capabilities::new(DTypeSet::FLOAT, runs));
+    let info = DeviceInfo::new("card", DeviceKind::Gpu, Capabilities::new(DTypeSet::FLOAT, runs))
+        .with_tensor_cores(DTypeSet::of(&[DType::F16]));
     let devices = vec![name()];
     pin_all(
         "HandshakeReply",

@@ -59,6 +59,10 @@ pub struct Arguments {
     /// Keep the weights on the device as f32, f16, bf16, q8_0 or q4_0 [default: as stored]
     #[arg(long, value_name = "D", value_parser = weight_dtype)]
     pub dtype: Option<(Option<DType>, Option<Quantization>)>,
+    /// Run the layers and keep the KV cache in f32, f16 or bf16; the last two convert the weights too
+    /// [default: the weights' dtype if every device has tensor cores for it, or else f32]
+    #[arg(long, value_name = "D", value_parser = float_dtype)]
+    pub activations: Option<DType>,
     /// Write a trace of the run that Perfetto opens, and print the largest costs
     #[arg(long, value_name = "FILE")]
     pub profile: Option<PathBuf>,
@@ -98,8 +102,15 @@ fn penalty(text: &str) -> Result<f64, &'static str> {
     not_negative(text).ok().filter(|value| *value > 0.0).ok_or("give a number above 0, such as 1.1")
 }
 
+fn float_dtype(text: &str) -> Result<DType, &'static str> {
+    match text.parse::<DType>() {
+        Ok(dtype @ (DType::F32 | DType::F16 | DType::BF16)) => Ok(dtype),
+        _ => Err("give f32, f16 or bf16"),
+    }
+}
+
 fn weight_dtype(text: &str) -> Result<(Option<DType>, Option<Quantization>), &'static str> {
-    if let Ok(dtype @ (DType::F32 | DType::F16 | DType::BF16)) = text.parse() {
+    if let Ok(dtype) = float_dtype(text) {
         return Ok((Some(dtype), None));
     }
     let format = text.parse().map_err(|_| "give f32, f16 or bf16, or q8_0 or q4_0")?;

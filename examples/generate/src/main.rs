@@ -9,11 +9,11 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use indicatif::HumanBytes;
-use teletensor::Device;
 use teletensor::models::Tokenizer;
 use teletensor::models::unstable::{
     Generated, Generation, GenerationConfig, Placement, Source, split,
 };
+use teletensor::{DType, Device};
 use tensor_program::{Traffic, connect, exit_code, log, piped_prompt, print, profiled};
 
 use crate::arguments::Arguments;
@@ -37,7 +37,11 @@ fn run(arguments: &Arguments) -> Result<()> {
 
     let (dtype, format) = arguments.dtype.unwrap_or_default();
     let source = Source::find(&arguments.model, &devices)?;
-    let checkpoint = source.checkpoint()?.with_dtype(dtype).with_quantization(format);
+    let checkpoint = source
+        .checkpoint()?
+        .with_dtype(dtype)
+        .with_quantization(format)
+        .with_activations(arguments.activations);
     let tokenizer = Tokenizer::read(source.folder())?;
     let mut settings =
         GenerationConfig::read(source.folder(), checkpoint.config(), arguments.is_sampled())?;
@@ -74,7 +78,7 @@ fn run(arguments: &Arguments) -> Result<()> {
         generation.stream(&model, &settings, &tokenizer, show)
     })?;
     let (generated, answer) = streamed?;
-    report(arguments, &prompt, &generated, &answer, &devices)?;
+    report(arguments, &prompt, &generated, &answer, model.activations(), &devices)?;
     if let Some((profile, trace)) = profile.zip(trace) {
         profile.write_trace(trace).context("cannot write the profile")?;
         log(profile.to_string().trim_end());
@@ -88,6 +92,7 @@ fn report(
     prompt: &[u32],
     generated: &Generated,
     answer: &str,
+    activations: DType,
     devices: &[Device],
 ) -> Result<()> {
     let tokens = &generated.tokens;
@@ -99,6 +104,7 @@ fn report(
             "prompt_ids": prompt,
             "token_ids": tokens,
             "text": answer,
+            "activations": activations.name(),
             "prefill_tokens_per_s": prefill,
             "decode_tokens_per_s": decode,
         });

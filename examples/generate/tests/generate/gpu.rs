@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use teletensor::models::unstable::Checkpoint;
-use teletensor::{Device, GpuAdapter, GpuOptions, Tensor};
+use teletensor::{DType, Device, GpuAdapter, GpuOptions, Tensor};
 use tensor_testkit::{Server, Transport, has_gpu, hub_model};
 
 use crate::reference::{SMOL, cases, generate_cached, ids};
@@ -33,7 +33,7 @@ fn the_reference_tokens_come_from_a_servers_gpu() {
             let count = ids(&case)[1].len().to_string();
             let mut command =
                 generate_cached(model, &["--device", &server.spec, "--max-tokens", &count]);
-            command.args(["--prompt", case["prompt"].as_str().unwrap()]);
+            command.args(["--activations", "f32", "--prompt", case["prompt"].as_str().unwrap()]);
             command.args((case["raw"] == true).then_some("--raw"));
             assert_eq!(report(&mut command)["token_ids"], case["token_ids"], "{command:?}");
         }
@@ -46,10 +46,8 @@ fn each_family_gives_the_tokens_of_transformers_also_split_with_the_cpu() {
         for devices in
             [&["--device", "wgpu:0"][..], &["--device", "cpu", "--device", "0", "--split", "1,1"]]
         {
-            assert_eq!(
-                run(name, &fixture(name), &[devices, &["--max-tokens", "12"]].concat())["token_ids"],
-                expected(name)["token_ids"]
-            );
+            let flags = [devices, &["--activations", "f32", "--max-tokens", "12"]].concat();
+            assert_eq!(run(name, &fixture(name), &flags)["token_ids"], expected(name)["token_ids"]);
         }
     }
 }
@@ -62,7 +60,8 @@ fn a_gpu_gives_the_reference_tokens_in_14_launches_a_layer_and_compiles_nothing_
     for name in [SMOL, "distilbert/distilgpt2"] {
         let Some(folder) = hub_model(name) else { continue };
         let device = Device::wgpu_with(0, &GpuOptions::default()).unwrap();
-        let model = Checkpoint::open(&folder).unwrap().load(&device).unwrap();
+        let checkpoint = Checkpoint::open(&folder).unwrap().with_activations(Some(DType::F32));
+        let model = checkpoint.load(&device).unwrap();
         for case in gpu_cases(name) {
             let [prompt, want] = ids(&case);
             let mut state = model.start(prompt.len() + want.len()).unwrap();

@@ -5,6 +5,7 @@ mod adapters;
 mod bad_input;
 mod faults;
 mod gpu;
+mod half_precision;
 mod hub;
 mod library;
 mod memory;
