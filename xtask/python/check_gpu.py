@@ -22,9 +22,10 @@ def is_present(device: str) -> bool:
     return not {device, f"{device}:0"}.isdisjoint([*listed.split(), "torch:cpu"])
 
 
-def conforms(device: str) -> bool:
+def conforms(device: str, torch_device: str) -> bool:
     if not device.startswith("torch:"):
-        return passes("./gpu-check", device)
+        peer = ["--python", sys.executable, "--torch-device", torch_device]
+        return passes("./gpu-check", device, *peer)
     try:
         with served(*COMMAND, device=device) as client:
             return passes("./gpu-check", client["TELETENSOR_DEVICE"], **client)
@@ -46,7 +47,7 @@ def main() -> None:
     present = [device for device in wanted if is_present(device)]
     for device in present:
         print(f"\n{device}", flush=True)
-        if not conforms(device):
+        if not conforms(device, arguments.torch_device):
             failed.append(f"conformance on {device}")
         flags = ["--server", device, "--torch-device", arguments.torch_device, "--random-weights"]
         for row in (it for it in ROWS if it.startswith("served-")):

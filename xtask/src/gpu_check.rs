@@ -6,15 +6,18 @@ use std::process::Command;
 use crate::{Result, build_bench, python, root, run, target_folder};
 
 const LIMIT: u64 = 50 << 20;
-const SCRIPTS: [&str; 4] = ["bench.py", "check_gpu.py", "served.py", "workloads.py"];
+const SCRIPTS: [&str; 5] = ["bench.py", "check_gpu.py", "gpu_peer.py", "served.py", "workloads.py"];
 const GUIDE: &str = "Run `python3 check_gpu.py`, with the Python that has PyTorch. --help has its options.
 
-It needs 1 GB of temporary space, and no network. On each backend that can drive the GPU, ours and
-PyTorch's, it runs the conformance suite and times workloads, and then PyTorch programs beside
-PyTorch in one process. Those need transformers, peft and torchvision. The models have real shapes and
-random weights, and every result is checked.
+It needs 17 GB of temporary space, 20 GB on the GPU for an 8B Llama, and no network.
 
-Without Python, ./gpu-check checks our own backend alone, through the GPU's Vulkan or Metal driver.
+On each backend that can drive the GPU, ours and PyTorch's, it runs the conformance suite and times
+workloads, and then PyTorch programs beside PyTorch in one process. Those need transformers, peft and
+torchvision. The models have real shapes and random weights, and every result is checked.
+
+./gpu-check checks our own backend alone, through the GPU's Vulkan or Metal driver, and needs no Python.
+It times gpu-stream, gpu-matmul, gpu-attention and gpu-decode, beside PyTorch if python3 has that with
+CUDA. `./gpu-check --only gpu-matmul,gpu-attention` times just those.
 ";
 
 pub fn pack() -> Result {

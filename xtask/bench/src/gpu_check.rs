@@ -1,17 +1,18 @@
 //! What `cargo xtask gpu-check` packs: the conformance suite and the GPU benchmarks, for a machine
 //! with a GPU and no network.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use serde_json::json;
-use teletensor::models::unstable::{Checkpoint, Model};
-use teletensor::nn::save_safetensors;
+use teletensor::models::unstable::Checkpoint;
 use teletensor::{DType, Device, RemoteServer, Tensor};
 use tensor_testkit::{Server, Transport, clean_command, conformance};
 
-use crate::ours;
+use crate::gpu::llama::{HALF_PRECISION_TOLERANCE, SMOL_LM2_135M, check_logits};
+use crate::peers::TorchOnGpu;
+use crate::rows::{self, OURS, Row};
+use crate::{Sides, gpu, ours};
 
 /// Checks a GPU's results, in this process and through a server, and then times it.
 #[derive(Parser)]
@@ -19,6 +20,15 @@ struct Arguments {
     /// The GPU, or the device string of a server that hosts it
     #[arg(default_value = "wgpu:0")]
     device: String,
+    /// Skip the conformance suite, and time only these workloads, such as gpu-matmul,gpu-attention
+    #[arg(long, value_name = "WORKLOADS", value_delimiter = ',')]
+    only: Vec<String>,
+    /// The Python whose PyTorch is timed beside the GPU's rows
+    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
+    python: PathBuf,
+    /// What PyTorch calls the same GPU
+    #[arg(long, value_name = "DEVICE", default_value = "cuda:0")]
+    torch_device: String,
     /// Be the server
     #[arg(long, hide = true)]
     serve: bool,
@@ -35,34 +45,45 @@ pub fn main() -> Result<()> {
     }
     println!("{local}: {}", local.name()?);
     if arguments.device.contains("://") {
-        return check_served(&local);
+        ensure!(arguments.only.is_empty(), "--only needs a GPU of this machine, and not a server");
+        check_served(&local)?;
+        for (workload, unit) in [("stream", "k ops/s"), ("matmul", "GFLOP/s")] {
+            println!("{workload}: {:.2} {unit}", ours::measure(workload, &local)?[0].1);
+        }
+        return Ok(());
     }
-    println!("conformance in process: {} cases pass", conformance::run(&local)?);
+
+    let mut rows = Vec::from_iter(rows::for_gpu(gpu::is_software(&local)?));
+    // `decode` downloads its model.
+    rows.retain(|row| row.workload.starts_with("gpu-"));
+    if arguments.only.is_empty() {
+        println!("conformance in process: {} cases pass", conformance::run(&local)?);
+        let server = start_server(&arguments.device)?;
+        check_served(&server.connect())?;
+    } else {
+        for name in &arguments.only {
+            let exists = rows.iter().any(|row| row.workload == name.as_str());
+            ensure!(exists, "there is no workload {name} on {local}");
+        }
+        rows.retain(|row| arguments.only.iter().any(|name| name == row.workload));
+    }
+    time_rows(&rows, local.name()?, &arguments)
+}
+
+fn start_server(device: &str) -> Result<Server> {
     let mut command = clean_command(std::env::current_exe()?);
-    let server = Server::from_command(command.args(["--serve", &arguments.device]), Transport::Ws);
-    check_served(&server.connect())
+    Ok(Server::from_command(command.args(["--serve", device]), Transport::Ws))
 }
 
 fn check_served(served: &Device) -> Result<()> {
     println!("conformance through a server: {} cases pass", conformance::run(served)?);
     check_large_f16_matmul(served)?;
 
-    for (workload, unit) in [("stream", "k ops/s"), ("matmul", "GFLOP/s")] {
-        println!("{workload}: {:.2} {unit}", ours::measure(workload, served)?[0].1);
-    }
-    let folder = tempfile::tempdir()?;
-    write_random_model(folder.path())?;
-    let [model, reference] =
-        [served, &Device::cpu()].map(|device| Checkpoint::open(folder.path())?.load(device));
-    let model = model?;
-    let error = logits(&model)?
-        .to_device(&Device::cpu())?
-        .sub(&logits(&reference?)?)?
-        .abs()?
-        .max()?
-        .item::<f32>()?;
-    ensure!(error < 1e-3, "the logits are {error} away from the CPU's");
-    println!("decode: {:.2} tokens/s", 64.0 / ours::generate(&model, &[100], 64)?);
+    let folder = SMOL_LM2_135M.write_random()?;
+    check_logits(folder.path(), |it| it.with_dtype(Some(DType::F32)), served, 1e-3)?;
+    check_logits(folder.path(), |it| it, served, HALF_PRECISION_TOLERANCE)?;
+    let rate = gpu::tokens_per_second(Checkpoint::open(folder.path())?, served)?;
+    println!("decode: {rate:.2} tokens/s");
     Ok(())
 }
 
@@ -75,51 +96,41 @@ fn check_large_f16_matmul(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The logits after a prompt and one more token.
-fn logits(model: &Model) -> Result<Tensor> {
-    let (mut state, ids) =
-        (model.start(32)?, Tensor::arange(100, 120, 1, DType::I32, model.device())?);
-    model.forward(&ids, &mut state)?;
-    Ok(model.forward(&ids.narrow(0, 0, 1)?, &mut state)?)
-}
-
-/// A checkpoint in the shapes of SmolLM2-135M.
-fn write_random_model(folder: &Path) -> Result<()> {
-    let (hidden, inner, keys, layers, vocabulary) = (576, 1536, 192, 30, 49_152);
-    let config = json!({
-        "model_type": "llama", "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers,
-        "vocab_size": vocabulary, "num_attention_heads": 9, "num_key_value_heads": 3,
-        "max_position_embeddings": 8192, "tie_word_embeddings": true,
-    });
-    std::fs::write(folder.join("config.json"), config.to_string())?;
-    let in_a_layer: [(_, &[usize]); 9] = [
-        ("input_layernorm", &[hidden]),
-        ("self_attn.q_proj", &[hidden, hidden]),
-        ("self_attn.k_proj", &[keys, hidden]),
-        ("self_attn.v_proj", &[keys, hidden]),
-        ("self_attn.o_proj", &[hidden, hidden]),
-        ("post_attention_layernorm", &[hidden]),
-        ("mlp.gate_proj", &[inner, hidden]),
-        ("mlp.up_proj", &[inner, hidden]),
-        ("mlp.down_proj", &[hidden, inner]),
-    ];
-    let (device, table, norm) = (Device::cpu(), [vocabulary, hidden], [hidden]);
-    device.manual_seed(1);
-    let shapes = (0..layers).flat_map(|layer| {
-        in_a_layer.map(|(name, shape)| (format!("layers.{layer}.{name}"), shape))
-    });
-    let random = |(name, shape): (String, &[usize])| {
-        let values = Tensor::randn(shape, DType::BF16, &device)?
-            .mul(0.04)?
-            .add(usize::from(shape.len() == 1))?;
-        Ok((format!("{name}.weight"), values))
+/// Prints each figure as it comes, so that a run that is cut short is not lost, and then a table.
+fn time_rows(rows: &[&Row], device_name: &str, arguments: &Arguments) -> Result<()> {
+    let torch = TorchOnGpu {
+        python: arguments.python.clone(),
+        script: std::env::current_exe()?.with_file_name("gpu_peer.py"),
+        device: arguments.torch_device.clone(),
     };
-    let tensors: Vec<_> = shapes
-        .chain([("embed_tokens".into(), &table[..]), ("norm".into(), &norm)])
-        .map(random)
-        .collect::<Result<_>>()?;
-    Ok(save_safetensors(
-        folder.join("model.safetensors"),
-        tensors.iter().map(|(name, tensor)| (&**name, tensor)),
-    )?)
+    let mut results = Vec::new();
+    for rows in rows.chunk_by(|a, b| a.workload == b.workload) {
+        let workload = rows[0].workload;
+        let server = start_server(&arguments.device)?;
+        let figures = ours::measure(workload, &server.connect())?;
+        // The peer needs the GPU's memory.
+        drop(server);
+        figures.iter().for_each(|(row, figure)| println!("{row}: {figure:.2}"));
+
+        let mut sides: Sides = vec![(OURS, figures)];
+        for peer in rows::peers_of(rows) {
+            match torch.measure(peer, workload) {
+                Ok(figures) => {
+                    figures.iter().for_each(|(row, figure)| println!("{row}, {peer}: {figure:.2}"));
+                    sides.push((peer, figures));
+                }
+                Err(error) => eprintln!("{workload} has no figure for {peer}: {error:#}"),
+            }
+        }
+        let figure = |row: &str, side: &'static str| -> Option<f64> {
+            let (_, figures) = sides.iter().find(|(name, _)| *name == side)?;
+            figures.iter().find(|(name, _)| name == row).map(|(_, figure)| *figure)
+        };
+        results.extend(rows.iter().map(|row| row.result(device_name, figure)));
+    }
+    println!("\n{}", rows::table(&results));
+    if !rows::missing_peers(&results).is_empty() {
+        println!("The peers need a real GPU, PyTorch with CUDA, and transformers for gpu-decode.");
+    }
+    Ok(())
 }

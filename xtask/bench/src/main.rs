@@ -2,6 +2,7 @@
 
 mod chart;
 mod far;
+mod gpu;
 mod gpu_check;
 mod machine;
 mod ours;
@@ -19,7 +20,7 @@ use teletensor::Device;
 use tensor_testkit::{Server, Transport};
 
 use crate::peers::Peers;
-use crate::rows::{CPU_ROWS, GPU_ROWS};
+use crate::rows::CPU_ROWS;
 
 /// Figures, each under its row's name.
 type Figures = Vec<(String, f64)>;
@@ -71,7 +72,7 @@ fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let device: Device = arguments.device.parse()?;
     let (spec, name) = (device.to_string(), device.name()?.to_owned());
-    let rows = if spec == "cpu" { CPU_ROWS } else { GPU_ROWS };
+    let rows = if spec == "cpu" { CPU_ROWS } else { rows::for_gpu(gpu::is_software(&device)?) };
     let mut workloads: Vec<&str> = rows.iter().map(|row| row.workload).collect();
     workloads.dedup();
     for name in &arguments.workloads {
@@ -104,12 +105,17 @@ fn main() -> Result<()> {
             } else if work.starts_with("torch-") || work.starts_with("served-") {
                 peers::pytorch_program(work, rows[0].peers[0])?
             } else {
-                let server = Server::start(transport, &["--device", &spec]);
+                let mut flags = vec!["--device", spec.as_str()];
+                if work == "gpu-decode" {
+                    // A store would write the 16 GB of weights to the disk a second time.
+                    flags.push("--no-store");
+                }
+                let server = Server::start(transport, &flags);
                 let ours = ours::measure(work, &server.connect())?;
                 drop(server);
                 let limit =
                     if spec == "cpu" { machine::measure(work, transport)? } else { Vec::new() };
-                let theirs = peers.measure(rows[0].peers, work, transport)?;
+                let theirs = peers.measure(&rows::peers_of(&rows), work, transport)?;
                 [vec![(rows::OURS, ours), (rows::LIMIT, limit)], theirs].concat()
             };
             for (side, figures) in sides {
@@ -127,6 +133,10 @@ fn main() -> Result<()> {
         println!("{}", serde_json::to_string_pretty(&results)?);
     } else {
         println!("{name}\n\n{}", rows::table(&results));
+        let missing = rows::missing_peers(&results).join(", ");
+        if !missing.is_empty() {
+            println!("Missing: {missing}. `cargo xtask install-peers` installs them.");
+        }
     }
     if let Some(path) = arguments.chart {
         std::fs::write(&path, chart::chart(&results))

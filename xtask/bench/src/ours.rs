@@ -6,7 +6,7 @@ use teletensor::models::unstable::{Checkpoint, Generation, Model, Tuning, locate
 use teletensor::nn::{AdamW, Module, Optimizer, Parameter, Sgd, mse_loss};
 use teletensor::{DType, Device, Quantization, Tensor};
 
-use crate::{Figures, median, median_seconds};
+use crate::{Figures, gpu, median, median_seconds};
 
 pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const TRAINED_MODEL: &str = "distilbert/distilgpt2";
@@ -16,8 +16,10 @@ const REFERENCE: &str = include_str!("reference.json");
 pub fn measure(workload: &str, device: &Device) -> Result<Figures> {
     let figure = match workload {
         "rtt" => 1e6 * round_trip(device)?,
-        "stream" => 100.0 / stream(device, 100_000)?,
+        "stream" | "gpu-stream" => 100.0 / stream(device, 100_000)?,
         "bulk" => return bulk(device, 64),
+        "gpu-matmul" | "gpu-attention" => return gpu::kernels(workload, device),
+        "gpu-decode" => return gpu::decode(device),
         "matmul" => 2.0 * 1024f64.powi(3) / 1e9 / matmul(device)?,
         "decode" => 64.0 / generate(&load(device)?, &[100], 64)?,
         "decode-2048" => decode_late(&load(device)?)?,

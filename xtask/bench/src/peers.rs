@@ -17,11 +17,15 @@ pub const BURN: &str = "Burn";
 pub const BURN_FUSION: &str = "Burn with fusion";
 pub const TORCH: &str = "PyTorch";
 pub const LLAMA: &str = "llama.cpp";
+/// What stands in a peer's place for the weights that a GPU reads. PyTorch measures it.
+pub const BANDWIDTH: &str = "the memory's bandwidth";
 
 pub struct Peers {
     folder: PathBuf,
     /// What Burn's server hosts: `cpu`, or the adapter as cubecl names it.
     device: String,
+    /// None unless the device is an NVIDIA GPU.
+    torch_on_gpu: Option<TorchOnGpu>,
 }
 
 impl Peers {
@@ -34,7 +38,13 @@ impl Peers {
             Some(0) => "DefaultDevice".into(),
             Some(index) => format!("DiscreteGpu({index})"),
         };
-        Self { folder, device }
+        let cuda_index = adapter.and_then(|index| GpuAdapter::all()[index].cuda_index());
+        let torch_on_gpu = cuda_index.map(|index| TorchOnGpu {
+            python: python_in(&folder),
+            script: Path::new(env!("CARGO_MANIFEST_DIR")).join("../python/gpu_peer.py"),
+            device: format!("cuda:{index}"),
+        });
+        Self { folder, device, torch_on_gpu }
     }
 
     /// The figures of each of `peers` that is installed.
@@ -44,10 +54,14 @@ impl Peers {
         workload: &str,
         transport: Transport,
     ) -> Result<Sides> {
-        let measure = |&peer| {
+        let measure = |&peer: &&'static str| {
             let figures = match peer {
                 BURN => self.burn("burn", workload, transport),
                 BURN_FUSION => self.burn("burn-fusion", workload, transport),
+                TORCH | BANDWIDTH if workload.starts_with("gpu-") => match &self.torch_on_gpu {
+                    Some(torch) => torch.measure(peer, workload),
+                    None => Ok(Vec::new()),
+                },
                 TORCH => self.python("torch", "torch_peer.py", workload),
                 LLAMA => self.python("llama_cpp", "llama_peer.py", workload),
                 _ => Ok(Vec::new()),
@@ -81,15 +95,8 @@ impl Peers {
     }
 
     fn python(&self, module: &str, script: &str, workload: &str) -> Result<Figures> {
-        let python = || {
-            Command::new(self.folder.join(if cfg!(windows) {
-                "venv/Scripts/python"
-            } else {
-                "venv/bin/python"
-            }))
-        };
-        let probe = format!("import importlib.util as it; assert it.find_spec('{module}')");
-        if !python().args(["-c", &probe]).output().is_ok_and(|output| output.status.success()) {
+        let python = python_in(&self.folder);
+        if !has_module(&python, module) {
             return Ok(Vec::new());
         }
         let model = match workload {
@@ -100,7 +107,7 @@ impl Peers {
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../peers").join(script);
         // These pin old kernels on some machines, which would slow a peer down.
         figures(
-            python()
+            Command::new(python)
                 .arg(script)
                 .arg(workload)
                 .args(model)
@@ -108,6 +115,35 @@ impl Peers {
                 .env_remove("OPENBLAS_L2_SIZE"),
         )
     }
+}
+
+/// PyTorch on a real GPU, in one process.
+pub struct TorchOnGpu {
+    pub python: PathBuf,
+    /// Where `gpu_peer.py` is.
+    pub script: PathBuf,
+    /// What PyTorch calls the GPU.
+    pub device: String,
+}
+
+impl TorchOnGpu {
+    /// The figures of [`TORCH`] or [`BANDWIDTH`]. Other peers have none, nor has a Python without CUDA.
+    pub fn measure(&self, peer: &str, workload: &str) -> Result<Figures> {
+        if ![TORCH, BANDWIDTH].contains(&peer) || !has_module(&self.python, "torch") {
+            return Ok(Vec::new());
+        }
+        let workload = if peer == BANDWIDTH { "bandwidth" } else { workload };
+        figures(Command::new(&self.python).arg(&self.script).arg(workload).arg(&self.device))
+    }
+}
+
+fn python_in(folder: &Path) -> PathBuf {
+    folder.join(if cfg!(windows) { "venv/Scripts/python" } else { "venv/bin/python" })
+}
+
+fn has_module(python: &Path, module: &str) -> bool {
+    let probe = format!("import importlib.util as it; assert it.find_spec('{module}')");
+    Command::new(python).args(["-c", &probe]).output().is_ok_and(|output| output.status.success())
 }
 
 /// One round of a PyTorch program. Its script times both sides, and compares their results.

@@ -1,8 +1,10 @@
 //! What is reported: each row with its peers and its goals.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
-use crate::peers::{BURN, BURN_FUSION, LLAMA, TORCH};
+use crate::peers::{BANDWIDTH, BURN, BURN_FUSION, LLAMA, TORCH};
 
 pub const OURS: &str = "ours";
 pub const LIMIT: &str = "limit";
@@ -83,11 +85,35 @@ pub const CPU_ROWS: &[Row] = &[
     row("scale-clients", "slowest", "% of the mean", &[GOAL], [0.0, 1.0]),
 ];
 
-pub const GPU_ROWS: &[Row] = &[
-    row("stream", "stream", "k ops/s", &[BURN, BURN_FUSION], [1.0, 1.0]),
-    row("matmul", "matmul", "GFLOP/s", &[BURN, BURN_FUSION], [1.0, 1.0]),
+const SOFTWARE_GPU_ROWS: &[Row] = &[
+    row("gpu-stream", "gpu-stream", "k ops/s", &[BURN, BURN_FUSION], [0.0, 5.0]),
+    row("gpu-matmul", "gpu-matmul-f32", "GFLOP/s", &[BURN, BURN_FUSION], [0.0, 0.95]),
+    row("gpu-matmul", "gpu-matmul-f16", "GFLOP/s", &[BURN, BURN_FUSION], [0.0, 0.95]),
+    row("gpu-attention", "gpu-attention", "GFLOP/s", &[BURN, BURN_FUSION], [0.0, 0.95]),
     row("decode", "decode", "tokens/s", &[], [0.0, 0.0]),
 ];
+
+const REAL_GPU_ROWS: &[Row] = &[
+    row("gpu-stream", "gpu-stream", "k ops/s", &[], [0.0, 0.0]),
+    row("gpu-matmul", "gpu-matmul-f32", "GFLOP/s", &[TORCH], [0.0, 0.6]),
+    row("gpu-matmul", "gpu-matmul-f16", "GFLOP/s", &[TORCH], [0.0, 0.6]),
+    row("gpu-attention", "gpu-attention", "GFLOP/s", &[TORCH], [0.0, 0.5]),
+    row("gpu-decode", "gpu-decode-bf16", "tokens/s", &[TORCH], [0.0, 1.5]),
+    row("gpu-decode", "gpu-decode-bf16-reads", "GB/s", &[BANDWIDTH], [0.0, 0.6]),
+    row("gpu-decode", "gpu-decode-q4_0", "tokens/s", &[TORCH], [0.0, 1.5]),
+    row("gpu-decode", "gpu-decode-q4_0-reads", "GB/s", &[BANDWIDTH], [0.0, 0.6]),
+];
+
+/// The rows of a software adapter, or of a real GPU.
+pub fn for_gpu(is_software: bool) -> &'static [Row] {
+    if is_software { SOFTWARE_GPU_ROWS } else { REAL_GPU_ROWS }
+}
+
+/// The peers of any of `rows`, each once.
+pub fn peers_of(rows: &[&Row]) -> Vec<&'static str> {
+    let peers: BTreeSet<_> = rows.iter().flat_map(|row| row.peers.iter().copied()).collect();
+    Vec::from_iter(peers)
+}
 
 #[derive(Serialize)]
 pub struct Measured {
@@ -184,13 +210,11 @@ pub fn table(results: &[Measured]) -> String {
         ];
         text += &format!("| {} |\n", cells.join(" | "));
     }
-    let missing: std::collections::BTreeSet<_> =
-        results.iter().flat_map(|it| it.missing_peers.clone()).collect();
-    if !missing.is_empty() {
-        text += &format!(
-            "\nMissing: {}. `cargo xtask install-peers` installs them.\n",
-            Vec::from_iter(missing).join(", ")
-        );
-    }
     text
+}
+
+/// The peers that some row has no figure of, each once.
+pub fn missing_peers(results: &[Measured]) -> Vec<&'static str> {
+    let peers: BTreeSet<_> = results.iter().flat_map(|it| it.missing_peers.clone()).collect();
+    Vec::from_iter(peers)
 }

@@ -3,15 +3,22 @@
 //! `burn-peer serve ws|iroh cpu|wgpu` prints its port. `burn-peer PORT ws|iroh WORKLOAD` prints
 //! lines of `row figure`.
 
+#[path = "../../../bench/src/gpu/problem.rs"]
+mod problem;
+
 use std::net::TcpListener;
 use std::time::Instant;
 
 use burn::remote::{IrohHost, RemoteHost};
 use burn::server::{BURN_REMOTE_ALPN, RemoteServer, WebSocketTransport};
 use burn::tensor::activation::relu;
-use burn::tensor::{Device, Distribution, Tensor, TensorData};
+use burn::tensor::module::attention;
+use burn::tensor::ops::AttentionModuleOptions;
+use burn::tensor::{DType, Device, Distribution, Tensor, TensorData};
 use iroh::endpoint::{PortmapperConfig, presets};
 use iroh::{Endpoint, EndpointAddr, SecretKey};
+
+use crate::problem::{Op, Problem};
 
 const SERVER_KEY: [u8; 32] = [1; 32];
 
@@ -31,16 +38,45 @@ fn last<const RANK: usize>(tensor: Tensor<RANK>) -> f32 {
     *tensor.into_data().as_slice::<f32>().expect("it is f32").last().expect("it is not empty")
 }
 
+fn gflops(problem: &Problem, device: &Device) -> f64 {
+    let shape = problem.matrix_shape();
+    let operand = |index: usize| -> Tensor<2> {
+        let values = Tensor::<2>::from_data(TensorData::new(problem.operand(index), shape), device);
+        if problem.is_f16 { values.cast(DType::F16) } else { values }
+    };
+    let compute: Box<dyn Fn() -> Tensor<2>> = match problem.op {
+        Op::Matmul { .. } => {
+            let [a, b] = [0, 1].map(operand);
+            Box::new(move || a.clone().matmul(b.clone()))
+        }
+        Op::Attention { heads, positions, head_size } => {
+            let [query, key, value]: [Tensor<4>; 3] =
+                [0, 1, 2].map(|index| operand(index).reshape([1, heads, positions, head_size]));
+            let options = AttentionModuleOptions { is_causal: true, ..Default::default() };
+            Box::new(move || {
+                attention(query.clone(), key.clone(), value.clone(), None, None, options)
+                    .reshape(shape)
+            })
+        }
+    };
+    let run = |row: usize| -> Result<Vec<f32>, problem::Error> {
+        let output = || -> Tensor<2> { compute().narrow(0usize, row, 1).cast(DType::F32) };
+        let total = (1..problem.calls).fold(output(), |total, _| total + output());
+        Ok(total.into_data().as_slice::<f32>().expect("it is f32").to_vec())
+    };
+    problem.gflops(run).expect("the results are right")
+}
+
 fn measure(workload: &str, device: &Device) {
     match workload {
         "rtt" => {
             let x = Tensor::<1>::ones([16], device);
             println!("rtt {}", 1e6 * median(2000, || assert_eq!(last(x.clone() + 1.0), 2.0)));
         }
-        "stream" => {
+        "stream" | "gpu-stream" => {
             let one = Tensor::<2>::ones([4, 4], device);
             let chain = || (0..100_000).fold(one.clone(), |x, _| x + one.clone());
-            println!("stream {}", 100.0 / median(3, || assert_eq!(last(chain()), 100_001.0)));
+            println!("{workload} {}", 100.0 / median(3, || assert_eq!(last(chain()), 100_001.0)));
         }
         "bulk" => {
             let mut unsent = vec![TensorData::new(vec![1.5f32; 16 << 20], [16 << 20]); 6];
@@ -79,6 +115,12 @@ fn measure(workload: &str, device: &Device) {
                 assert!(last(loss).is_finite());
             };
             println!("train {}", 1e6 * median(300, step));
+        }
+        // On a real GPU these rows are compared with PyTorch.
+        "gpu-matmul" | "gpu-attention" => {
+            for problem in Problem::all(workload, true) {
+                println!("{} {}", problem.name, gflops(&problem, device));
+            }
         }
         _ => {}
     }
