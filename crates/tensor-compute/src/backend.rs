@@ -18,6 +18,7 @@ pub struct Backend {
     pub(crate) custom: Arc<CustomHandlers>,
     pub(crate) weights: Arc<SharedWeights>,
     pub(crate) max_tensors: u32,
+    health: Arc<dyn Fn() -> Result<()> + Send + Sync>,
     run: Arc<dyn Fn(Backend, Worker) + Send + Sync>,
 }
 
@@ -41,8 +42,22 @@ impl Backend {
             custom: Arc::default(),
             weights: Arc::default(),
             max_tensors: TensorId::LIMIT,
+            health: Arc::new(|| Ok(())),
             run: Arc::new(run),
         }
+    }
+
+    /// The same device, which is unhealthy while `check` fails, as when a GPU is lost.
+    ///
+    /// A server calls `check` for each request to `/healthz`, so it must not block. Its error is
+    /// shown there to anyone who asks.
+    pub fn with_health(self, check: impl Fn() -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { health: Arc::new(check), ..self }
+    }
+
+    /// Runs the check of [`with_health`](Self::with_health). Without one, a device is healthy.
+    pub fn check_health(&self) -> Result<()> {
+        (self.health)()
     }
 
     /// The same device, whose new sessions keep to `budget` and hold at most `max_tensors` each.

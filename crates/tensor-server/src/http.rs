@@ -86,10 +86,7 @@ fn answer(
         response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
         return response;
     } else if path == "/healthz" {
-        return match registry.is_draining() {
-            true => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, "draining\n"),
-            false => respond(StatusCode::OK, TEXT, "ok\n"),
-        };
+        return health(registry);
     }
     // A web site could point a name of its own at this machine, and so read an open server.
     if on_loopback && registry.settings.authorizer.is_none() && !names_an_address(request) {
@@ -105,6 +102,23 @@ fn answer(
         _ => return respond(StatusCode::NOT_FOUND, TEXT, "There are /, /metrics and /healthz.\n"),
     };
     respond(StatusCode::OK, kind, text)
+}
+
+/// `ok`, or a line for each reason to send the server no new sessions.
+fn health(registry: &Registry) -> Response {
+    let mut reasons = String::new();
+    if registry.is_draining() {
+        reasons += "draining\n";
+    }
+    for (label, backend) in &registry.devices {
+        if let Err(cause) = backend.check_health() {
+            reasons += &format!("{label}: {cause}\n");
+        }
+    }
+    match reasons.is_empty() {
+        true => respond(StatusCode::OK, TEXT, "ok\n"),
+        false => respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, reasons),
+    }
 }
 
 /// What the server says of itself to the holder of the request's token.

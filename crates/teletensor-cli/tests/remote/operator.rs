@@ -3,9 +3,13 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Stdio;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::Value;
-use teletensor::{DType, Device, ServerStatus, Tensor, WeightData};
+use teletensor::{
+    CpuOptions, DType, Device, Error, ErrorKind, RemoteServer, ServerStatus, Tensor, WeightData,
+};
 use tensor_testkit::{Server, Transport, clean_command, eventually, has_program};
 
 use crate::{assert_works, file_with};
@@ -173,6 +177,29 @@ fn a_draining_server_is_not_healthy() {
     let _session = server.connect();
     server.signal("TERM");
     eventually("it says so", || get(&address, "/healthz", &[]) == (503, "draining\n".into()));
+}
+
+#[test]
+fn a_server_is_not_healthy_while_one_of_its_devices_is_lost() {
+    let is_lost = Arc::new(AtomicBool::new(false));
+    let seen = is_lost.clone();
+    let check = move || match seen.load(Ordering::SeqCst) {
+        true => Err(Error::new(ErrorKind::Internal, "the driver has crashed")),
+        false => Ok(()),
+    };
+    let cpu = || CpuOptions::default().threads(1).build();
+    let losable = cpu().with_health(check).core_only();
+    let losable = losable.limited(losable.budget().clone(), 1000);
+    let devices = [Device::from_backend("steady", cpu()), Device::from_backend("losable", losable)];
+    let server = RemoteServer::new(devices).open_to_anyone().with_websocket("127.0.0.1:0");
+    let server = server.with_http("127.0.0.1:0").start().unwrap();
+    let address = server.http_addr().unwrap().to_string();
+
+    assert_eq!(get(&address, "/healthz", &[]), (200, "ok\n".into()));
+    is_lost.store(true, Ordering::SeqCst);
+    assert_eq!(get(&address, "/healthz", &[]), (503, "losable: the driver has crashed\n".into()));
+    is_lost.store(false, Ordering::SeqCst);
+    assert_eq!(get(&address, "/healthz", &[]), (200, "ok\n".into()));
 }
 
 #[test]
