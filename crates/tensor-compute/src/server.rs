@@ -61,6 +61,14 @@ pub trait ComputeServer: 'static {
         self.read(tensor).map(StartedRead::Ready)
     }
 
+    /// Whether [`start_read`](Self::start_read) gives pending reads. If so, a read's memory on the
+    /// host is counted before that call, which must not count it again, and a read that finds none
+    /// is never started. Otherwise a pending read is counted only once it has started.
+    #[inline]
+    fn has_async_reads(&self) -> bool {
+        false
+    }
+
     /// Runs an op that the device's capabilities list, and pushes its outputs.
     ///
     /// An input in its last use is moved into `inputs`, and any other is cloned. So a buffer

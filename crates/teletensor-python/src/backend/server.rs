@@ -1,10 +1,9 @@
 //! The backend's [`ComputeServer`].
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use teletensor::backend::{
-    Bytes, CheckedOp, ComputeServer, Counters, Meta, PendingRead, SharedData, StartedRead, StopFlag,
+    Bytes, CheckedOp, ComputeServer, Counters, Meta, SharedData, StartedRead, StopFlag,
 };
 use teletensor::{Error, Result};
 
@@ -30,15 +29,6 @@ impl From<View> for TorchTensor {
 impl TorchTensor {
     fn bytes(&self) -> Result<u64> {
         self.view.as_ref().map_or(Ok(0), |view| view.meta().map(|it| it.bytes()))
-    }
-}
-
-/// A read for which the host has no memory yet. It starts once the runner has found some.
-struct Postponed(TorchTensor);
-
-impl PendingRead<Context> for Postponed {
-    fn wait(&mut self, cx: &mut Context, _: Duration) -> Result<Option<Bytes>> {
-        cx.download(&self.0)?.finish(cx).map(Some)
     }
 }
 
@@ -76,10 +66,11 @@ impl ComputeServer for Context {
     }
 
     fn start_read(&mut self, tensor: &TorchTensor) -> Result<StartedRead<Self>> {
-        Ok(StartedRead::Pending(match self.budget.reserve_on_host(tensor.bytes()?) {
-            Ok(_) => Box::new(self.download(tensor)?),
-            Err(_) => Box::new(Postponed(tensor.clone())),
-        }))
+        Ok(StartedRead::Pending(Box::new(self.download(tensor)?)))
+    }
+
+    fn has_async_reads(&self) -> bool {
+        true
     }
 
     fn execute(

@@ -1,6 +1,6 @@
 //! A backend that finishes its reads after later requests have run.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Waker};
@@ -25,6 +25,7 @@ struct State {
     /// How often the session has had nothing better to do than to wait for one.
     waits: AtomicUsize,
     ops: AtomicUsize,
+    has_async_reads: AtomicBool,
 }
 
 impl State {
@@ -77,6 +78,10 @@ impl ComputeServer for Held {
         Ok(StartedRead::Pending(Box::new(HeldRead(self.0.clone(), tensor.clone()))))
     }
 
+    fn has_async_reads(&self) -> bool {
+        self.0.has_async_reads.load(SeqCst)
+    }
+
     fn execute(
         &mut self,
         _: &CheckedOp,
@@ -96,6 +101,7 @@ fn held(memory: u64) -> (Device, Arc<State>, Sender<Release>) {
         pending: 0.into(),
         waits: 0.into(),
         ops: 0.into(),
+        has_async_reads: true.into(),
     });
     let shared = state.clone();
     let info = DeviceInfo::new("held", DeviceKind::Other, Capabilities::all());
@@ -151,18 +157,23 @@ fn at_most_16_reads_are_pending() {
 
 #[test]
 fn pending_reads_share_the_memory_limit() {
-    let (device, state, release) = held(1000);
-    let x = bytes(1, 600, &device);
-    let reads = [x.to_vec_async::<u8>(), x.to_vec_async(), x.add(1).unwrap().to_vec_async()];
-    state.stalled();
-    // The second has no room beside the first, and holds up the op behind it.
-    assert_eq!(state.ops.load(SeqCst), 0);
-    for (read, value) in reads.into_iter().zip([1, 1, 2]) {
-        release.send(|| Ok(())).unwrap();
-        assert_eq!(read.wait().unwrap(), [value; 600]);
+    for has_async_reads in [true, false] {
+        let (device, state, release) = held(1000);
+        state.has_async_reads.store(has_async_reads, SeqCst);
+        let x = bytes(1, 600, &device);
+        let reads = [x.to_vec_async::<u8>(), x.to_vec_async(), x.add(1).unwrap().to_vec_async()];
+        state.stalled();
+        // The second has no room beside the first, and holds up the op behind it.
+        assert_eq!(state.ops.load(SeqCst), 0);
+        // It has started only on a backend that did not say that its reads are pending.
+        assert_eq!(state.pending.load(SeqCst), if has_async_reads { 1 } else { 2 });
+        for (read, value) in reads.into_iter().zip([1, 1, 2]) {
+            release.send(|| Ok(())).unwrap();
+            assert_eq!(read.wait().unwrap(), [value; 600]);
+        }
+        assert_fails(bytes(1, 1001, &device).to_vec::<u8>(), ErrorKind::OutOfMemory, "1001 B");
+        assert_eq!(state.pending.load(SeqCst), 0);
     }
-    assert_fails(bytes(1, 1001, &device).to_vec::<u8>(), ErrorKind::OutOfMemory, "1001 B");
-    assert_eq!(state.pending.load(SeqCst), 0);
 }
 
 #[test]

@@ -25,6 +25,12 @@ pub(super) struct InFlightRead<S> {
     counted: Reservation,
 }
 
+/// A [`StartedRead`], with the host's memory for it if it is pending.
+enum Started<S> {
+    Ready(Bytes),
+    Pending(Box<dyn PendingRead<S>>, Reservation),
+}
+
 fn send(mut reply: Box<dyn Reply>, bytes: Result<Bytes>) {
     let answer = bytes.map(|bytes| reply.data(bytes));
     reply.finish(answer.map(|()| Answer::Done));
@@ -36,25 +42,11 @@ impl<S: ComputeServer> Runner<S> {
         if !self.finish_reads_but(MAX_PENDING - 1, stopped) {
             return;
         }
-        let start = Instant::now();
-        let mut len = 0;
-        let started = self.table.get_mut(id).and_then(|live| {
-            live.writable = false;
-            len = live.meta.bytes();
-            // A profile gives each piece of work a time of its own.
-            guarded(|| match self.recording {
-                Some(_) => self.server.read(&live.tensor).map(StartedRead::Ready),
-                None => self.server.start_read(&live.tensor),
-            })
-        });
-        self.busy += start.elapsed();
-        self.record(Work::Read(id), start);
-        let bytes = match started {
-            Ok(StartedRead::Pending(read)) => match self.count_read(len, stopped) {
-                Ok(counted) => return self.reads.push_back(InFlightRead { read, reply, counted }),
-                Err(cause) => Err(cause.context("read")),
-            },
-            Ok(StartedRead::Ready(bytes)) => Ok(bytes),
+        let bytes = match self.start_read(id, stopped) {
+            Ok(Started::Pending(read, counted)) => {
+                return self.reads.push_back(InFlightRead { read, reply, counted });
+            }
+            Ok(Started::Ready(bytes)) => Ok(bytes),
             Err(cause) => Err(cause),
         };
         if self.finish_reads(stopped) {
@@ -62,11 +54,40 @@ impl<S: ComputeServer> Runner<S> {
         }
     }
 
+    fn start_read(&mut self, id: TensorId, stopped: &AtomicBool) -> Result<Started<S>> {
+        // A profile gives each piece of work a time of its own.
+        let is_profiled = self.recording.is_some();
+        let mut counted = None;
+        if self.server.has_async_reads() && !is_profiled {
+            let len = self.table.get_mut(id)?.meta.bytes();
+            counted = Some(self.count_read(len, stopped)?);
+        }
+        let start = Instant::now();
+        let mut len = 0;
+        let started = self.table.get_mut(id).and_then(|live| {
+            live.writable = false;
+            len = live.meta.bytes();
+            guarded(|| match is_profiled {
+                true => self.server.read(&live.tensor).map(StartedRead::Ready),
+                false => self.server.start_read(&live.tensor),
+            })
+        });
+        self.busy += start.elapsed();
+        self.record(Work::Read(id), start);
+        Ok(match (started?, counted) {
+            (StartedRead::Ready(bytes), _) => Started::Ready(bytes),
+            (StartedRead::Pending(read), Some(counted)) => Started::Pending(read, counted),
+            (StartedRead::Pending(read), None) => {
+                Started::Pending(read, self.count_read(len, stopped)?)
+            }
+        })
+    }
+
     /// Takes the host's memory for a read, once earlier ones have given up theirs if it is short.
     fn count_read(&mut self, bytes: u64, stopped: &AtomicBool) -> Result<Reservation> {
         self.backend.budget().reserve_on_host(bytes).or_else(|_| {
             self.finish_reads(stopped);
-            self.backend.budget().reserve_on_host(bytes)
+            self.backend.budget().reserve_on_host(bytes).map_err(|cause| cause.context("read"))
         })
     }
 
