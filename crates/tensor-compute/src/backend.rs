@@ -70,7 +70,8 @@ impl Backend {
     #[doc(hidden)]
     pub fn core_only(self) -> Self {
         let core = Capabilities::core(self.info.dtypes());
-        Self { info: Arc::new(DeviceInfo::new(self.info.name(), self.info.kind(), core)), ..self }
+        let info = DeviceInfo::new(self.info.name(), self.info.kind(), core);
+        Self { info: Arc::new(info.with_tensor_cores(self.info.tensor_cores())), ..self }
     }
 
     /// What the device is and what it runs.

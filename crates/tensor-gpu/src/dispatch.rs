@@ -4,14 +4,14 @@ use std::rc::Rc;
 
 use smallvec::{SmallVec, smallvec};
 use tensor_compute::kernel_table;
-use tensor_ir::{CoreOp, Layout, Meta, Op, Quantization, Result};
+use tensor_ir::{CoreOp, Meta, Op, Quantization, Result};
 
 use crate::context::Context;
 use crate::fusion::{Inputs, Node};
-use crate::kernels::quantized::{Q4_0, Q8_0};
-use crate::kernels::{
-    attention, copy, elementwise, index, matmul, order, quantized, reduce, rowwise, window,
-};
+use crate::kernels::conv::{self, Convolution};
+use crate::kernels::matmul::{self, Product};
+use crate::kernels::quantized::{self, Format};
+use crate::kernels::{attention, copy, elementwise, index, order, pool, reduce, rowwise, token_writes};
 use crate::view::View;
 
 /// The outputs of `op`, which runs now unless later ops may join its kernel.
@@ -28,17 +28,17 @@ pub fn run(
             .map(|meta| Ok(Node::stored(*meta, cx.allocate(&meta.shape, meta.dtype)?)))
             .collect();
     } else if matches!(op, Op::Full { value, .. } if value.to_f64().to_bits() == 0)
-        && out.bytes() > cx.gpu.buffer_limit
+        && out.bytes() > cx.gpu.features.buffer_limit
     {
         // A loader fills such a weight a slab at a time.
-        return Ok(smallvec![Node::stored(out, cx.zeros(&out.shape, out.dtype)?)]);
+        return Ok(smallvec![Node::blank(out, cx.allocate_parts(&out.shape, out.dtype)?)]);
     } else if elementwise::is_fusible(op, out.dtype) {
         return Ok(smallvec![cx.defer(op.clone(), inputs, out)?]);
     }
     let views =
         inputs.iter().map(|input| cx.materialize(input)).collect::<Result<SmallVec<[_; 4]>>>()?;
     // A bias and a residual are likely to follow, and can join its kernel.
-    if matches!(op, Op::Matmul { .. }) && matmul::is_thin(&out) {
+    if matmul::is_matmul(op) && matmul::is_thin(&out) {
         return Ok(smallvec![cx.defer(op.clone(), inputs, out)?]);
     }
     // An input in its last use is now held by its view alone.
@@ -70,7 +70,7 @@ fn run_core(
         | CoreOp::Where => elementwise::unfused(cx, op, inputs, out),
         CoreOp::Bitcast { .. } => copy::bitcast(cx, &inputs[0], out),
         CoreOp::InRange { subject, start, end } => {
-            index::in_range(cx, &inputs[0], *subject, *start, *end)
+            index::in_range(cx, "in_range", &inputs[0], *subject, *start, *end)
         }
 
         CoreOp::Reduce { op, dims, .. } => reduce::reduce(cx, *op, &inputs[0], *dims, out),
@@ -81,12 +81,9 @@ fn run_core(
             outputs.push(values);
             Ok(indices)
         }
-        CoreOp::Matmul { .. } => matmul::matmul(cx, &inputs[0], &inputs[1], &[], out),
+        CoreOp::Matmul { .. } => matmul::matmul(cx, Product::of(op, &inputs[0], &inputs[1]), &[], out),
 
-        CoreOp::Reshape { dims } => match inputs[0].layout.reshape(dims) {
-            Some(layout) => Ok(inputs[0].with(layout)),
-            None => Ok(copy::pack(cx, &inputs[0])?.with(Layout::packed(dims))),
-        },
+        CoreOp::Reshape { dims } => copy::reshape(cx, &inputs[0], dims),
         CoreOp::AsStrided { dims, strides, offset } => {
             Ok(inputs[0].with(inputs[0].layout.as_strided(dims, strides, *offset)))
         }
@@ -127,24 +124,26 @@ kernel_table! {
         Op::Norm { op, eps }, [x, weight, bias @ ..] =>
             rowwise::norm(cx, *op, x, weight, bias.first(), *eps),
         Op::Conv2d { params }, [x, weight, bias @ ..] =>
-            window::conv2d(cx, x, weight, bias.first(), params, out),
-        Op::Pool2d { op, window }, [x] => window::pool2d(cx, *op, x, window, out),
+            conv::convolve(cx, Convolution::Forward { x, weight }, bias.first(), params, out),
+        Op::ConvTranspose2d { params, .. }, [gradient, weight, bias @ ..] =>
+            conv::convolve(cx, Convolution::Data { gradient, weight }, bias.first(), params, out),
+        Op::Conv2dWeightGrad { params, .. }, [x, gradient] =>
+            conv::convolve(cx, Convolution::Weight { x, gradient }, None, params, out),
+        Op::Pool2d { op, window }, [x] => pool::pool2d(cx, *op, x, window, out),
 
         // Language models.
-        Op::Rope { interleaved }, [x, cos, sin] => rowwise::rope(cx, x, cos, sin, *interleaved),
+        Op::Rope { interleaved }, [x, cos, sin] => token_writes::rope(cx, x, cos, sin, *interleaved),
         Op::Attention { params }, [q, k, v, rest @ ..] =>
             attention::attention(cx, [q, k, v], rest, params),
         Op::CacheWrite, [cache, source, position, table @ ..] =>
-            attention::cache_write(cx, cache, source, position, table.first()),
-        Op::Quantize { format: Quantization::Q8_0 }, [x] => quantized::quantize(cx, x, Q8_0, out),
-        Op::Quantize { format: Quantization::Q4_0 }, [x] => quantized::quantize(cx, x, Q4_0, out),
+            token_writes::cache_write(cx, cache, source, position, table.first()),
+        Op::Quantize { format: Quantization::Q8_0 }, [x] => quantized::quantize(cx, x, Format::Q8_0, out),
+        Op::Quantize { format: Quantization::Q4_0 }, [x] => quantized::quantize(cx, x, Format::Q4_0, out),
         Op::Dequantize { format: Quantization::Q8_0 }, [blocks] =>
-            quantized::dequantize(cx, blocks, Q8_0, out),
+            quantized::dequantize(cx, blocks, Format::Q8_0, out),
         Op::Dequantize { format: Quantization::Q4_0 }, [blocks] =>
-            quantized::dequantize(cx, blocks, Q4_0, out),
-        Op::QuantizedMatmul { format: Quantization::Q8_0 }, [a, blocks] =>
-            quantized::matmul(cx, a, blocks, Q8_0, out),
-        Op::QuantizedMatmul { format: Quantization::Q4_0 }, [a, blocks] =>
-            quantized::matmul(cx, a, blocks, Q4_0, out),
+            quantized::dequantize(cx, blocks, Format::Q4_0, out),
+        op @ Op::QuantizedMatmul { format: Quantization::Q8_0 | Quantization::Q4_0 }, [a, blocks] =>
+            matmul::matmul(cx, Product::of(op, a, blocks), &[], out),
     }
 }

@@ -7,13 +7,13 @@
 use std::cell::OnceCell;
 use std::rc::Rc;
 
+use cubecl::server::Handle;
 use tensor_ir::{Error, Result};
 
-use crate::gpu::Gpu;
-use crate::memory::STORAGE;
+use crate::runtime::Runtime;
 
 /// How many errors may be pending. A session that reaches this without a read waits for its flags.
-const OPEN: usize = 1 << 16;
+const OPEN: usize = 1 << 14;
 /// A flag is a word that says whether it is raised, and two with the value that was wrong.
 const FLAG_WORDS: usize = 3;
 
@@ -32,8 +32,9 @@ impl PendingError {
 }
 
 /// Where a kernel says that it has met a fault.
+#[derive(Clone)]
 pub struct Flag {
-    pub buffer: wgpu::Buffer,
+    pub buffer: Handle,
     pub word: usize,
 }
 
@@ -44,12 +45,28 @@ enum Reason {
     Either(PendingError, PendingError),
 }
 
+/// The pending errors that arose between two reads.
 #[derive(Default)]
-pub struct Faults {
-    buffer: Option<wgpu::Buffer>,
+pub struct Epoch {
+    buffer: Option<Handle>,
     flags: usize,
     /// In the order in which they arose.
     open: Vec<(PendingError, Reason)>,
+}
+
+impl Epoch {
+    /// The part of its buffer that is in use.
+    pub fn flags(&self) -> Option<Handle> {
+        let unused = 4 * FLAG_WORDS * (OPEN - self.flags);
+        self.buffer.clone().map(|buffer| buffer.offset_end(unused as u64))
+    }
+}
+
+#[derive(Default)]
+pub struct Faults {
+    epoch: Epoch,
+    /// Buffers of earlier epochs in which no flag was raised.
+    spare: Vec<Handle>,
     /// The pending error of the op that is running: its inputs', and its own flags.
     current: PendingError,
     pub first_failure: Option<Error>,
@@ -58,7 +75,7 @@ pub struct Faults {
 impl Faults {
     fn open(&mut self, reason: Reason) -> PendingError {
         let pending = PendingError(Some(Rc::default()));
-        self.open.push((pending.clone(), reason));
+        self.epoch.open.push((pending.clone(), reason));
         pending
     }
 
@@ -81,51 +98,50 @@ impl Faults {
     /// A flag for the running op.
     pub fn flag(
         &mut self,
-        gpu: &Gpu,
+        runtime: &Runtime,
         describe: impl FnOnce(i64) -> Error + 'static,
     ) -> Result<Flag> {
-        let buffer = match &self.buffer {
-            Some(buffer) => buffer.clone(),
-            None => {
-                self.buffer.insert(gpu.buffer((4 * FLAG_WORDS * OPEN) as u64, STORAGE)?).clone()
-            }
+        let buffer = match self.epoch.buffer.take().or_else(|| self.spare.pop()) {
+            Some(buffer) => buffer,
+            None => runtime.submit(|client| Ok(client.create_from_slice(&vec![0; 4 * FLAG_WORDS * OPEN])))?.0,
         };
+        self.epoch.buffer = Some(buffer.clone());
         let pending = self.open(Reason::Flag(Box::new(describe)));
         self.inherit(&pending);
-        self.flags += 1;
-        Ok(Flag { buffer, word: (self.flags - 1) * FLAG_WORDS })
+        self.epoch.flags += 1;
+        Ok(Flag { buffer, word: (self.epoch.flags - 1) * FLAG_WORDS })
     }
 
     /// Whether the next op might not find its flags.
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.open.len() + 2 >= OPEN
+        self.epoch.open.len() + 8 >= OPEN
     }
 
-    /// The buffer of the flags that are in use, with their bytes.
-    pub fn in_use(&self) -> Option<(wgpu::Buffer, u64)> {
-        self.buffer
-            .clone()
-            .filter(|_| self.flags > 0)
-            .map(|buffer| (buffer, (4 * FLAG_WORDS * self.flags) as u64))
+    /// The epoch so far. Later ops get flags in another buffer, so they need not wait for a read.
+    pub fn end_epoch(&mut self) -> Epoch {
+        std::mem::take(&mut self.epoch)
     }
 
-    /// Resolves every pending error, given the bytes of the flags.
-    pub fn resolve(&mut self, flags: &[u8]) {
-        let mut flags = flags.as_chunks::<{ 4 * FLAG_WORDS }>().0.iter();
-        for (pending, reason) in self.open.drain(..) {
+    /// Resolves the errors of the oldest epoch, given the bytes of its flags or why they did not come.
+    pub fn resolve(&mut self, epoch: Epoch, bytes: Result<&[u8], &Error>) {
+        let mut flags = bytes.unwrap_or_default().as_chunks::<{ 4 * FLAG_WORDS }>().0.iter();
+        let mut is_clear = true;
+        for (pending, reason) in epoch.open {
             let outcome = match reason {
                 Reason::Either(first, second) => first.check().and(second.check()).err(),
                 Reason::Flag(describe) => {
                     let raised =
                         flags.next().filter(|flag| flag[0] != 0).and_then(|flag| flag.last_chunk());
                     let cause = raised.map(|value| describe(i64::from_le_bytes(*value)));
+                    let cause = cause.or(bytes.err().cloned());
+                    is_clear &= cause.is_none();
                     self.first_failure = self.first_failure.take().or(cause.clone());
                     cause
                 }
             };
             pending.0.iter().for_each(|cell| drop(cell.set(outcome.clone())));
         }
-        self.flags = 0;
+        self.spare.extend(epoch.buffer.filter(|_| is_clear));
     }
 }

@@ -7,11 +7,11 @@ use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 
 use smallvec::SmallVec;
-use tensor_ir::{BinaryOp, DType, Layout, Meta, Op, Result};
+use tensor_ir::{BinaryOp, Layout, Meta, Op, Result};
 
 use crate::context::Context;
 use crate::kernels::elementwise::{self, Step};
-use crate::kernels::matmul;
+use crate::kernels::matmul::{self, Product};
 use crate::view::View;
 
 /// The most [`elementwise::weight`] in one kernel.
@@ -29,6 +29,8 @@ pub struct Node {
 
 enum State {
     Done(Result<View>),
+    /// Zeros, in buffers that have not been cleared. An upload that fills them spares that.
+    Blank(View),
     Deferred {
         op: Op,
         inputs: Inputs,
@@ -46,6 +48,15 @@ pub struct Deferred(Vec<Weak<Node>>);
 impl Node {
     pub fn stored(meta: Meta, view: View) -> Rc<Self> {
         Rc::new(Self { meta, state: RefCell::new(State::Done(Ok(view))) })
+    }
+
+    pub fn blank(meta: Meta, view: View) -> Rc<Self> {
+        Rc::new(Self { meta, state: RefCell::new(State::Blank(view)) })
+    }
+
+    /// Its buffers, while nothing has cleared or written them.
+    pub fn if_blank(&self) -> Option<View> {
+        if let State::Blank(view) = &*self.state.borrow() { Some(view.clone()) } else { None }
     }
 
     fn weight(&self) -> usize {
@@ -87,16 +98,17 @@ fn reach(node: &Rc<Node>, list: &mut Vec<Reached>) -> usize {
     list.len() - 1
 }
 
-/// If `node` is a deferred matmul with at most `depth` tensors added to it: its two sides, and those.
-fn as_matmul(node: &Rc<Node>, depth: usize) -> Option<SmallVec<[Rc<Node>; 4]>> {
+/// If `node` is a deferred matmul with at most `depth` tensors added to it: its op, and its two
+/// sides followed by those.
+fn as_matmul(node: &Rc<Node>, depth: usize) -> Option<(Op, SmallVec<[Rc<Node>; 4]>)> {
     match (&*node.deferred_op()?, &*node.inputs()) {
-        (Op::Matmul { .. }, sides) => Some(sides.iter().cloned().collect()),
+        (op, sides) if matmul::is_matmul(op) => Some((op.clone(), sides.iter().cloned().collect())),
         (Op::Binary { op: BinaryOp::Add }, [a, b]) if depth > 0 => {
             [(a, b), (b, a)].into_iter().find_map(|(inner, addend)| {
-                let mut all = (Rc::strong_count(inner) == 1 && inner.meta == node.meta)
+                let (op, mut all) = (Rc::strong_count(inner) == 1 && inner.meta == node.meta)
                     .then(|| as_matmul(inner, depth - 1))??;
                 all.push(addend.clone());
-                Some(all)
+                Some((op, all))
             })
         }
         _ => None,
@@ -106,6 +118,9 @@ fn as_matmul(node: &Rc<Node>, depth: usize) -> Option<SmallVec<[Rc<Node>; 4]>> {
 impl Context {
     /// The result of an element-wise op or of a thin matmul, without running it yet.
     pub fn defer(&mut self, op: Op, inputs: Inputs, meta: Meta) -> Result<Rc<Node>> {
+        for input in inputs.iter().filter(|input| input.if_blank().is_some()) {
+            self.materialize(input)?;
+        }
         let (weight, leaves) = loop {
             let (mut weight, mut leaves) =
                 (elementwise::weight(&op), SmallVec::<[_; MAX_LEAVES]>::new());
@@ -113,7 +128,7 @@ impl Context {
                 let mut add = |leaf| leaves.extend((!leaves.contains(&leaf)).then_some(leaf));
                 match &*input.state.borrow() {
                     State::Done(Err(cause)) => return Err(cause.clone()),
-                    State::Done(Ok(_)) => add(Rc::as_ptr(input)),
+                    State::Done(Ok(_)) | State::Blank(_) => add(Rc::as_ptr(input)),
                     State::Deferred { weight: more, leaves: theirs, .. } => {
                         weight += more;
                         theirs.iter().copied().for_each(add);
@@ -167,13 +182,16 @@ impl Context {
     }
 
     fn compute(&mut self, root: &Rc<Node>) -> Result<View> {
-        if let Some(operands) = as_matmul(root, 2) {
+        if let Some(view) = root.if_blank() {
+            return self.clear(&view).map(|()| view);
+        } else if let Some((op, operands)) = as_matmul(root, 2) {
             let views = operands
                 .iter()
                 .map(|node| self.materialize(node))
                 .collect::<Result<SmallVec<[_; 4]>>>()?;
-            return matmul::matmul(self, &views[0], &views[1], &views[2..], &root.meta)
-                .map_err(|cause| cause.context("matmul"));
+            let product = Product::of(&op, &views[0], &views[1]);
+            return matmul::matmul(self, product, &views[2..], &root.meta)
+                .map_err(|cause| cause.context(op.spec()));
         }
         loop {
             let mut chain = Vec::with_capacity(root.weight() + MAX_LEAVES);
@@ -181,7 +199,7 @@ impl Context {
             // What is held elsewhere, or is broadcast, would be computed more than once.
             let apart = |it: &&Reached| match it.node.deferred_op().as_deref() {
                 None => false,
-                Some(Op::Matmul { .. }) => true,
+                Some(op) if matmul::is_matmul(op) => true,
                 Some(Op::Full { .. }) => it.outside > 0,
                 Some(_) => it.outside > 0 || it.node.meta.shape.numel() != root.meta.shape.numel(),
             };
@@ -190,7 +208,15 @@ impl Context {
             if first.is_empty()
                 && chain.iter().filter(|it| it.node.weight() == 0).count() <= MAX_LEAVES
             {
-                return self.run(&chain, &root.meta);
+                if let Some(made) = self.run(&chain, &root.meta)? {
+                    return Ok(made);
+                }
+                // The device has no room for this chain's kernel, so each op runs alone.
+                let earlier = Vec::from_iter(chain.drain(..).map(|it| it.node));
+                for node in earlier.into_iter().filter(|node| !Rc::ptr_eq(node, root)) {
+                    self.materialize(&node)?;
+                }
+                continue;
             }
             drop(chain);
             if first.is_empty() {
@@ -200,17 +226,19 @@ impl Context {
         }
     }
 
-    fn run(&mut self, chain: &[Reached], out: &Meta) -> Result<View> {
+    /// None if the chain needs a new kernel, and there may be no more.
+    fn run(&mut self, chain: &[Reached], out: &Meta) -> Result<Option<View>> {
         let (states, mut reused) =
             (Vec::from_iter(chain.iter().map(|it| it.node.state.borrow())), None);
         let mut steps = Vec::with_capacity(chain.len());
         for (it, state) in chain.iter().zip(&states) {
             steps.push(match &**state {
                 State::Done(Err(cause)) => return Err(cause.clone()),
-                State::Done(Ok(view)) => {
-                    // A thread reads its own element before it writes it, but narrow ones share words.
+                State::Done(Ok(view)) | State::Blank(view) => {
+                    // A thread reads its own elements before it writes them, but narrow ones may share
+                    // a word that is changed in two steps.
                     let fits = view.dtype == out.dtype
-                        && view.dtype.size() >= DType::F32.size()
+                        && (view.dtype.size() >= 4 || self.gpu.features.has_narrow_stores)
                         && view.numel() == out.shape.numel();
                     if reused.is_none() && fits && it.outside == 0 && view.is_exclusive() {
                         reused = Some(view.with(Layout::packed(&out.shape)));
@@ -224,7 +252,7 @@ impl Context {
         }
         let made = reused
             .map_or_else(|| self.allocate(&out.shape, out.dtype), Ok)
-            .and_then(|out| elementwise::run(self, &steps, &out, None).map(|()| out));
+            .and_then(|out| Ok(elementwise::run(self, &steps, &out, None)?.then_some(out)));
         made.map_err(|cause| match steps.last() {
             Some(Step::Apply { op, .. }) => cause.context(op.spec()),
             _ => cause,

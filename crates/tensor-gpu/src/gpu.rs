@@ -1,142 +1,65 @@
-//! An opened adapter, which its sessions share.
+//! A device that sessions share: its budget, its compiled kernels and its tuning.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, OnceLock};
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
-use futures_executor::block_on;
+use cubecl::prelude::KernelId;
+use parking_lot::RwLock;
 use tensor_compute::MemoryBudget;
-use tensor_ir::{Error, ErrorKind, Result};
-use wgpu::{ErrorFilter, Features};
+use tensor_ir::Result;
 
-use crate::cooperative::Cooperative;
-use crate::pipelines::Pipelines;
-use crate::{GpuAdapter, GpuOptions};
+use crate::GpuOptions;
+use crate::features::Features;
+use crate::runtime::Runtime;
+use crate::tune::Tunings;
 
-/// Kernels reach `f64`'s bits through a 64-bit integer.
-const F64_FEATURES: Features = Features::SHADER_F64.union(Features::SHADER_INT64);
-/// With this, the offset of any element fits 32 bits.
-const LARGEST_BUFFER: u64 = 1 << 31;
+/// cubecl keeps each kernel that it has compiled. Past this many, only those of a fixed set are added.
+const KERNEL_LIMIT: usize = 4096;
 
 pub struct Gpu {
-    pub device: wgpu::Device,
-    pub queue: wgpu::Queue,
+    pub runtime: Arc<Runtime>,
+    pub features: Features,
     pub budget: MemoryBudget,
-    /// What all sessions together may keep of freed buffers.
-    pub spare: MemoryBudget,
-    /// The bytes of the largest buffer that a kernel can take.
-    pub buffer_limit: u64,
-    /// Whether threads are cheap and should share a row. On a CPU they are not.
-    pub is_hardware: bool,
-    /// The iterations after which this driver silently leaves a thread's loops.
-    pub loop_limit: usize,
-    pub pipelines: Pipelines,
-    pub cooperative: Option<Cooperative>,
-    name: String,
-    lost: Arc<OnceLock<Error>>,
+    /// What the budget held when the driver was last asked how much is free.
+    pub checked_use: AtomicU64,
+    pub tunings: Tunings,
+    kernels: RwLock<HashSet<KernelId>>,
+    kernel_limit: usize,
 }
 
 impl Gpu {
-    pub fn open(adapter: &GpuAdapter, options: &GpuOptions) -> Result<Self> {
-        let cooperative = Cooperative::open(adapter, options.as_hardware);
-        let (device, queue) = match &cooperative {
-            Some(cooperative) => cooperative.device(),
-            None => request_device(adapter, adapter.raw.features() & F64_FEATURES)?,
-        };
-        let (limits, memory) =
-            (device.limits(), options.memory_limit.unwrap_or(adapter.memory() / 10 * 9));
-        let buffer_limit =
-            limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LARGEST_BUFFER);
-        let gpu = Self {
-            name: adapter.name().into(),
-            device,
-            queue,
-            budget: MemoryBudget::new(memory),
-
-            spare: MemoryBudget::new(memory / 16),
-            buffer_limit: buffer_limit.min(options.buffer_limit.unwrap_or(u64::MAX)).max(256) / 16
-                * 16,
-            is_hardware: options.as_hardware || !adapter.is_software(),
-            loop_limit: if adapter.info.driver == "llvmpipe" { 65_535 } else { usize::MAX },
-            pipelines: Pipelines::default(),
-            cooperative,
-            lost: Arc::default(),
-        };
-        gpu.watch();
-        Ok(gpu)
-    }
-
-    /// Takes the device's callbacks, to learn of its loss.
-    pub fn watch(&self) {
-        let (lost, name) = (self.lost.clone(), self.name.clone());
-        self.device.set_device_lost_callback(move |reason, detail| {
-            let cause = if detail.is_empty() { format!("{reason:?}") } else { detail };
-            let message = format!("{name} was lost ({cause}), and its tensors with it; restart the program that hosts it");
-            lost.get_or_init(|| Error::new(ErrorKind::SessionLost, message));
-        });
-        // Every call that can fail is inside `catching`. The default handler would panic.
-        self.device.on_uncaptured_error(Arc::new(drop));
-    }
-
-    pub fn has_f64(&self) -> bool {
-        self.device.features().contains(F64_FEATURES)
+    /// A device on `runtime`, whose adapter has `memory` bytes.
+    pub fn new(runtime: Arc<Runtime>, memory: u64, options: &GpuOptions) -> Self {
+        let mut features = runtime.features.clone();
+        let buffer_limit = features.buffer_limit.min(options.buffer_limit.unwrap_or(u64::MAX));
+        features.buffer_limit = buffer_limit.max(256) / 16 * 16;
+        let free = (runtime.free_memory)().unwrap_or(memory).min(memory);
+        Self {
+            budget: MemoryBudget::new(options.memory_limit.unwrap_or(free / 10 * 9)),
+            checked_use: AtomicU64::new(0),
+            tunings: Tunings::open(options.tuning_folder.clone(), &runtime.identity),
+            kernels: RwLock::default(),
+            kernel_limit: options.kernel_limit.unwrap_or(KERNEL_LIMIT),
+            runtime,
+            features,
+        }
     }
 
     #[inline]
     pub fn check_alive(&self) -> Result<()> {
-        self.lost.get().map_or(Ok(()), |cause| Err(cause.clone()))
+        self.runtime.loss.check()
     }
 
-    /// Runs calls of wgpu, which reports failures on the side, and gives the first as an error.
-    pub fn catching<T>(&self, calls: impl FnOnce(&wgpu::Device) -> T) -> Result<T> {
-        self.check_alive()?;
-        let scopes = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory]
-            .map(|filter| self.device.push_error_scope(filter));
-        // Some calls panic if the device is lost meanwhile.
-        let output = catch_unwind(AssertUnwindSafe(|| calls(&self.device)));
-        let failure =
-            scopes.into_iter().rev().fold(None, |first, scope| first.or(block_on(scope.pop())));
-        self.check_alive()?;
-        match failure {
-            Some(wgpu::Error::OutOfMemory { .. }) => Err(Error::new(
-                ErrorKind::OutOfMemory,
-                "out of memory: the GPU's driver has none left",
-            )),
-            Some(other) => Err(Error::new(
-                ErrorKind::Internal,
-                format!("the GPU's driver refused a call: {other}"),
-            )),
-            None => Ok(output.unwrap_or_else(|panic| resume_unwind(panic))),
-        }
+    pub fn has_kernel(&self, id: &KernelId) -> bool {
+        self.kernels.read().contains(id)
     }
 
-    pub fn buffer(&self, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
-        self.catching(|device| {
-            device.create_buffer(&wgpu::BufferDescriptor {
-                label: None,
-                size,
-                usage,
-                mapped_at_creation: false,
-            })
-        })
+    pub fn has_room_for_kernels(&self) -> bool {
+        self.kernels.read().len() < self.kernel_limit
     }
 
-    pub fn destroy(&self) {
-        self.device.destroy();
-        let _ = self.device.poll(wgpu::PollType::wait_indefinitely());
+    pub fn add_kernel(&self, id: KernelId) {
+        self.kernels.write().insert(id);
     }
-}
-
-pub fn request_device(
-    adapter: &GpuAdapter,
-    required_features: Features,
-) -> Result<(wgpu::Device, wgpu::Queue)> {
-    let descriptor = wgpu::DeviceDescriptor {
-        required_features,
-        required_limits: adapter.raw.limits(),
-        memory_hints: wgpu::MemoryHints::MemoryUsage,
-        ..Default::default()
-    };
-    let refused =
-        |e| Error::new(ErrorKind::Unsupported, format!("cannot open {}: {e}", adapter.name()));
-    block_on(adapter.raw.request_device(&descriptor)).map_err(refused)
 }

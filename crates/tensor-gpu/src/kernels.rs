@@ -1,12 +1,16 @@
-//! The kernels, by family. Each module launches the WGSL bodies in the folder beside it.
+//! Each op's kernel, beside the code that plans its launch.
 
 pub mod attention;
+pub mod conv;
 pub mod copy;
 pub mod elementwise;
+pub mod heartbeat;
 pub mod index;
 pub mod matmul;
 pub mod order;
+pub mod pool;
 pub mod quantized;
 pub mod reduce;
 pub mod rowwise;
-pub mod window;
+pub mod slots;
+pub mod token_writes;

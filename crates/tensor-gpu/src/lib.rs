@@ -1,25 +1,27 @@
-//! The GPU backend: kernels and buffers behind one `ComputeServer`.
+//! The GPU backend: cubecl kernels and cubek's routines behind one `ComputeServer`.
 //!
-//! Kernels are WGSL, put together for the dtypes and ranks of their operands and run through wgpu.
-//! Matmuls of half-precision matrices go to cubek, on GPUs that have cooperative matrices.
+//! `kernels` holds each op's kernel beside the code that plans its launch, and `cube` the functions
+//! that they share. Only `driver` knows that cubecl runs on wgpu.
 
-mod adapter;
 mod context;
-mod cooperative;
+mod cube;
+mod cubek;
 mod dispatch;
+mod driver;
 mod faults;
+mod features;
 mod fusion;
 mod gpu;
-mod kernel;
 mod kernels;
+mod launch;
 mod memory;
 mod options;
-mod pipelines;
+mod queue;
+mod runtime;
 mod server;
-mod shader;
-mod stream;
 mod transfer;
+mod tune;
 mod view;
 
-pub use adapter::GpuAdapter;
+pub use driver::GpuAdapter;
 pub use options::GpuOptions;

@@ -1,27 +1,40 @@
 //! Makes the GPU backend.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tensor_compute::Backend;
 use tensor_ir::{Capabilities, DType, DTypeSet, DeviceInfo, DeviceKind, Result};
 
-use crate::GpuAdapter;
 use crate::context::Context;
 use crate::dispatch::has_kernel;
 use crate::gpu::Gpu;
+use crate::runtime::Runtime;
+use crate::{GpuAdapter, driver};
 
 /// The settings of a GPU backend.
 #[derive(Clone, Debug, Default)]
 pub struct GpuOptions {
     pub(crate) memory_limit: Option<u64>,
+    pub(crate) tuning_folder: Option<PathBuf>,
     pub(crate) buffer_limit: Option<u64>,
-    pub(crate) as_hardware: bool,
+    pub(crate) kernel_limit: Option<usize>,
+    wgsl: bool,
 }
 
 impl GpuOptions {
-    /// The bytes that all sessions may hold. The default is nine tenths of the adapter's memory.
+    /// The bytes that all sessions may hold. The default is nine tenths of what is free on the adapter.
     pub fn memory_limit(mut self, bytes: u64) -> Self {
         self.memory_limit = Some(bytes);
+        self
+    }
+
+    /// Where the results of autotuning are kept. The default is `teletensor/autotune` in the user's
+    /// cache folder.
+    pub fn tuning_folder(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.tuning_folder = Some(folder.into());
         self
     }
 
@@ -32,42 +45,63 @@ impl GpuOptions {
         self
     }
 
-    /// Makes a software adapter take the paths that a real GPU takes, so that a test reaches them.
+    /// Lowers the bound on compiled kernels, so that a test reaches it.
     #[doc(hidden)]
-    pub fn as_hardware(mut self) -> Self {
-        self.as_hardware = true;
+    pub fn kernel_limit(mut self, kernels: usize) -> Self {
+        self.kernel_limit = Some(kernels);
+        self
+    }
+
+    /// Runs the kernels that Metal and DirectX get, so that a test on Vulkan reaches them.
+    #[doc(hidden)]
+    pub fn through_wgsl(mut self) -> Self {
+        self.wgsl = true;
         self
     }
 
     /// Makes the backend for adapter number `index`.
     #[doc(hidden)]
     pub fn build(&self, index: usize) -> Result<Backend> {
-        Ok(self.build_losable(index)?.0)
+        Ok(backend(self.open(index)?, &title(GpuAdapter::get(index)?)))
     }
 
     /// The backend, and a call that loses its device as a crash of the driver would.
     #[doc(hidden)]
     pub fn build_losable(&self, index: usize) -> Result<(Backend, impl FnOnce() + use<>)> {
         let adapter = GpuAdapter::get(index)?;
-        let gpu = Arc::new(Gpu::open(adapter, self)?);
-        let stored: Vec<_> = DType::ALL
-            .iter()
-            .copied()
-            .filter(|dtype| *dtype != DType::F64 || gpu.has_f64())
-            .collect();
-        let software = if adapter.is_software() { ", software" } else { "" };
-        let name = format!("{} ({}{software})", adapter.name(), adapter.api());
-        let info = DeviceInfo::new(
-            &name,
-            DeviceKind::Gpu,
-            Capabilities::core_and(DTypeSet::of(&stored), has_kernel),
-        );
-        let shared = gpu.clone();
-        Ok((
-            Backend::new(info, gpu.budget.clone(), move |budget| {
-                Context::new(shared.clone(), budget)
-            }),
-            move || gpu.destroy(),
-        ))
+        let (runtime, lose) = driver::open(adapter)?;
+        Ok((backend(Gpu::new(Arc::new(runtime), adapter.memory(), self), &title(adapter)), lose))
     }
+
+    pub(crate) fn open(&self, index: usize) -> Result<Gpu> {
+        // cubecl never ends a device's thread, so each adapter is opened once.
+        static OPENED: Mutex<BTreeMap<(usize, bool), Arc<Runtime>>> = Mutex::new(BTreeMap::new());
+        let adapter = GpuAdapter::get(index)?;
+        let mut opened = OPENED.lock();
+        let runtime = match opened.get(&(index, self.wgsl)) {
+            Some(runtime) => runtime.clone(),
+            None if self.wgsl => Arc::new(driver::open_with_wgsl(adapter)),
+            None => Arc::new(driver::open(adapter)?.0),
+        };
+        opened.insert((index, self.wgsl), runtime.clone());
+        Ok(Gpu::new(runtime, adapter.memory(), self))
+    }
+}
+
+fn title(adapter: &GpuAdapter) -> String {
+    let software = if adapter.is_software() { ", software" } else { "" };
+    format!("{} ({}{software})", adapter.name(), adapter.api())
+}
+
+pub fn backend(gpu: Gpu, title: &str) -> Backend {
+    let is_stored = |dtype: &DType| *dtype != DType::F64 || gpu.features.has_f64;
+    let stored = Vec::from_iter(DType::ALL.iter().copied().filter(is_stored));
+    let tensor_cores = Vec::from_iter(gpu.features.tensor_cores.iter().map(|(dtype, _)| *dtype));
+    let capabilities = Capabilities::core_and(DTypeSet::of(&stored), has_kernel);
+    let info = DeviceInfo::new(title, DeviceKind::Gpu, capabilities)
+        .with_tensor_cores(DTypeSet::of(&tensor_cores));
+    let gpu = Arc::new(gpu);
+    let watched = gpu.clone();
+    Backend::new(info, gpu.budget.clone(), move |budget| Context::new(gpu.clone(), budget))
+        .with_health(move || watched.check_alive())
 }

@@ -2,9 +2,11 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
 
 use bytes::Bytes;
-use tensor_compute::{ComputeServer, Counters, SharedData, StopFlag};
+use tensor_compute::{ComputeServer, Counters, SharedData, StartedRead, StopFlag};
 use tensor_ir::{CheckedOp, Meta, Result};
 
 use crate::context::Context;
@@ -27,21 +29,48 @@ impl ComputeServer for Context {
     }
 
     fn empty(&mut self, meta: &Meta) -> Result<GpuTensor> {
-        self.gpu.check_alive()?;
-        Ok(GpuTensor {
-            node: Node::stored(*meta, self.zeros(&meta.shape, meta.dtype)?),
-            pending: PendingError::default(),
-        })
+        self.check_usable()?;
+        let node = Node::blank(*meta, self.allocate_parts(&meta.shape, meta.dtype)?);
+        Ok(GpuTensor { node, pending: PendingError::default() })
     }
 
     fn write(&mut self, tensor: &mut GpuTensor, offset: u64, data: &[u8]) -> Result<()> {
-        let view = self.materialize(&tensor.node)?;
-        self.upload(&view, offset, data)
+        let meta = tensor.node.meta;
+        match tensor.node.if_blank().filter(|_| data.len() as u64 == meta.bytes()) {
+            Some(view) => {
+                self.upload(&view, 0, data)?;
+                tensor.node = Node::stored(meta, view);
+                Ok(())
+            }
+            None => {
+                let view = self.materialize(&tensor.node)?;
+                self.upload(&view, offset, data)
+            }
+        }
     }
 
     fn read(&mut self, tensor: &GpuTensor) -> Result<Bytes> {
-        let bytes = self.materialize(&tensor.node).and_then(|view| self.download(&view));
-        tensor.pending.check().and(bytes)
+        let mut read = match self.start_read(tensor)? {
+            StartedRead::Ready(bytes) => return Ok(bytes),
+            StartedRead::Pending(read) => read,
+        };
+        loop {
+            if let Some(bytes) = read.wait(self, Duration::from_millis(20))? {
+                return Ok(bytes);
+            }
+            self.stop.check()?;
+        }
+    }
+
+    fn has_async_reads(&self) -> bool {
+        true
+    }
+
+    fn start_read(&mut self, tensor: &GpuTensor) -> Result<StartedRead<Self>> {
+        self.check_usable()?;
+        tensor.pending.check()?;
+        let view = self.materialize(&tensor.node)?;
+        self.download(&view, &tensor.pending)
     }
 
     fn execute(
@@ -50,9 +79,10 @@ impl ComputeServer for Context {
         inputs: &mut Vec<GpuTensor>,
         outputs: &mut Vec<GpuTensor>,
     ) -> Result<()> {
-        self.gpu.check_alive()?;
+        self.check_usable()?;
         if self.faults.is_full() {
-            self.fetch(Vec::new())?;
+            let ticket = self.fetch(Vec::new())?;
+            self.wait(&ticket)?;
         }
         inputs.iter().for_each(|input| self.faults.inherit(&input.pending));
         let nodes = inputs.drain(..).map(|input| input.node).collect();
@@ -63,31 +93,35 @@ impl ComputeServer for Context {
     }
 
     fn share(&mut self, tensor: &mut GpuTensor) -> Option<Arc<SharedData>> {
-        let view = self.materialize(&tensor.node).ok()?;
-        // All sessions have one queue, so their commands come after the writes.
-        self.stream.flush().ok()?;
-        Some(view.storage.share())
+        // All sessions have one stream, so their commands come after the writes.
+        Some(self.materialize(&tensor.node).ok()?.storage.share())
     }
 
     fn adopt(&mut self, shared: Arc<SharedData>, meta: &Meta) -> Option<GpuTensor> {
-        self.gpu.check_alive().ok()?;
+        self.check_usable().ok()?;
         let view = shared.downcast::<SharedStorage>().ok()?.view(meta, &self.budget).ok()?;
         Some(GpuTensor { node: Node::stored(*meta, view), pending: PendingError::default() })
     }
 
     fn flush(&mut self) {
-        // A batch that fails breaks the stream, so the next read says why.
-        let _ = self.stream.flush();
+        if let Err(cause) = self.submit() {
+            self.broken = Some(cause);
+        }
+        // These are fences, and reads that were given up.
+        while self.end_oldest_fetch(Waker::noop()) {}
     }
 
     fn sync(&mut self) -> Result<()> {
         self.materialize_all();
-        self.fetch(Vec::new())?;
+        let ticket = self.fetch(Vec::new())?;
+        self.wait(&ticket)?;
         self.faults.first_failure.take().map_or(Ok(()), Err)
     }
 
     fn settle(&mut self) {
         self.materialize_all();
+        // A failure breaks the session, so the next op says why.
+        let _ = self.launch_held();
     }
 
     fn counters(&self, counters: &mut Counters) {

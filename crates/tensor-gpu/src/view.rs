@@ -1,39 +1,39 @@
 //! A view of a tensor's storage, which is several buffers if it is too large for one.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use cubecl::server::Handle;
 use smallvec::{SmallVec, smallvec};
 use tensor_compute::{MemoryBudget, Reservation, SharedReservation};
 use tensor_ir::{DType, Error, ErrorKind, Layout, Meta, Result};
 
-use crate::memory::Buffer;
-
 /// Elements that are packed as on the wire, and cut into parts between rows. Views may take its
 /// bytes as different dtypes.
 pub struct Storage {
-    pub parts: SmallVec<[Buffer; 1]>,
+    pub parts: SmallVec<[Handle; 1]>,
     /// The bytes of each part but the last.
     pub part_bytes: usize,
     pub bytes: usize,
+    /// What counts it, until it is shared.
+    pub counted: Cell<Option<Reservation>>,
     /// Set if other sessions may read these buffers, with what counts them for this one.
-    pub shared: OnceCell<(Arc<SharedStorage>, Vec<Arc<Reservation>>)>,
+    pub shared: OnceCell<(Arc<SharedStorage>, Option<Arc<Reservation>>)>,
 }
 
 /// A weight's buffers, which no session may change.
 pub struct SharedStorage {
-    parts: Vec<wgpu::Buffer>,
-    counted: Vec<SharedReservation>,
+    parts: SmallVec<[Handle; 1]>,
+    counted: Option<SharedReservation>,
     part_bytes: usize,
 }
 
 impl Storage {
     pub fn share(&self) -> Arc<SharedStorage> {
         let share = || {
-            let parts = self.parts.iter().map(|part| part.raw.clone()).collect();
-            let (counted, held) =
-                self.parts.iter().filter_map(Buffer::disown).map(Reservation::share).unzip();
+            let (counted, held) = self.counted.take().map(Reservation::share).unzip();
+            let parts = self.parts.clone();
             (Arc::new(SharedStorage { parts, counted, part_bytes: self.part_bytes }), held)
         };
         self.shared.get_or_init(share).0.clone()
@@ -43,12 +43,15 @@ impl Storage {
 impl SharedStorage {
     /// A view for the session that has `budget`, if that has room for it.
     pub fn view(self: Arc<Self>, meta: &Meta, budget: &MemoryBudget) -> Result<View> {
-        let held = self.counted.iter().map(|part| part.hold(budget)).collect::<Result<_>>()?;
-        let parts = self.parts.iter().cloned().map(Buffer::shared).collect();
-        let part_bytes = self.part_bytes;
-        let bytes = meta.bytes() as usize;
-        let storage = Rc::new(Storage { parts, part_bytes, bytes, shared: (self, held).into() });
-        Ok(View { storage, layout: Layout::packed(&meta.shape), dtype: meta.dtype })
+        let held = self.counted.as_ref().map(|counted| counted.hold(budget)).transpose()?;
+        let storage = Storage {
+            parts: self.parts.clone(),
+            part_bytes: self.part_bytes,
+            bytes: meta.bytes() as usize,
+            counted: Cell::new(None),
+            shared: (self, held).into(),
+        };
+        Ok(View { storage: Rc::new(storage), layout: Layout::packed(&meta.shape), dtype: meta.dtype })
     }
 }
 
@@ -109,6 +112,20 @@ impl View {
         self.with(self.layout.slice(dim, start, len, 1))
     }
 
+    pub fn permute(&self, order: impl IntoIterator<Item = usize>) -> Self {
+        self.with(self.layout.permute(order))
+    }
+
+    /// The view with its last two dimensions swapped.
+    pub fn transposed(&self) -> Self {
+        self.rows_along(self.dims().len() - 2)
+    }
+
+    /// The same elements in the same order, in as few dimensions as they can have.
+    pub fn merged(&self) -> Self {
+        self.with(self.layout.merged())
+    }
+
     /// The view in which `dim` is the last dimension.
     pub fn rows_along(&self, dim: usize) -> Self {
         self.with(self.layout.move_dim(dim, self.dims().len() - 1))
@@ -137,15 +154,15 @@ impl View {
     }
 
     /// The one buffer that holds the view, and the first element's place in it.
-    pub fn place(&self) -> Result<(&wgpu::Buffer, usize)> {
+    pub fn place(&self) -> Result<(&Handle, usize)> {
         let parts = &self.storage.parts;
         let part_len = self.part_len();
         let offset = self.layout.offset;
         match &parts[..] {
-            _ if self.numel() == 0 => Ok((&parts[0].raw, 0)),
-            [only] => Ok((&only.raw, offset)),
+            _ if self.numel() == 0 => Ok((&parts[0], 0)),
+            [only] => Ok((only, offset)),
             _ if offset % part_len + reach(&self.layout) < part_len => {
-                Ok((&parts[offset / part_len].raw, offset % part_len))
+                Ok((&parts[offset / part_len], offset % part_len))
             }
             _ => Err(too_large(format_args!("a tensor of {} bytes", self.storage.bytes))),
         }
@@ -170,12 +187,12 @@ impl View {
         Ok(pieces)
     }
 
-    /// Whether each four elements along `dim`, from a multiple of four, are one aligned vector.
-    pub fn has_vectors_along(&self, dim: usize) -> bool {
+    /// Whether the elements along `dim` are aligned vectors of four.
+    pub fn has_quads_along(&self, dim: usize) -> bool {
         let aligned = |(at, (size, stride)): (usize, (usize, usize))| {
-            if at == dim { stride == 1 } else { size == 1 || stride % 4 == 0 }
+            if at == dim { stride == 1 && size % 4 == 0 } else { size == 1 || stride % 4 == 0 }
         };
-        matches!(self.dtype, DType::F32 | DType::F16 | DType::BF16)
+        self.dtype.size() <= 4
             && self.place().is_ok_and(|(_, offset)| offset % 4 == 0)
             && self.layout.axes().enumerate().all(aligned)
     }

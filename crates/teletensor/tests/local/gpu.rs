@@ -15,7 +15,7 @@ fn values(x: Result<Tensor>) -> Result<Vec<f32>> {
 /// The served tests run with the adapter's own settings, so this takes the paths of a real GPU.
 #[test]
 fn the_gpu_passes_the_conformance_suite() {
-    let Some(device) = gpu(GpuOptions::default().as_hardware()) else { return };
+    let Some(device) = gpu(GpuOptions::default()) else { return };
     // So only cases of `f64` may be left out.
     let mut dtypes = DType::ALL.iter().filter(|&&dtype| dtype != DType::F64);
     assert!(dtypes.all(|&dtype| device.supports(dtype) == Ok(true)));

@@ -86,7 +86,7 @@ fn run(seed: u64, steps: &[Step], dtype: DType, device: &Device) -> Result<Vec<f
 }
 
 fn compare(steps: &[Step], dtypes: &[DType], tolerance: f32) {
-    let Some(gpus) = gpu(GpuOptions::default()).zip(gpu(GpuOptions::default().as_hardware()))
+    let Some(gpus) = gpu(GpuOptions::default()).zip(gpu(GpuOptions::default().through_wgsl()))
     else {
         return;
     };

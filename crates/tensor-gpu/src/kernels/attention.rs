@@ -1,156 +1,108 @@
-//! Attention in one launch, and writes to its cache. No matrix of scores is ever stored, and keys
-//! outside a query's causal window are never read.
+//! Attention. No matrix of scores is ever stored, and keys outside the queries' causal window are
+//! never read.
+//!
+//! The heads that share a key head are taken together: a *row* is one query of one of them, and the
+//! rows of a query are neighbours.
 
-use tensor_ir::{AttentionParams, DType, Layout, RangeSubject, Result};
+mod problem;
+pub mod teams;
+pub mod tiles;
 
-use super::copy;
+use cubek_attention::forward::definition::{AttentionGlobalTypes, AttentionOptions};
+use cubek_attention::forward::launch::{BlueprintStrategy, Strategy, launch_ref};
+use cubek_attention::forward::routines::blackbox_accelerated::BlackboxAcceleratedStrategy;
+use tensor_ir::{AttentionParams, DType, Result};
+
+use super::{copy, elementwise};
 use crate::context::Context;
-use crate::kernel::Kernel;
-use crate::shader::{Access, compute_type};
+use crate::cubek::{Call, refusal};
+use crate::features::{Speed, element};
+use crate::tune::{choose, size_class};
 use crate::view::View;
+pub use problem::Attention;
 
-/// Where in a cache the tokens of a batch lie.
-struct Slots<'a> {
-    cache: &'a View,
-    position: Option<&'a View>,
-    table: Option<&'a View>,
-    batch: usize,
-    /// The tokens of each sequence, from its position.
-    tokens: usize,
+/// The least work that goes to tensor cores, and the least for which plain routines are tuned.
+const LEAST_FOR_TENSOR_CORES: u64 = 1 << 18;
+const LEAST_TUNED: u64 = 1 << 26;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Routine {
+    /// Teams of threads that hold about so many vectors of each of their rows.
+    Teams { quads: usize, rows: usize },
+    /// Tensor cores, on tiles of up to so many rows.
+    Tiles { rows: usize },
+    /// cubek's for tensor cores, with so many subgroups in a workgroup.
+    Cubek { planes: u8 },
 }
 
-impl Slots<'_> {
-    /// How many tokens of each sequence the cache has room for.
-    fn capacity(&self) -> usize {
-        self.cache.dims()[2].saturating_mul(self.table.map_or(1, |table| table.dims()[1]))
-    }
+pub const TEAMS: [Routine; 3] =
+    [Routine::Teams { quads: 4, rows: 2 }, Routine::Teams { quads: 4, rows: 4 }, Routine::Teams { quads: 32, rows: 1 }];
+pub const TENSOR_CORES: [Routine; 4] =
+    [Routine::Tiles { rows: 32 }, Routine::Tiles { rows: 64 }, Routine::Cubek { planes: 4 }, Routine::Cubek { planes: 8 }];
 
-    /// The loop iterations in which each of `threads` checks its share of the table.
-    fn checks(&self, threads: usize) -> usize {
-        self.table.map_or(0, |table| table.numel().div_ceil(threads))
+pub fn attention(cx: &mut Context, [q, k, v]: [&View; 3], rest: &[View], params: &AttentionParams) -> Result<View> {
+    let problem = Attention::new(cx, [q, k, v], rest, params)?;
+    if problem.keys == 0 {
+        return elementwise::fill(cx, &problem.out, 0.into()).map(|()| problem.out);
+    } else if problem.queries <= teams::FEW_QUERIES {
+        return teams::decode(cx, &problem).map(|()| problem.out);
     }
-
-    /// Declares what `slots.wgsl` needs. Errors name `op`.
-    fn declare(&self, cx: &mut Context, mut kernel: Kernel, op: &'static str) -> Result<Kernel> {
-        if let Some(position) = self.position {
-            let end = self.capacity().saturating_sub(self.tokens) + 1;
-            let flag =
-                cx.flag(op, move |at| RangeSubject::Position.error_message(at, 0, end as i64))?;
-            let stride = if position.numel() == 1 { 0 } else { position.layout.strides()[0] };
-            let each = position.with(Layout::of(position.layout.offset, [(self.batch, stride)]));
-            kernel = kernel
-                .input("position", &each, 0)
-                .word("$POSITION", compute_type(position.dtype))
-                .number("end", end)
-                .flag("position_flag", &flag);
-        }
-        if let Some(table) = self.table {
-            let blocks = self.cache.dims()[0];
-            let flag = cx.flag(op, move |block| {
-                RangeSubject::Block.error_message(block, 0, blocks as i64)
-            })?;
-            kernel = kernel
-                .input("table", table, 0)
-                .word("$BLOCK", compute_type(table.dtype))
-                .number("entries", table.numel())
-                .number("width", table.dims()[1])
-                .number("blocks", blocks)
-                .number("block_len", self.cache.dims()[2])
-                .flag("block_flag", &flag);
-        }
-        Ok(kernel)
-    }
+    let features = &cx.gpu.features;
+    let (rivals, others) = if tiles::suits(features, &problem) && problem.work() >= LEAST_FOR_TENSOR_CORES {
+        (&TENSOR_CORES[..if suits_cubek(cx, &problem) { 4 } else { 2 }], &TEAMS[..1])
+    } else if problem.work() >= LEAST_TUNED {
+        // Only a CPU has the room for a whole row in each thread.
+        (&TEAMS[..if features.speed == Speed::Software { 3 } else { 2 }], &[][..])
+    } else {
+        (&TEAMS[..1], &[][..])
+    };
+    choose(cx, || class(&problem, rivals.len()), rivals, others, |cx, routine| run(cx, routine, &problem))?;
+    Ok(problem.out)
 }
 
-pub fn attention(
-    cx: &mut Context,
-    [q, k, v]: [&View; 3],
-    rest: &[View],
-    params: &AttentionParams,
-) -> Result<View> {
-    const BODY: &str = concat!(
-        include_str!("wgsl/across.wgsl"),
-        include_str!("wgsl/slots.wgsl"),
-        include_str!("wgsl/attention.wgsl")
-    );
-    let [batch, heads, queries, size] = [0, 1, 2, 3].map(|dim| q.dims()[dim]);
-    let value_size = v.dims()[3];
-    let [mask, position, table] = params.optional(rest);
-    let slots = Slots { cache: k, position, table, batch, tokens: queries };
-    let keys = slots.capacity();
-    let window = params.window.unwrap_or(usize::MAX).min(keys.max(queries));
-
-    // A model joins the heads next, which this order makes a view.
-    let out = cx.allocate(&[batch, queries, heads, value_size], q.dtype)?;
-    let out = out.with(out.layout.permute([0, 2, 1, 3]));
-    let group = if cx.gpu.is_hardware { 64 } else { 8 };
-    let columns = value_size.div_ceil(group).min(16);
-    let slabs = value_size.div_ceil(group * columns);
-
-    let access = |x: &View| if x.has_vectors_along(3) { Access::ReadVectors } else { Access::Read };
-    let mut kernel = Kernel::new(BODY, q.dtype)
-        .operand("q", q, 2, access(q))
-        .operand("k", k, 2, access(k))
-        .input("v", v, 2)
-        .output(&out, 2)
-        .value("scale", params.scale.into(), q.dtype)
-        .number("causal", params.causal.into())
-        .number("keys", keys)
-        .number("window", window)
-        .number("heads", heads)
-        .number("key_heads", k.dims()[1])
-        .number("slabs", slabs)
-        .constant("ROWS", columns);
-    if let Some(cap) = params.softcap {
-        kernel = kernel.value("softcap", cap.into(), q.dtype);
-    }
-    if let Some(mask) = mask {
-        let name = if mask.dtype == DType::Bool { "allowed" } else { "added" };
-        kernel = kernel.input(name, &mask.expand(&[batch, heads, queries, keys]), 1);
-    }
-    let threads = batch * heads * queries * slabs * group;
-    let iterations = window.min(keys).div_ceil(group).saturating_mul(size / 4 + group + 8);
-    slots
-        .declare(cx, kernel, "attention")?
-        .group(group, true)
-        .loop_iterations(iterations.saturating_add(slots.checks(threads)))
-        .launch(cx, threads)?;
-    Ok(out)
+fn class(problem: &Attention, rivals: usize) -> String {
+    let Attention { q, k, v, params, .. } = problem;
+    let sizes = [problem.batch * problem.heads, problem.queries, problem.keys].map(size_class).join(" ");
+    let heads = format!("{} {} {} {}", q.dtype, k.dtype, q.dims()[3], v.dims()[3]);
+    format!("attention {sizes} of {heads} causal={} among {rivals}", params.causal)
 }
 
-/// Through a table, each thread looks for a later token that has its slot. That is quadratic,
-/// and one dispatch cannot be stopped.
-const MAX_RIVAL_CHECKS: u64 = 1 << 38;
+/// cubek's takes `f16`, a key head for each head, the usual scale, and no position, mask or window.
+fn suits_cubek(cx: &Context, problem: &Attention) -> bool {
+    let Attention { q, k, params, .. } = problem;
+    let usual_scale = (q.dims()[3] as f64).sqrt().recip();
+    let features = &cx.gpu.features;
+    q.dtype == DType::F16
+        && k.dims()[1] == problem.heads
+        && (params.scale / usual_scale - 1.0).abs() < 1e-6
+        && !(params.masked || params.positioned || params.paged)
+        && (params.window.is_none() && params.softcap.is_none())
+        && (!params.causal || problem.queries == problem.keys)
+        // It works through the masked half too, and in one dispatch.
+        && 2 * problem.work() / features.tensor_core_gain() <= features.quantum()
+}
 
-/// `cache` with `source` written in, in place unless anything else holds it.
-pub fn cache_write(
-    cx: &mut Context,
-    cache: &View,
-    source: &View,
-    position: &View,
-    table: Option<&View>,
-) -> Result<View> {
-    const BODY: &str =
-        concat!(include_str!("wgsl/slots.wgsl"), include_str!("wgsl/cache_write.wgsl"));
-    let [batch, heads, tokens, size] = [0, 1, 2, 3].map(|dim| source.dims()[dim]);
-    let out = copy::exclusive(cx, cache)?;
-    if batch == 0 {
-        return Ok(out);
+pub fn run(cx: &mut Context, routine: Routine, problem: &Attention) -> Result<()> {
+    let num_planes = match routine {
+        Routine::Teams { quads, rows } => return teams::prompt(cx, problem, quads, rows),
+        Routine::Tiles { rows } => return tiles::attend(cx, problem, rows),
+        Routine::Cubek { planes } => planes,
+    };
+    if !suits_cubek(cx, problem) {
+        return Err(refusal("it has options that cubek lacks"));
     }
-    let slots = Slots { cache, position: Some(position), table, batch, tokens };
-    // With no tokens, the positions and the table are still checked.
-    let threads = batch.saturating_mul((tokens * size).max(1));
-    let rivals = table.map_or(0, |_| batch.saturating_mul(tokens / cache.dims()[2] + 3));
-    if threads.saturating_mul(rivals) as u64 > MAX_RIVAL_CHECKS {
-        let message =
-            format!("{batch} sequences of {tokens} tokens are too many; write fewer at once");
-        return Err(tensor_ir::Error::new(tensor_ir::ErrorKind::Unsupported, message));
-    }
-    let kernel = Kernel::new(BODY, source.dtype).input("x", source, 3).output(&out, 3);
-    slots
-        .declare(cx, kernel, "cache_write")?
-        .number("batch", batch)
-        .loop_iterations(rivals.saturating_add(heads + slots.checks(threads)))
-        .launch(cx, threads)?;
-    Ok(out)
+    let [q, k, v] = [&problem.q, &problem.k, &problem.v].map(|x| copy::packed(cx, x));
+    let (q, k, v) = (q?, k?, v?);
+    let out = cx.allocate(problem.out.dims(), q.dtype)?;
+    let (query, key, value, target) = (q.binding()?, k.binding()?, v.binding()?, out.binding()?);
+    let strategy = BlackboxAcceleratedStrategy { num_planes, seq_q: 1, seq_kv: 1 };
+    let options = AttentionOptions { causal: problem.params.causal, accumulator_precision: Default::default() };
+    let kernel = format!("{routine:?} {}", class(problem, 0));
+    cx.call_cubek(Call { kernel, out: &out, work: problem.work(), uses_tensor_cores: true }, |client| {
+        let mask = AttentionGlobalTypes::mask_dtype(client);
+        let types = AttentionGlobalTypes::from_single_float_dtype(element(q.dtype), mask);
+        let strategy = Strategy::BlackboxAccelerated(BlueprintStrategy::Inferred(strategy));
+        launch_ref(strategy, client, query, key, value, None, target, &types, options)
+    })?;
+    copy::assign(cx, &problem.out, &out)
 }

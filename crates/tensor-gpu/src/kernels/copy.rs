@@ -1,23 +1,17 @@
 //! Moves elements without looking at them.
 
-use tensor_ir::{Layout, Meta, Result, Scalar};
+use cubecl::prelude::*;
+use tensor_ir::{Layout, Meta, Result, Scalar as Number};
 
-use super::elementwise;
+use super::elementwise::{self, Step};
 use crate::context::Context;
-use crate::kernel::Kernel;
-use crate::shader::compute_type;
+use crate::cube::operand::Operand;
+use crate::launch::{Grid, launch};
 use crate::view::View;
 
-fn assignment(target: &View, source: &View) -> Kernel {
-    let source = source.bits();
-    Kernel::new(include_str!("wgsl/assign.wgsl"), source.dtype)
-        .input("x", &source, 0)
-        .output(&target.bits(), 0)
-}
-
-/// Writes `source` over `target`, a view of as many elements in another buffer.
+/// Writes `source` over `target`, a view of the same shape in another buffer.
 pub fn assign(cx: &mut Context, target: &View, source: &View) -> Result<()> {
-    assignment(target, source).launch(cx, source.numel())
+    elementwise::run(cx, &[Step::Load(&source.bits())], &target.bits(), None).map(drop)
 }
 
 /// A row-major copy in a new buffer.
@@ -29,6 +23,14 @@ pub fn pack(cx: &mut Context, x: &View) -> Result<View> {
 /// `x` if it is row-major and all that its storage holds, or else a copy that is.
 pub fn packed(cx: &mut Context, x: &View) -> Result<View> {
     if x.is_packed() { Ok(x.clone()) } else { pack(cx, x) }
+}
+
+/// A view where it can be.
+pub fn reshape(cx: &mut Context, x: &View, dims: &[usize]) -> Result<View> {
+    match x.layout.reshape(dims) {
+        Some(layout) => Ok(x.with(layout)),
+        None => Ok(pack(cx, x)?.with(Layout::packed(dims))),
+    }
 }
 
 /// A view where it can be. It never joins a fused chain, whose floats do not keep every bit.
@@ -94,11 +96,26 @@ pub fn pad(
     cx: &mut Context,
     x: &View,
     before: &[usize],
-    value: Scalar,
+    value: Number,
     out: &Meta,
 ) -> Result<View> {
     let padded = elementwise::full(cx, value, out)?;
     slice_assign(cx, &padded, x, before)
+}
+
+/// `out` is the target at position 0, and each position moves it by `stride`.
+#[cube]
+fn assign_from_position(
+    id: u32,
+    x: Operand,
+    position: Operand,
+    out: Operand,
+    end: u32,
+    stride: u32,
+    flag: Operand,
+    #[comptime] _config: (),
+) {
+    out.set(out.place(id) + flag.checked(position.at(0u32), end) * stride, x.at(id));
 }
 
 pub fn assign_at(
@@ -112,13 +129,11 @@ pub fn assign_at(
     let flag = cx.flag("slice_assign_at", move |at| {
         format!("{len} elements at position {at} do not fit dimension {dim}, of size {size}")
     })?;
-    assignment(&out.narrow(dim, 0, len), source)
-        .input("position", position, 0)
-        .word("$I", compute_type(position.dtype))
-        .number("end", size - len + 1)
-        .number("stride", out.layout.strides()[dim])
-        .flag("flag", &flag)
-        .launch(cx, source.numel())?;
+    let first = out.narrow(dim, 0, len).bits();
+    let stride = out.layout.strides()[dim];
+    launch!(cx, Grid::threads(source.numel()), assign_from_position(
+        source.bits().input(0)?, position.input(0)?, first.output(0)?, size - len + 1, stride, Some(flag); ()
+    ))?;
     Ok(out)
 }
 

@@ -1,15 +1,20 @@
-//! Writes one kernel for a chain of element-wise ops.
+//! Runs a chain of element-wise ops as one kernel.
 
-use std::fmt::Write;
+mod program;
 
 use smallvec::SmallVec;
-use tensor_ir::{BinaryOp, DType, Error, ErrorKind, Meta, Op, RandomOp, Result, Scalar, UnaryOp};
+use tensor_ir::{BinaryOp, DType, Error, ErrorKind, Meta, Op, Result, Scalar, UnaryOp};
 
 use crate::context::Context;
+use crate::cube::dtype::{encode, widened};
 use crate::faults::Flag;
-use crate::kernel::Kernel;
-use crate::shader::{Access, compute_type, names};
+use crate::launch::{Binding, ELEMENT, Grid, launch};
 use crate::view::View;
+use program::{Instruction, Kind, Program, chain};
+
+/// A kernel whose threads take four elements is four times the code, so small or heavy chains do not.
+const FEWEST_FOR_QUADS: usize = 4096;
+const HEAVIEST_FOR_QUADS: usize = 32;
 
 /// One value of a chain. The last is its result.
 pub enum Step<'a> {
@@ -70,173 +75,133 @@ pub fn unfused(cx: &mut Context, op: &Op, inputs: &[View], out: &Meta) -> Result
     } else {
         Some(cx.flag(op.spec(), |_| "integer division by zero".into())?)
     };
-    let mut steps: SmallVec<[_; 3]> = inputs.iter().map(Step::Load).collect();
-    steps.push(Step::Apply { op, inputs: &[0, 1, 2][..inputs.len()], dtype: out.dtype });
     let out = cx.allocate(&out.shape, out.dtype)?;
-    run(cx, &steps, &out, flag.as_ref()).map(|()| out)
+    apply(cx, op, inputs, &out, flag).map(|()| out)
+}
+
+/// Writes the result of one op over `out`, which may be one of its inputs.
+pub fn apply(cx: &mut Context, op: &Op, inputs: &[View], out: &View, flag: Option<Flag>) -> Result<()> {
+    let mut steps: SmallVec<[_; 4]> = inputs.iter().map(Step::Load).collect();
+    steps.push(Step::Apply { op, inputs: &[0, 1, 2][..inputs.len()], dtype: out.dtype });
+    run(cx, &steps, out, flag).map(drop)
+}
+
+pub fn fill(cx: &mut Context, out: &View, value: Scalar) -> Result<()> {
+    apply(cx, &Op::Full { dims: SmallVec::new(), dtype: out.dtype, value }, &[], out, None)
 }
 
 pub fn full(cx: &mut Context, value: Scalar, out: &Meta) -> Result<View> {
-    unfused(cx, &Op::Full { dims: SmallVec::new(), dtype: out.dtype, value }, &[], out)
+    let out = cx.allocate(&out.shape, out.dtype)?;
+    fill(cx, &out, value).map(|()| out)
 }
 
+/// A packed copy of `x` as `dtype`.
 pub fn cast(cx: &mut Context, x: &View, dtype: DType) -> Result<View> {
     unfused(cx, &Op::Cast { dtype }, std::slice::from_ref(x), &Meta::new(x.dims(), dtype)?)
 }
 
-/// Fills `out`, which is packed, with the result of `steps`. A zero divisor raises `flag`.
-pub fn run(cx: &mut Context, steps: &[Step], out: &View, flag: Option<&Flag>) -> Result<()> {
-    let mut code = Code {
-        text: String::with_capacity(48 * steps.len()),
-        values: Vec::new(),
-        checks: flag.is_some(),
-    };
-    code.text += "fn run(id: u32) {\n";
-    for (number, step) in steps.iter().enumerate() {
-        let _ = write!(code.text, "let v{number} = ");
-        match step {
-            Step::Load(_) => drop(write!(code.text, "x{number}_at(id)")),
-            Step::Apply { op, inputs, dtype } => code.apply(
-                op,
-                inputs,
-                inputs.first().map_or(*dtype, |first| steps[*first].dtype()),
-                *dtype,
-            )?,
-        }
-        code.text += ";\n";
-    }
-    let _ = writeln!(code.text, "out_set(id, v{}); }}", steps.len() - 1);
-    if code.checks {
-        code.text +=
-            "fn divisor(x: $T) -> $T { if eq_$T(x, $T()) { fault(p.flag, long()); } return x; }\n";
-    }
-
-    let mut kernel = Kernel::new(code.text, out.dtype).output(out, 0);
-    for (number, step) in steps.iter().enumerate() {
-        if let Step::Load(view) = step {
-            kernel = kernel.operand(
-                format!("x{number}"),
-                &view.expand(out.dims()),
-                0,
-                Access::ReadShared,
-            );
-        }
-    }
-    for (number, (value, dtype)) in code.values.into_iter().enumerate() {
-        kernel = kernel.value(format!("s{number}"), value, dtype);
-    }
-    if let Some(flag) = flag {
-        kernel = kernel.flag("flag", flag);
-    }
-    kernel.launch(cx, out.numel())
+/// Writes `a op b` over `out`. The three may be floats of different dtypes, if none is `f64`.
+pub fn binary_into(cx: &mut Context, op: BinaryOp, [a, b]: [&View; 2], out: &View) -> Result<()> {
+    apply(cx, &Op::Binary { op }, &[a.clone(), b.clone()], out, None)
 }
 
-struct Code {
-    text: String,
-    /// The scalars, which are parameters and so no part of the text.
-    values: Vec<(Scalar, DType)>,
-    checks: bool,
-}
-
-/// What goes before and after a computed value, to make it one that `dtype` stores.
-fn narrowing(dtype: DType) -> [&'static str; 2] {
-    match dtype {
-        DType::F16 => ["unpack_f16(pack_f16(", "))"],
-        DType::BF16 => ["unpack_bf16(pack_bf16(", "))"],
-        DType::I16 => ["unpack_i16(pack_i16(", "))"],
-        DType::I8 => ["unpack_i8(pack_i8(", "))"],
-        DType::U8 => ["255u & (", ")"],
-        _ => ["", ""],
-    }
-}
-
-impl Code {
-    fn scalar(&mut self, value: impl Into<Scalar>, dtype: DType) -> String {
-        self.values.push((value.into(), dtype));
-        format!("s{}()", self.values.len() - 1)
-    }
-
-    /// Writes the expression for `op` on `inputs`, the first of which is `from`. It is rounded to
-    /// `to`, so that a chain gives what its ops would one by one.
-    fn apply(&mut self, op: &Op, inputs: &[usize], from: DType, to: DType) -> Result<()> {
-        let (t, [open, close]) = (compute_type(from), narrowing(to));
-        let divisor = if self.checks { "divisor" } else { "" };
-        // A compiler takes floats for real numbers: it would make `x - x` zero though `x` is NaN,
-        // and `x + y - y` into `x`.
-        let guard = |name| if from.is_float() { format!("{name}_{t}") } else { String::new() };
-        self.text += open;
-        let _ = match (op, inputs) {
-            (Op::Unary { op }, [x]) => write!(self.text, "{}_{t}(v{x})", names::unary(*op)),
-            (Op::Binary { op }, [a, b]) => {
-                let (name, b) = (names::binary(*op), format!("{}(v{b})", guard("distinct")));
-                write!(self.text, "{}({name}_{t}(v{a}, {divisor}({b})))", guard("opaque"))
+/// Fills `out` with the result of `steps`. A zero divisor raises `flag`. False if several ops would
+/// need a new kernel, and there may be no more.
+pub fn run(cx: &mut Context, steps: &[Step], out: &View, flag: Option<Flag>) -> Result<bool> {
+    let mut lowering = Lowering::default();
+    let mut leaves = Vec::new();
+    let mut results = SmallVec::<[u16; 64]>::new();
+    let (mut ops, mut total_weight) = (0, 0);
+    for step in steps {
+        results.push(match step {
+            Step::Load(view) => {
+                leaves.push(view.expand(out.dims()).merged());
+                lowering.push(Kind::Load(leaves.len() as u16 - 1), &[], view.dtype)
             }
+            Step::Apply { op, inputs, dtype } => {
+                ops += 1;
+                total_weight += weight(op);
+                let from = inputs.first().map_or(*dtype, |first| steps[*first].dtype());
+                let inputs = SmallVec::<[u16; 3]>::from_iter(inputs.iter().map(|input| results[*input]));
+                lowering.lower(op, &inputs, from, *dtype)?
+            }
+        });
+    }
+
+    let out = out.merged();
+    let has_quads = out.numel() >= FEWEST_FOR_QUADS
+        && total_weight <= HEAVIEST_FOR_QUADS
+        && out.has_quads_along(out.dims().len() - 1);
+    let bind = |view: &View| if has_quads { view.quads(0) } else { view.input(0) };
+    let leaves = leaves.iter().map(bind).collect::<Result<Vec<Binding>>>()?;
+    let lanes = if has_quads { 4 } else { 1 };
+    let work = lanes * (ELEMENT * (leaves.len() as u64 + 1) + 4 * total_weight as u64);
+    let grid = Grid::threads(out.numel() / lanes as usize).looping(1, work).optional(ops > 1);
+    let program = Program { instructions: lowering.instructions, lanes: lanes as usize };
+    launch!(cx, grid, chain(leaves, lowering.scalars, bind(&out)?.written(), flag; program))
+}
+
+/// A program as it is being made.
+#[derive(Default)]
+struct Lowering {
+    instructions: Vec<Instruction>,
+    /// They are parameters, and so no part of the program.
+    scalars: Vec<u64>,
+}
+
+impl Lowering {
+    /// Adds an instruction, and gives its number.
+    fn push(&mut self, kind: Kind, inputs: &[u16], dtype: DType) -> u16 {
+        let inputs = std::array::from_fn(|index| inputs.get(index).copied().unwrap_or(0));
+        self.instructions.push(Instruction { kind, inputs, dtype });
+        self.instructions.len() as u16 - 1
+    }
+
+    /// A number for an op on `dtype`, which is not rounded to half precision.
+    fn scalar(&mut self, value: impl Into<Scalar>, dtype: DType) -> u16 {
+        self.scalars.push(encode(value, dtype));
+        let dtype = if dtype.is_float() { widened(dtype) } else { DType::I64 };
+        self.push(Kind::Scalar(self.scalars.len() as u16 - 1), &[], dtype)
+    }
+
+    /// Adds `op` on `inputs`, the first of which is `from`, with a result of the dtype `to`.
+    fn lower(&mut self, op: &Op, inputs: &[u16], from: DType, to: DType) -> Result<u16> {
+        Ok(match (op, inputs) {
+            (Op::Unary { op }, [_]) => self.push(Kind::Unary(*op), inputs, to),
+            (Op::Binary { op }, [_, _]) => self.push(Kind::Binary(*op), inputs, to),
             (Op::BinaryScalar { op, scalar, reversed }, [x]) => {
-                let (x, scalar) = (format!("v{x}"), self.scalar(*scalar, from));
-                let (a, b) = if *reversed { (scalar, x) } else { (x, scalar) };
-                let name = names::binary(*op);
-                write!(self.text, "{}({name}_{t}({a}, {divisor}({b})))", guard("opaque"))
+                let scalar = self.scalar(*scalar, from);
+                self.push(Kind::Binary(*op), &if *reversed { [scalar, *x] } else { [*x, scalar] }, to)
             }
-            (Op::Compare { op }, [a, b]) => {
-                write!(self.text, "u32({}_{t}(v{a}, v{b}))", names::compare(*op))
-            }
+            (Op::Compare { op }, [_, _]) => self.push(Kind::Compare(*op), inputs, to),
             (Op::CompareScalar { op, scalar }, [x]) => {
-                let name = names::compare(*op);
-                let [open, close] = narrowing(from);
                 // An integer is compared with any `i64`, and a float with what it would store.
-                match (
-                    from.is_float(),
-                    self.scalar(*scalar, if from.is_float() { from } else { DType::I64 }),
-                ) {
-                    (true, scalar) => {
-                        write!(self.text, "u32({name}_{t}(v{x}, {open}{scalar}{close}))")
-                    }
-                    (false, scalar) => {
-                        write!(self.text, "u32({name}_long(long_of_{t}(v{x}), {scalar}))")
-                    }
+                let mut scalar = self.scalar(*scalar, from);
+                if from.is_float() {
+                    scalar = self.push(Kind::Cast, &[scalar], from);
                 }
+                self.push(Kind::Compare(*op), &[*x, scalar], to)
             }
-            (Op::Where, [a, b, condition]) => {
-                write!(self.text, "select(v{b}, v{a}, v{condition} != 0u)")
-            }
-            (Op::Cast { .. }, [x]) => match compute_type(to) {
-                _ if to == DType::Bool => write!(self.text, "u32(ne_{t}(v{x}, {t}()))"),
-                other if to.is_float() && from != DType::I64 => write!(self.text, "{other}(v{x})"),
-                other => write!(self.text, "{other}_of_long(long_of_{t}(v{x}))"),
-            },
+            (Op::Where, [_, _, _]) => self.push(Kind::Where, inputs, to),
+            (Op::Cast { .. }, [_]) => self.push(Kind::Cast, inputs, to),
             (Op::Full { value, .. }, []) => {
                 let value = self.scalar(*value, to);
-                self.text.write_str(&value)
+                self.push(Kind::Cast, &[value], to)
             }
             (Op::Arange { start, step, .. }, []) => {
-                let (start, step) = (self.scalar(*start, to), self.scalar(*step, to));
-                write!(self.text, "add_{t}({start}, mul_{t}({step}, {t}_of_long(long(id, 0u))))")
+                let [start, step] = [start, step].map(|value| self.scalar(*value, to));
+                let index = self.push(Kind::Index, &[], DType::I64);
+                let index = self.push(Kind::Cast, &[index], widened(to));
+                let distance = self.push(Kind::Binary(BinaryOp::Mul), &[step, index], widened(to));
+                self.push(Kind::Binary(BinaryOp::Add), &[start, distance], to)
             }
             (Op::Random { op, seed, counter, .. }, []) => {
-                let [seed, counter] =
-                    [seed, counter].map(|bits| self.scalar(*bits as i64, DType::I64));
-                let block = format!("threefry({seed}, add_long({counter}, long(id, 0u)))");
-                // No more bits than the dtype holds, or rounding would give 1.
-                match (op, to) {
-                    (RandomOp::Normal, _) => write!(self.text, "normal_{t}({block})"),
-                    (RandomOp::Uniform, DType::F64) => write!(self.text, "uniform_f64({block})"),
-                    (RandomOp::Uniform, DType::BF16) => {
-                        write!(self.text, "unit_f32({block}.x, 8u)")
-                    }
-                    (RandomOp::Uniform, DType::F16) => {
-                        write!(self.text, "unit_f32({block}.x, 11u)")
-                    }
-                    (RandomOp::Uniform, _) => write!(self.text, "unit_f32({block}.x, 24u)"),
-                }
+                let [seed, first] = [seed, counter].map(|bits| self.scalar(*bits as i64, DType::I64));
+                let index = self.push(Kind::Index, &[], DType::I64);
+                let counter = self.push(Kind::Binary(BinaryOp::Add), &[first, index], DType::I64);
+                self.push(Kind::Random(*op), &[seed, counter], to)
             }
-            _ => {
-                return Err(Error::new(
-                    ErrorKind::Internal,
-                    format!("{} is not element-wise", op.spec()),
-                ));
-            }
-        };
-        self.text += close;
-        Ok(())
+            _ => return Err(Error::new(ErrorKind::Internal, format!("{} is not element-wise", op.spec()))),
+        })
     }
 }

@@ -1,12 +1,15 @@
 //! Ops whose indices live in tensors. One that is out of range raises a flag, and counts as 0.
 
+use cubecl::prelude::*;
 use tensor_ir::{BinaryOp, DType, Error, Layout, Op, RangeSubject, Result, ScatterOp};
 
 use super::{copy, elementwise};
 use crate::context::Context;
+use crate::cube::bits::{self, Bits};
+use crate::cube::operand::Operand;
+use crate::cube::ops;
 use crate::faults::Flag;
-use crate::kernel::Kernel;
-use crate::shader::{compute_type, names};
+use crate::launch::{ELEMENT, Grid, launch};
 use crate::view::View;
 
 /// How many indices one thread of a scatter takes in one launch.
@@ -23,23 +26,29 @@ fn range_flag(cx: &mut Context, op: impl ToString + 'static, x: &View, dim: usiz
     }
 }
 
+#[cube]
+fn check_range(id: u32, x: Operand, out: Operand, start: Bits, end: Bits, flag: Operand, #[comptime] _config: ()) {
+    let value = x.at(id);
+    let is_inside = !bits::less(value, start) & bits::less(value, end);
+    if !is_inside {
+        flag.raise(value);
+    }
+    out.set(id, bits::choose(is_inside, value, start));
+}
+
 /// `x` as `i64`. A number outside `start..end` raises a flag, and counts as `start`.
 pub fn in_range(
     cx: &mut Context,
+    op: &'static str,
     x: &View,
     subject: RangeSubject,
     start: i64,
     end: i64,
 ) -> Result<View> {
-    let flag = cx.flag("in_range", move |value| subject.error_message(value, start, end))?;
+    let flag = cx.flag(op, move |value| subject.error_message(value, start, end))?;
     let out = cx.allocate(x.dims(), DType::I64)?;
-    Kernel::new(include_str!("wgsl/in_range.wgsl"), x.dtype)
-        .input("x", x, 0)
-        .output(&out, 0)
-        .value("start", start.into(), DType::I64)
-        .value("end", end.into(), DType::I64)
-        .flag("flag", &flag)
-        .launch(cx, out.numel())?;
+    let grid = Grid::threads(out.numel());
+    launch!(cx, grid, check_range(x.input(0)?, out.output(0)?, start as u64, end as u64, Some(flag); ()))?;
     Ok(out)
 }
 
@@ -50,6 +59,27 @@ fn starts(x: &View, index: &View, dim: usize) -> View {
         x.layout.offset,
         axes.map(|(at, (size, stride))| (*size, if at == dim { 0 } else { *stride })),
     ))
+}
+
+/// `x` holds `count` of the `size` slices, from `first`. Another launch takes the indices of the others.
+#[cube]
+#[allow(clippy::too_many_arguments, reason = "a kernel's arguments are its parameters")]
+fn gather_slices(
+    id: u32,
+    x: Operand,
+    index: Operand,
+    out: Operand,
+    size: u32,
+    stride: u32,
+    first: u32,
+    count: u32,
+    flag: Operand,
+    #[comptime] _config: (),
+) {
+    let slice = flag.checked(index.at(id), size) - first;
+    if slice < count {
+        out.set(id, x.get(x.place(id) + slice * stride));
+    }
 }
 
 /// For each element of `index`, the element of `x` that lies so far along `dim` from its `starts`.
@@ -65,17 +95,11 @@ fn look_up(
     let out = cx.allocate(index.dims(), x.dtype)?;
     for (first, piece) in pieces {
         let piece = piece.bits();
-        Kernel::new(include_str!("wgsl/gather.wgsl"), piece.dtype)
-            .input("x", &starts(&piece), 0)
-            .input("index", index, 0)
-            .output(&out.bits(), 0)
-            .word("$I", compute_type(index.dtype))
-            .number("size", x.dims()[dim])
-            .number("stride", x.layout.strides()[dim])
-            .number("first", first)
-            .number("count", piece.dims()[dim])
-            .flag("flag", &flag)
-            .launch(cx, out.numel())?;
+        let (size, stride) = (x.dims()[dim], x.layout.strides()[dim]);
+        launch!(cx, Grid::threads(out.numel()), gather_slices(
+            starts(&piece).input(0)?, index.input(0)?, out.bits().output(0)?,
+            size, stride, first, piece.dims()[dim], Some(flag.clone()); ()
+        ))?;
     }
     Ok(out)
 }
@@ -100,6 +124,32 @@ pub fn select(cx: &mut Context, x: &View, index: &View, dim: usize) -> Result<Vi
     })
 }
 
+/// Without a `join`, an element replaces what is there.
+#[cube]
+#[allow(clippy::too_many_arguments, reason = "a kernel's arguments are its parameters")]
+fn scatter_row(
+    row: u32,
+    x: Operand,
+    index: Operand,
+    out: Operand,
+    size: u32,
+    stride: u32,
+    flag: Operand,
+    #[comptime] join: Option<BinaryOp>,
+) {
+    let (source, indices, target) = (x.place(row), index.place(row), out.place(row));
+    for step in 0..x.size(0usize) {
+        let at = target + flag.checked(index.get(indices + step * index.stride(0usize)), size) * stride;
+        let value = x.get(source + step * x.stride(0usize));
+        if comptime!(join.is_some()) {
+            let op = comptime!(join.unwrap_or(BinaryOp::Add));
+            out.set(at, ops::binary(out.get(at), value, op, comptime!(out.key.dtype)));
+        } else {
+            out.set(at, value);
+        }
+    }
+}
+
 /// One thread joins along `dim`, in index order, so the result is the same each time.
 pub fn scatter(
     cx: &mut Context,
@@ -113,11 +163,11 @@ pub fn scatter(
         return Ok(x.clone());
     }
     let (join, rounds) = match op {
-        ScatterOp::Set => ("replace", false),
-        ScatterOp::Add => (names::binary(BinaryOp::Add), true),
-        ScatterOp::Mul => (names::binary(BinaryOp::Mul), true),
-        ScatterOp::Max => (names::binary(BinaryOp::Maximum), false),
-        ScatterOp::Min => (names::binary(BinaryOp::Minimum), false),
+        ScatterOp::Set => (None, false),
+        ScatterOp::Add => (Some(BinaryOp::Add), true),
+        ScatterOp::Mul => (Some(BinaryOp::Mul), true),
+        ScatterOp::Max => (Some(BinaryOp::Maximum), false),
+        ScatterOp::Min => (Some(BinaryOp::Minimum), false),
     };
     // Half precision is rounded once, at the end.
     let widens = rounds && matches!(x.dtype, DType::F16 | DType::BF16);
@@ -130,16 +180,11 @@ pub fn scatter(
     for start in (0..len).step_by(SCATTER_RUN) {
         let rows =
             |view: &View| view.narrow(dim, start, SCATTER_RUN.min(len - start)).rows_along(dim);
-        Kernel::new(include_str!("wgsl/scatter.wgsl"), source.dtype)
-            .input("x", &rows(&source), 1)
-            .input("index", &rows(index), 1)
-            .output(&rows(&starts(&target, index, dim)), 1)
-            .word("$I", compute_type(index.dtype))
-            .word("$JOIN", join)
-            .number("size", x.dims()[dim])
-            .number("stride", out.layout.strides()[dim])
-            .flag("flag", &flag)
-            .launch(cx, index.numel() / len)?;
+        let grid = Grid::threads(index.numel() / len).looping(SCATTER_RUN.min(len), 4 * ELEMENT);
+        launch!(cx, grid, scatter_row(
+            rows(&source).input(1)?, rows(index).input(1)?, rows(&starts(&target, index, dim)).output(1)?,
+            x.dims()[dim], out.layout.strides()[dim], Some(flag.clone()); join
+        ))?;
     }
     if widens { elementwise::cast(cx, &out, x.dtype) } else { Ok(out) }
 }

@@ -1,93 +1,200 @@
-//! Matmuls. Weights are read as they are stored, and sums of floats are never below `f32`.
+//! Matmuls: cuts each into pieces that lie in one buffer, sum exactly and run in bounded time, and
+//! picks a routine for each piece. Sums of floats are never below `f32`.
 
-use tensor_ir::{DType, Dims, Meta, Result};
+pub mod registers;
+pub mod routines;
 
+use tensor_ir::{BinaryOp, DType, Dims, Layout, Meta, Op, Precision, ReduceOp, Result};
+
+use super::quantized::{self, BLOCK_LEN, Format};
+use super::{copy, elementwise, reduce};
 use crate::context::Context;
-use crate::kernel::Kernel;
-use crate::shader::{Access, compute_type};
+use crate::cube::dtype::widened;
 use crate::view::View;
 
 /// Up to this many rows, a matmul is bound by reading its right side once.
-const THIN: usize = 4;
+pub const THIN: usize = 16;
+/// A longer inner dimension is summed in parts, whose sums are then added.
+const LONGEST: usize = 1 << 15;
+const PART: usize = 1 << 12;
+/// Up to this many sums of parts are all kept, and added in one reduction.
+const MOST_PARTIAL_SUMS: usize = 1 << 22;
+/// Rows and columns are cut at multiples of this, so that the pieces stay aligned.
+const CUT: usize = 128;
+
+/// `a` times `b`, as `[..., m, k]` and `[..., k, n]`.
+#[derive(Clone)]
+pub struct Product {
+    pub a: View,
+    /// With a `format`, each column is the bytes of its blocks.
+    pub b: View,
+    pub format: Option<Format>,
+    pub precision: Precision,
+}
+
+pub fn is_matmul(op: &Op) -> bool {
+    matches!(op, Op::Matmul { .. } | Op::QuantizedMatmul { .. })
+}
 
 pub fn is_thin(out: &Meta) -> bool {
-    out.dtype == DType::F32 && out.shape[out.shape.len() - 2] <= THIN
+    widened(out.dtype) == DType::F32 && out.shape.iter().rev().skip(1).product::<usize>() <= THIN
 }
 
-/// `a * b`, plus at most two `addends`, which are broadcast.
-pub fn matmul(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &Meta) -> Result<View> {
-    let (rows, columns) = (out.shape.len() - 2, out.shape.len() - 1);
-    let batched = |x: &View| {
-        x.expand(&Dims::from_iter(
-            out.shape[..rows].iter().chain(&x.dims()[x.dims().len() - 2..]).copied(),
-        ))
-    };
-    let (a, b) = (batched(a), batched(b));
-    if addends.is_empty()
-        && let Some(result) = cx.cooperative_matmul(&a, &b, out)?
-    {
-        return Ok(result);
+impl Product {
+    /// That of an op for which [`is_matmul`] holds.
+    pub fn of(op: &Op, a: &View, b: &View) -> Self {
+        let plain = Self { a: a.clone(), b: b.clone(), format: None, precision: Precision::Highest };
+        match op {
+            Op::Matmul { precision } => Self { precision: *precision, ..plain },
+            Op::QuantizedMatmul { format } => Self { b: b.transposed(), format: Format::of(*format), ..plain },
+            _ => plain,
+        }
     }
-    let mut addends: Vec<_> = addends.iter().map(|addend| addend.expand(&out.shape)).collect();
-    let mut result = cx.allocate(&out.shape, out.dtype)?;
+
+    /// The dimension of the rows. That of the columns follows it.
+    fn rows(&self) -> usize {
+        self.a.dims().len() - 2
+    }
+
+    /// The number of matrices, `m`, `n` and `k`.
+    pub fn sizes(&self) -> [usize; 4] {
+        let rows = self.rows();
+        let dims = self.a.dims();
+        [dims[..rows].iter().product(), dims[rows], self.b.dims()[rows + 1], dims[rows + 1]]
+    }
+
+    /// In multiply-adds.
+    pub fn work(&self) -> u64 {
+        self.sizes().into_iter().fold(1, |work, size| work.saturating_mul(size as u64))
+    }
+
+    /// The product that gives a range along `dim` of the result.
+    fn narrow(&self, dim: usize, start: usize, len: usize) -> Self {
+        let cut = |x: &View, applies: bool| if applies { x.narrow(dim, start, len) } else { x.clone() };
+        Self { a: cut(&self.a, dim <= self.rows()), b: cut(&self.b, dim != self.rows()), ..*self }
+    }
+
+    /// The product over a range of the inner dimension, which is whole blocks.
+    fn narrow_inner(&self, start: usize, len: usize) -> Self {
+        let stored = |count: usize| self.format.map_or(count, |format| count / BLOCK_LEN * format.block_bytes());
+        let rows = self.rows();
+        Self { a: self.a.narrow(rows + 1, start, len), b: self.b.narrow(rows, stored(start), stored(len)), ..*self }
+    }
+}
+
+/// The product plus at most two `addends`, which are broadcast. Each sum is rounded as its own op's.
+pub fn matmul(cx: &mut Context, mut product: Product, addends: &[View], out: &Meta) -> Result<View> {
+    let result = cx.allocate(&out.shape, out.dtype)?;
+    if product.format.is_some() {
+        product.b = quantized::with_rows(cx, &product.b.transposed())?.transposed();
+    }
+    let (&n, leading) = out.shape.split_last().unwrap_or((&1, &[]));
+    let m = leading.iter().product();
+    let k = product.a.dims()[product.a.dims().len() - 1];
+    let mut addends = Vec::from_iter(addends.iter().map(|addend| addend.expand(&out.shape)));
+    let b_rank = product.b.dims().len();
+    let is_shared = product.b.layout.axes().take(b_rank - 2).all(|(size, stride)| size == 1 || stride == 0);
+    let batch = &leading[..leading.len().saturating_sub(1)];
+    let expanded = |x: &View| {
+        let matrix = &x.dims()[x.dims().len().saturating_sub(2)..];
+        x.expand(&Dims::from_iter(batch.iter().chain(matrix).copied()))
+    };
+    product.a = expanded(&product.a);
+
+    let mut target = result.clone();
+    if k == 0 {
+        elementwise::fill(cx, &result, 0.into())?;
+        return add_all(cx, &addends, &result).map(|()| result);
+    } else if is_shared && (m <= THIN || product.format.is_some() || product.a.layout.reshape(&[m, k]).is_some()) {
+        // The batch has one right side, so it is more rows, and that side is read once.
+        product.a = copy::reshape(cx, &product.a, &[m, k])?;
+        product.b = product.b.with(product.b.layout.only(b_rank - 2..b_rank));
+        target = result.with(Layout::packed(&[m, n]));
+        addends = addends.iter().map(|addend| copy::reshape(cx, addend, &[m, n])).collect::<Result<_>>()?;
+    } else {
+        product.b = expanded(&product.b);
+    }
+    multiply(cx, &product, &addends, &target).map(|()| result)
+}
+
+fn add_all(cx: &mut Context, addends: &[View], out: &View) -> Result<()> {
+    addends.iter().try_for_each(|addend| elementwise::binary_into(cx, BinaryOp::Add, [out, addend], out))
+}
+
+/// Writes a product and its `addends` over `out`. All have the same batch dimensions, and `k` is not 0.
+pub fn multiply(cx: &mut Context, product: &Product, addends: &[View], out: &View) -> Result<()> {
+    let rows = product.rows();
+    let [batch, m, n, k] = product.sizes();
+    let piece = |cx: &mut Context, dim, start, len| {
+        let addends = Vec::from_iter(addends.iter().map(|addend| addend.narrow(dim, start, len)));
+        multiply(cx, &product.narrow(dim, start, len), &addends, &out.narrow(dim, start, len))
+    };
     // A weight that is past the buffer limit is cut one way or the other.
-    if let Ok(pieces) = b.pieces(columns) {
-        for (start, piece) in pieces {
-            let under = |x: &View| x.narrow(columns, start, piece.dims()[columns]);
-            launch(cx, &a, &piece, &Vec::from_iter(addends.iter().map(under)), &under(&result))?;
+    if product.b.place().is_err() {
+        return match product.b.pieces(rows + 1) {
+            Ok(pieces) => pieces.iter().try_for_each(|(start, it)| piece(cx, rows + 1, *start, it.dims()[rows + 1])),
+            Err(_) => {
+                let starts = Vec::from_iter(product.b.pieces(rows)?.iter().map(|(start, _)| *start));
+                sum_parts(cx, product, &starts, out).and_then(|()| add_all(cx, addends, out))
+            }
+        };
+    } else if k > LONGEST {
+        if product.format.is_none() && rows + 3 <= tensor_ir::MAX_RANK && k / PART * batch * m * n <= MOST_PARTIAL_SUMS {
+            sum_parts_at_once(cx, product, out)?;
+        } else {
+            sum_parts(cx, product, &[0, (k / 2).next_multiple_of(PART)], out)?;
         }
-        return Ok(result);
+        return add_all(cx, addends, out);
+    } else if m <= THIN || widened(out.dtype) != DType::F32 {
+        return registers::multiply(cx, product, addends, out);
     }
-    for (start, piece) in b.pieces(rows)? {
-        if start > 0 {
-            addends = vec![std::mem::replace(&mut result, cx.allocate(&out.shape, out.dtype)?)];
+
+    let features = &cx.gpu.features;
+    let gain = if routines::tensor_core_dtype(features, product).is_some() { features.tensor_core_gain() } else { 1 };
+    if product.work() / gain > features.quantum() {
+        let longer = if m >= n { rows } else { rows + 1 };
+        let (dim, unit) = (0..rows).find(|dim| out.dims()[*dim] > 1).map_or((longer, CUT), |dim| (dim, 1));
+        let size = out.dims()[dim];
+        let half = (size / 2).next_multiple_of(unit);
+        if half < size {
+            return piece(cx, dim, 0, half).and_then(|()| piece(cx, dim, half, size - half));
         }
-        launch(cx, &a.narrow(columns, start, piece.dims()[rows]), &piece, &addends, &result)?;
     }
-    Ok(result)
+    routines::multiply(cx, product, out)?;
+    add_all(cx, addends, out)
 }
 
-fn launch(cx: &mut Context, a: &View, b: &View, addends: &[View], out: &View) -> Result<()> {
-    let (rows, columns) = (out.dims().len() - 2, out.dims().len() - 1);
-    let (m, n, k) = (out.dims()[rows], out.dims()[columns], a.dims()[columns]);
-    let with_ends = |body| {
-        Kernel::new(body, out.dtype)
-            .input("first", addends.first(), 2)
-            .input("second", addends.get(1), 2)
-            .output(out, 2)
-    };
-    if compute_type(out.dtype) != "f32" {
-        let kernel = with_ends(concat!(
-            include_str!("wgsl/matmul_end.wgsl"),
-            include_str!("wgsl/plain_matmul.wgsl")
-        ));
-        return kernel.input("a", a, 2).input("b", b, 2).loop_iterations(k).launch(cx, out.numel());
+/// Adds up the products over the ranges of the inner dimension that begin at `starts`.
+fn sum_parts(cx: &mut Context, product: &Product, starts: &[usize], out: &View) -> Result<()> {
+    let [.., k] = product.sizes();
+    let total = cx.allocate(out.dims(), widened(out.dtype))?;
+    let next = cx.allocate(out.dims(), total.dtype)?;
+    for (index, start) in starts.iter().enumerate() {
+        let end = starts.get(index + 1).unwrap_or(&k);
+        multiply(cx, &product.narrow_inner(*start, end - start), &[], if index == 0 { &total } else { &next })?;
+        if index > 0 {
+            elementwise::binary_into(cx, BinaryOp::Add, [&total, &next], if *end == k { out } else { &total })?;
+        }
     }
+    Ok(())
+}
 
-    let along_n = n % 4 == 0 && b.has_vectors_along(columns);
-    let access = |vectors| if vectors { Access::ReadVectors } else { Access::Read };
-    let tile_rows = match m {
-        1 => 1,
-        2..=THIN => THIN,
-        _ if m <= 12 => 8,
-        _ => 16,
+/// For a small result: the parts of the inner dimension are a batch, which fills the device.
+fn sum_parts_at_once(cx: &mut Context, product: &Product, out: &View) -> Result<()> {
+    let [.., k] = product.sizes();
+    let rows = product.rows();
+    let parts = (k - 1) / PART;
+    let in_parts = |x: &View, dim: usize| {
+        let first = x.narrow(dim, 0, PART).layout;
+        x.with(Layout::of(first.offset, [(parts, PART * first.strides()[dim])].into_iter().chain(first.axes())))
     };
-    // A thin matmul has too few tiles to fill a GPU, so threads share the inner dimension too.
-    // On a CPU, a load costs far more than a spilled register, so tiles are wide.
-    let (threads, tiles, spans) = match (m <= THIN && cx.gpu.is_hardware) || k > 4 * 50_000 {
-        true => (32, if along_n { 8 } else { 2 }, 1),
-        false if !cx.gpu.is_hardware && m >= 64 && n >= 128 => (1, 8, 4),
-        false => (1, if n <= 64 { 16 } else { 64 }, 1),
-    };
-    let groups = out.numel() / (m * n) * m.div_ceil(tile_rows) * n.div_ceil(4 * tiles * spans);
-    with_ends(concat!(include_str!("wgsl/matmul_end.wgsl"), include_str!("wgsl/matmul.wgsl")))
-        .operand("a", a, 2, access(a.has_vectors_along(columns)))
-        .operand("b", b, 2, access(along_n || b.has_vectors_along(rows)))
-        .constant("ALONG_N", along_n)
-        .constant("ROWS", tile_rows)
-        .constant("SPANS", spans)
-        .constant("THREADS", threads)
-        .group(threads * tiles, true)
-        .loop_iterations(k / 4 / threads)
-        .launch(cx, groups * threads * tiles)
+    let whole = Product { a: in_parts(&product.a, rows + 1), b: in_parts(&product.b, rows), ..*product };
+    let dims = Dims::from_iter([parts + 1].into_iter().chain(out.dims().iter().copied()));
+    let sums = cx.allocate(&dims, widened(out.dtype))?;
+    multiply(cx, &whole, &[], &sums.narrow(0, 0, parts))?;
+    let last = sums.narrow(0, parts, 1);
+    let rest = product.narrow_inner(parts * PART, k - parts * PART);
+    multiply(cx, &rest, &[], &last.with(last.layout.only(1..dims.len())))?;
+    let total = reduce::reduce(cx, ReduceOp::Sum, &sums, 1, &Meta::new(out.dims(), out.dtype)?)?;
+    copy::assign(cx, out, &total)
 }

@@ -1,0 +1,107 @@
+//! All that is particular to wgpu: finding adapters, and starting cubecl on one.
+
+mod adapter;
+#[cfg(not(target_vendor = "apple"))]
+mod vulkan;
+
+use std::sync::Arc;
+
+pub use adapter::GpuAdapter;
+use cubecl::prelude::*;
+use cubecl::wgpu::{RuntimeOptions, WgpuDevice, WgpuDeviceKind, WgpuSetup};
+use futures_executor::block_on;
+use tensor_ir::{Error, ErrorKind, Result};
+use wgpu::DeviceType;
+
+use crate::features::{Features, Speed};
+use crate::runtime::Runtime;
+
+/// The launches after which cubecl submits by itself. Sessions submit long before that.
+const TASKS: usize = 1024;
+
+/// Opens `adapter` anew. The call that comes with it loses the device, as a crash of the driver would.
+pub fn open(adapter: &GpuAdapter) -> Result<(Runtime, impl FnOnce() + use<>)> {
+    let refused =
+        |cause| Error::new(ErrorKind::Unsupported, format!("cannot open {}: {cause}", adapter.name()));
+    let (device, queue) = request_device(adapter).map_err(refused)?;
+    let setup = WgpuSetup {
+        instance: adapter.instance.clone(),
+        adapter: adapter.raw.clone(),
+        device: device.clone(),
+        queue,
+        backend: adapter.info.backend,
+    };
+    let options = RuntimeOptions { tasks_max: TASKS, memory_config: Default::default() };
+    let id = cubecl::wgpu::try_init_device(setup, options).map_err(|e| refused(e.to_string()))?;
+    let client = cubecl::Device::from(id).client();
+    let is_spirv = client.name() == "wgpu<spirv>";
+    let runtime = describe(adapter, client, is_spirv);
+
+    // These replace cubecl's callbacks, which would panic on its thread and tell no session.
+    let loss = runtime.loss.clone();
+    device.set_device_lost_callback(move |reason, detail| {
+        loss.record(if detail.is_empty() { format!("{reason:?}") } else { detail });
+    });
+    let loss = runtime.loss.clone();
+    device.on_uncaptured_error(Arc::new(move |error| loss.record(error)));
+    Ok((runtime, move || {
+        device.destroy();
+        let _ = device.poll(wgpu::PollType::wait_indefinitely());
+    }))
+}
+
+/// Opens the first adapter of `adapter`'s kind with kernels in WGSL, as Metal and DirectX get them.
+pub fn open_with_wgsl(adapter: &GpuAdapter) -> Runtime {
+    use cubecl::wgpu::{WgpuRuntime, WgslCompiler};
+    let kind = if adapter.is_software() { WgpuDeviceKind::Cpu } else { WgpuDeviceKind::DefaultDevice };
+    let client = <WgpuRuntime<WgslCompiler> as cubecl::__private::Runtime>::client(&WgpuDevice::new(kind));
+    describe(adapter, client, false)
+}
+
+fn request_device(adapter: &GpuAdapter) -> Result<(wgpu::Device, wgpu::Queue), String> {
+    #[cfg(not(target_vendor = "apple"))]
+    if adapter.info.backend == wgpu::Backend::Vulkan {
+        let request = cubecl::wgpu::vulkan::try_request_vulkan_device(&adapter.raw);
+        if let Some(opened) = block_on(request).map_err(|e| e.to_string())? {
+            return Ok(opened);
+        }
+    }
+    let unwanted = wgpu::Features::MAPPABLE_PRIMARY_BUFFERS | wgpu::Features::all_experimental_mask();
+    let descriptor = wgpu::DeviceDescriptor {
+        required_features: adapter.raw.features() - unwanted,
+        required_limits: adapter.raw.limits(),
+        memory_hints: wgpu::MemoryHints::MemoryUsage,
+        ..Default::default()
+    };
+    block_on(adapter.raw.request_device(&descriptor)).map_err(|e| e.to_string())
+}
+
+fn describe(adapter: &GpuAdapter, client: Client, is_spirv: bool) -> Runtime {
+    let info = &adapter.info;
+    let mut features = Features::of(client.properties());
+    // cubecl leaves a software adapter's subgroups out, though they work.
+    if adapter.raw.features().contains(wgpu::Features::SUBGROUP) {
+        features.set_subgroup(info.subgroup_min_size as usize);
+    }
+    if !is_spirv {
+        features.has_narrow_stores = false;
+        features.has_f16_casts = false;
+        features.tensor_cores.clear();
+    }
+    // Vulkan loses a device whose work was killed. Metal calls that work done.
+    features.hides_killed_work = !is_spirv;
+    features.speed = match info.device_type {
+        DeviceType::DiscreteGpu => Speed::Discrete,
+        DeviceType::Cpu => Speed::Software,
+        _ => Speed::Integrated,
+    };
+    if info.driver == "llvmpipe" {
+        features.loop_limit = 65_535;
+    }
+    let identity = format!("{} {} {} {}", info.name, info.driver, info.driver_info, client.name());
+    let compiler = if is_spirv { "SPIR-V" } else { "WGSL" };
+    let queried = adapter.clone();
+    Runtime::new(client, features, adapter.name(), format!("{identity} {compiler}"), move || {
+        queried.free_memory()
+    })
+}

@@ -1,0 +1,110 @@
+//! cubek's convolutions on tensor cores, which take their tensors with the channels last.
+
+use cubecl::prelude::*;
+use cubek_convolution::components::{ConvolutionOperation, ConvolutionProblem, Dimensionality};
+use cubek_convolution::routines::simple::{SimpleSyncCyclicConv, SimpleSyncStridedConv};
+use cubek_convolution::{backward_data, backward_weight, forward};
+use cubek_matmul::definition::{MatmulElems, MatmulGlobalElems};
+use cubek_matmul::routine::BlueprintStrategy;
+use cubek_std::{InputBinding, MatrixLayout};
+use tensor_ir::{ConvParams, Meta, Result};
+
+use super::{Convolution, Routine, Shapes};
+use crate::context::Context;
+use crate::cubek::Call;
+use crate::features::{Features, element};
+use crate::kernels::copy;
+use crate::view::View;
+
+/// One sum of more terms would lose precision, and leave most of the device idle.
+const LONGEST_SUM: usize = 1 << 15;
+const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
+
+/// The `m`, `n` and `k` of the matmul that it is.
+fn sizes(conv: Convolution, shapes: &Shapes) -> [usize; 3] {
+    let Shapes { input, weight, output } = shapes;
+    let pixels = |image: &[usize; 4]| image[0] * image[2] * image[3];
+    let taps = weight[2] * weight[3];
+    match conv {
+        Convolution::Forward { .. } => [pixels(output), weight[0], weight[1] * taps],
+        Convolution::Data { .. } => [pixels(input), weight[1], weight[0] * taps],
+        Convolution::Weight { .. } => [weight[0], weight[1] * taps, pixels(output)],
+    }
+}
+
+pub fn suits(features: &Features, conv: Convolution, shapes: &Shapes, params: &ConvParams) -> bool {
+    let [first, second] = conv.operands().map(|operand| operand.dtype);
+    first == second
+        && features.tile(first).is_some()
+        && params.groups == 1
+        && sizes(conv, shapes)[2] <= LONGEST_SUM
+        // cubek's gradient of the input takes no stride.
+        && (params.stride == [1, 1] || !matches!(conv, Convolution::Data { .. }))
+        && shapes.work() / features.tensor_core_gain() <= features.quantum()
+}
+
+/// The result keeps its channels last, so the next convolution needs no copy.
+pub fn convolve(cx: &mut Context, routine: Routine, conv: Convolution, params: &ConvParams, out: &Meta) -> Result<View> {
+    let shapes = conv.shapes(out);
+    let [first, second] = conv.operands().map(|operand| copy::packed(cx, &operand.permute(CHANNELS_LAST)));
+    let (first, second) = (first?, second?);
+    let result = cx.allocate(&CHANNELS_LAST.map(|dim| out.shape[dim]), out.dtype)?;
+    let dtype = element(out.dtype);
+    let globals = MatmulGlobalElems { lhs: dtype, rhs: dtype, out: dtype };
+    let types = MatmulElems::from_globals(&globals);
+
+    let [m, n, k] = sizes(conv, &shapes);
+    let [filters, channels, ..] = shapes.weight;
+    let (operation, lhs_layout, rhs_layout, padded_channels) = match conv {
+        Convolution::Forward { .. } => (ConvolutionOperation::Forward, MatrixLayout::RowMajor, MatrixLayout::ColMajor, channels),
+        Convolution::Data { .. } => (ConvolutionOperation::BackwardData, MatrixLayout::RowMajor, MatrixLayout::RowMajor, filters),
+        Convolution::Weight { .. } => (ConvolutionOperation::BackwardWeight, MatrixLayout::ColMajor, MatrixLayout::RowMajor, channels),
+    };
+    let words = |sizes: &[usize]| sizes.iter().map(|size| *size as u32).collect();
+    let problem = ConvolutionProblem {
+        m,
+        n,
+        k,
+        lhs_strides: first.layout.strides().into(),
+        rhs_strides: second.layout.strides().into(),
+        lhs_layout,
+        rhs_layout,
+        kernel_size: words(&shapes.weight[2..]),
+        stride: words(&params.stride),
+        padding: params.padding.map(|size| size as i32).into(),
+        dilation: words(&params.dilation),
+        batches: shapes.input[0],
+        channels,
+        out_channels: filters,
+        in_shape: shapes.input[2..].into(),
+        out_shape: shapes.output[2..].into(),
+        padded_channels,
+        operation,
+        dimensionality: Dimensionality::Dim2,
+        global_dtypes: globals,
+        address_type: AddressType::U32,
+    };
+    let [a, b] = [first.binding()?, second.binding()?].map(|it| InputBinding::new(it, dtype));
+    let target = result.binding()?;
+    let kernel = format!("{routine:?} {}", conv.class(params, out));
+    cx.call_cubek(Call { kernel, out: &result, work: shapes.work(), uses_tensor_cores: true }, |client| {
+        macro_rules! launch_as {
+            ($routine:ty) => {{
+                let strategy = BlueprintStrategy::Inferred(Default::default());
+                match conv {
+                    Convolution::Forward { .. } => {
+                        forward::launch_kernel::<$routine>(client, a, b, None, target, problem, &strategy, types)
+                    }
+                    Convolution::Data { .. } => {
+                        backward_data::launch_kernel::<$routine>(client, a, b, target, problem, &strategy, types)
+                    }
+                    Convolution::Weight { .. } => {
+                        backward_weight::launch_kernel::<$routine>(client, a, b, target, problem, &strategy, types)
+                    }
+                }
+            }};
+        }
+        if routine == Routine::Cyclic { launch_as!(SimpleSyncCyclicConv) } else { launch_as!(SimpleSyncStridedConv) }
+    })?;
+    Ok(result.permute([0, 3, 1, 2]))
+}
