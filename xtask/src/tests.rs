@@ -14,6 +14,10 @@ use crate::{Result, cargo, python, target_folder};
 const REMOTE: &str = "remote";
 /// The binary with the longest test, the conformance suite on the GPU.
 const LOCAL: &str = "local";
+/// Names the manifest of a second Vulkan driver, which has cooperative matrices.
+const MATRIX_DRIVER: &str = "TELETENSOR_MATRIX_DRIVER";
+/// The binaries whose tests with `gpu` in their names run on that driver too.
+const ON_BOTH_DRIVERS: [&str; 2] = [LOCAL, "generate"];
 
 /// One test binary, the doctests, or pytest.
 struct Suite {
@@ -88,7 +92,19 @@ fn build() -> Result<Vec<Suite>> {
         let target = &it["target"];
         (target["name"] != REMOTE, target["name"] != LOCAL, target["kind"][0] != "test")
     });
-    binaries.iter().map(Suite::of_artifact).collect()
+    let mut suites = binaries.iter().map(Suite::of_artifact).collect::<Result<Vec<_>>>()?;
+    if let Some(driver) = std::env::var_os(MATRIX_DRIVER) {
+        let has_gpu_tests =
+            |it: &&Value| ON_BOTH_DRIVERS.iter().any(|name| it["target"]["name"] == *name);
+        for binary in
+            binaries.iter().filter(has_gpu_tests).filter(|it| it["target"]["kind"][0] == "test")
+        {
+            let Suite { name, mut command } = Suite::of_artifact(binary)?;
+            command.arg("gpu").env("VK_DRIVER_FILES", &driver).env("REQUIRE_TENSOR_CORES", "1");
+            suites.insert(2, Suite { name: format!("{name}.tensor-cores"), command });
+        }
+    }
+    Ok(suites)
 }
 
 impl Suite {

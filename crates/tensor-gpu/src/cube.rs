@@ -29,7 +29,10 @@ macro_rules! copied_by_value {
 
 pub(crate) use copied_by_value;
 
-pub fn sequence_of<T: CubeType>(scope: &Scope, items: impl IntoIterator<Item = T::ExpandType>) -> SequenceExpand<T> {
+pub fn sequence_of<T: CubeType>(
+    scope: &Scope,
+    items: impl IntoIterator<Item = T::ExpandType>,
+) -> SequenceExpand<T> {
     let mut sequence = Sequence::<T>::__expand_new(scope);
     items.into_iter().for_each(|item| sequence.__expand_push_method(scope, item));
     sequence

@@ -42,14 +42,20 @@ impl View {
         }
         let buffer = buffer.clone().offset_start((offset * self.dtype.size()) as u64);
         // SAFETY: a view lies within its buffer.
-        Ok(unsafe { TensorBinding::from_raw_parts(buffer, self.layout.strides().into(), self.dims().into()) })
+        Ok(unsafe {
+            TensorBinding::from_raw_parts(buffer, self.layout.strides().into(), self.dims().into())
+        })
     }
 }
 
 impl Context {
     /// Makes a call of cubek. That it refuses the problem, panics, or has a kernel that does not
     /// compile are all errors, after which another routine may write `out`.
-    pub fn call_cubek<E: Debug>(&mut self, call: Call, launch: impl FnOnce(&Client) -> Result<(), E>) -> Result<()> {
+    pub fn call_cubek<E: Debug>(
+        &mut self,
+        call: Call,
+        launch: impl FnOnce(&Client) -> Result<(), E>,
+    ) -> Result<()> {
         self.launch_held()?;
         self.stop.check()?;
         let gpu = self.gpu.clone();

@@ -11,7 +11,9 @@ use crate::fusion::{Inputs, Node};
 use crate::kernels::conv::{self, Convolution};
 use crate::kernels::matmul::{self, Product};
 use crate::kernels::quantized::{self, Format};
-use crate::kernels::{attention, copy, elementwise, index, order, pool, reduce, rowwise, token_writes};
+use crate::kernels::{
+    attention, copy, elementwise, index, order, pool, reduce, rowwise, token_writes,
+};
 use crate::view::View;
 
 /// The outputs of `op`, which runs now unless later ops may join its kernel.
@@ -81,7 +83,9 @@ fn run_core(
             outputs.push(values);
             Ok(indices)
         }
-        CoreOp::Matmul { .. } => matmul::matmul(cx, Product::of(op, &inputs[0], &inputs[1]), &[], out),
+        CoreOp::Matmul { .. } => {
+            matmul::matmul(cx, Product::of(op, &inputs[0], &inputs[1]), &[], out)
+        }
 
         CoreOp::Reshape { dims } => copy::reshape(cx, &inputs[0], dims),
         CoreOp::AsStrided { dims, strides, offset } => {
@@ -109,10 +113,10 @@ kernel_table! {
         Op::Softmax { op, dim }, [x] => rowwise::softmax(cx, *op, x, *dim),
 
         // Views and copies.
-        Op::Permute { order }, [x] => Ok(x.with(x.layout.permute(order.iter().copied()))),
-        Op::Expand { dims }, [x] => Ok(x.expand(dims)),
+        Op::Permute { order }, [x] => Result::<_>::Ok(x.permute(order.iter().copied())),
+        Op::Expand { dims }, [x] => Result::<_>::Ok(x.expand(dims)),
         Op::Slice { dim, start, len, step }, [x] =>
-            Ok(x.with(x.layout.slice(*dim, *start, *len, *step))),
+            Result::<_>::Ok(x.with(x.layout.slice(*dim, *start, *len, *step))),
         Op::Contiguous, [x] => copy::packed(cx, x),
         Op::SliceAssign { starts }, [x, source] => copy::slice_assign(cx, x, source, starts),
         Op::SliceAssignAt { dim }, [x, source, at] => copy::assign_at(cx, x, source, at, *dim),

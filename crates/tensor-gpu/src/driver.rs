@@ -21,8 +21,9 @@ const TASKS: usize = 1024;
 
 /// Opens `adapter` anew. The call that comes with it loses the device, as a crash of the driver would.
 pub fn open(adapter: &GpuAdapter) -> Result<(Runtime, impl FnOnce() + use<>)> {
-    let refused =
-        |cause| Error::new(ErrorKind::Unsupported, format!("cannot open {}: {cause}", adapter.name()));
+    let refused = |cause| {
+        Error::new(ErrorKind::Unsupported, format!("cannot open {}: {cause}", adapter.name()))
+    };
     let (device, queue) = request_device(adapter).map_err(refused)?;
     let setup = WgpuSetup {
         instance: adapter.instance.clone(),
@@ -53,8 +54,10 @@ pub fn open(adapter: &GpuAdapter) -> Result<(Runtime, impl FnOnce() + use<>)> {
 /// Opens the first adapter of `adapter`'s kind with kernels in WGSL, as Metal and DirectX get them.
 pub fn open_with_wgsl(adapter: &GpuAdapter) -> Runtime {
     use cubecl::wgpu::{WgpuRuntime, WgslCompiler};
-    let kind = if adapter.is_software() { WgpuDeviceKind::Cpu } else { WgpuDeviceKind::DefaultDevice };
-    let client = <WgpuRuntime<WgslCompiler> as cubecl::__private::Runtime>::client(&WgpuDevice::new(kind));
+    let kind =
+        if adapter.is_software() { WgpuDeviceKind::Cpu } else { WgpuDeviceKind::DefaultDevice };
+    let client =
+        <WgpuRuntime<WgslCompiler> as cubecl::__private::Runtime>::client(&WgpuDevice::new(kind));
     describe(adapter, client, false)
 }
 
@@ -66,7 +69,8 @@ fn request_device(adapter: &GpuAdapter) -> Result<(wgpu::Device, wgpu::Queue), S
             return Ok(opened);
         }
     }
-    let unwanted = wgpu::Features::MAPPABLE_PRIMARY_BUFFERS | wgpu::Features::all_experimental_mask();
+    let unwanted =
+        wgpu::Features::MAPPABLE_PRIMARY_BUFFERS | wgpu::Features::all_experimental_mask();
     let descriptor = wgpu::DeviceDescriptor {
         required_features: adapter.raw.features() - unwanted,
         required_limits: adapter.raw.limits(),
@@ -96,7 +100,8 @@ fn describe(adapter: &GpuAdapter, client: Client, is_spirv: bool) -> Runtime {
         _ => Speed::Integrated,
     };
     if info.driver == "llvmpipe" {
-        features.loop_limit = 65_535;
+        // It stops at 65,535, and a kernel has a few short loops that are not counted.
+        features.loop_limit = 64_000;
     }
     let identity = format!("{} {} {} {}", info.name, info.driver, info.driver_info, client.name());
     let compiler = if is_spirv { "SPIR-V" } else { "WGSL" };

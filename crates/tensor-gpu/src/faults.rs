@@ -103,7 +103,11 @@ impl Faults {
     ) -> Result<Flag> {
         let buffer = match self.epoch.buffer.take().or_else(|| self.spare.pop()) {
             Some(buffer) => buffer,
-            None => runtime.submit(|client| Ok(client.create_from_slice(&vec![0; 4 * FLAG_WORDS * OPEN])))?.0,
+            None => {
+                runtime
+                    .submit(|client| Ok(client.create_from_slice(&vec![0; 4 * FLAG_WORDS * OPEN])))?
+                    .0
+            }
         };
         self.epoch.buffer = Some(buffer.clone());
         let pending = self.open(Reason::Flag(Box::new(describe)));

@@ -28,7 +28,8 @@ pub struct Features {
     pub max_bindings: usize,
     /// The bytes of the largest buffer that a kernel can take.
     pub buffer_limit: u64,
-    /// The iterations after which the driver silently leaves a thread's loops.
+    /// The most iterations of one thread. With more, its dispatch would not be bounded; and lavapipe
+    /// silently leaves a thread's loops after far fewer.
     pub loop_limit: usize,
     /// Whether the driver reports work as done that its watchdog has killed.
     pub hides_killed_work: bool,
@@ -51,8 +52,13 @@ impl Features {
         let tile = |dtype| {
             let types = (element(dtype), element(dtype), element(DType::F32));
             let units = device.features.matmul.cmma.iter();
-            let square = units.filter(|it| (it.a_type, it.b_type, it.cd_type) == types && it.m == it.n && it.n == it.k);
-            square.map(|it| (dtype, it.m as usize)).filter(|(_, side)| [8, 16].contains(side)).max_by_key(|it| it.1)
+            let square = units.filter(|it| {
+                (it.a_type, it.b_type, it.cd_type) == types && it.m == it.n && it.n == it.k
+            });
+            square
+                .map(|it| (dtype, it.m as usize))
+                .filter(|(_, side)| [8, 16].contains(side))
+                .max_by_key(|it| it.1)
         };
         let mut features = Self {
             subgroup: 1,
@@ -64,7 +70,7 @@ impl Features {
             shared_bytes: device.hardware.max_shared_memory_size,
             max_bindings: device.hardware.max_bindings as usize,
             buffer_limit: device.memory.max_page_size.min(LARGEST_BUFFER),
-            loop_limit: usize::MAX,
+            loop_limit: 1 << 20,
             hides_killed_work: false,
             speed: Speed::Discrete,
         };

@@ -10,7 +10,7 @@ use tensor_compute::MemoryBudget;
 use tensor_ir::Result;
 
 use crate::GpuOptions;
-use crate::features::Features;
+use crate::features::{Features, Speed};
 use crate::runtime::Runtime;
 use crate::tune::Tunings;
 
@@ -24,6 +24,7 @@ pub struct Gpu {
     /// What the budget held when the driver was last asked how much is free.
     pub checked_use: AtomicU64,
     pub tunings: Tunings,
+    pub only_routine: Option<usize>,
     kernels: RwLock<HashSet<KernelId>>,
     kernel_limit: usize,
 }
@@ -39,6 +40,7 @@ impl Gpu {
             budget: MemoryBudget::new(options.memory_limit.unwrap_or(free / 10 * 9)),
             checked_use: AtomicU64::new(0),
             tunings: Tunings::open(options.tuning_folder.clone(), &runtime.identity),
+            only_routine: options.only_routine,
             kernels: RwLock::default(),
             kernel_limit: options.kernel_limit.unwrap_or(KERNEL_LIMIT),
             runtime,
@@ -49,6 +51,11 @@ impl Gpu {
     #[inline]
     pub fn check_alive(&self) -> Result<()> {
         self.runtime.loss.check()
+    }
+
+    /// Whether routines compete that take a software driver from 5 seconds to a minute to compile.
+    pub fn tunes_widely(&self) -> bool {
+        self.features.speed != Speed::Software || self.only_routine.is_some()
     }
 
     pub fn has_kernel(&self, id: &KernelId) -> bool {

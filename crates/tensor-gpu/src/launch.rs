@@ -52,7 +52,15 @@ impl Grid {
 
     pub fn groups(groups: usize, threads: usize) -> Self {
         let work = 2 * ELEMENT;
-        Self { groups, threads, count: None, work, iterations: 0, uses_tensor_cores: false, is_optional: false }
+        Self {
+            groups,
+            threads,
+            count: None,
+            work,
+            iterations: 0,
+            uses_tensor_cores: false,
+            is_optional: false,
+        }
     }
 
     /// Each thread makes `iterations` of so much `work`.
@@ -106,7 +114,11 @@ fn is_below(number: u32, end: u32) -> bool {
 }
 
 fn settings(threads: usize) -> KernelSettings {
-    KernelSettings::new(CubeDim::new_1d(threads as u32).into(), ExecutionMode::Unchecked, AddressType::U32)
+    KernelSettings::new(
+        CubeDim::new_1d(threads as u32).into(),
+        ExecutionMode::Unchecked,
+        AddressType::U32,
+    )
 }
 
 impl<C: Config> KernelMetadata for Kernel<C> {
@@ -126,7 +138,8 @@ impl<C: Config> KernelMetadata for Kernel<C> {
 impl<C: Config> CubeKernel for Kernel<C> {
     fn define(&self) -> KernelDefinition {
         let Key { name, config, arguments, threads, is_counted } = &*self.key;
-        let mut builder = KernelBuilder::new(settings(*threads).kernel_name(format!("{name}_kernel")));
+        let mut builder =
+            KernelBuilder::new(settings(*threads).kernel_name(format!("{name}_kernel")));
         builder.device_properties(&self.device);
         let first = u32::expand_scalar(&mut builder);
         let count = u32::expand_scalar(&mut builder);
@@ -146,9 +159,22 @@ impl<C: Config> CubeKernel for Kernel<C> {
 }
 
 impl<C: Config> Kernel<C> {
-    fn new(client: &Client, name: &'static str, define: Define<C>, config: C, arguments: &Arguments, grid: &Grid) -> Self {
+    fn new(
+        client: &Client,
+        name: &'static str,
+        define: Define<C>,
+        config: C,
+        arguments: &Arguments,
+        grid: &Grid,
+    ) -> Self {
         let is_counted = grid.count.is_some();
-        let key = Arc::new(Key { name, config, arguments: arguments.keys(), threads: grid.threads, is_counted });
+        let key = Arc::new(Key {
+            name,
+            config,
+            arguments: arguments.keys(),
+            threads: grid.threads,
+            is_counted,
+        });
         let id = KernelId::new::<Self>()
             .info(key.clone())
             .cube_dim(CubeDim::new_1d(grid.threads as u32).into())
@@ -157,7 +183,13 @@ impl<C: Config> Kernel<C> {
     }
 
     /// Queues the workgroups `groups` of `grid`.
-    fn dispatch(self, client: &Client, arguments: &Arguments, grid: &Grid, groups: std::ops::Range<usize>) {
+    fn dispatch(
+        self,
+        client: &Client,
+        arguments: &Arguments,
+        grid: &Grid,
+        groups: std::ops::Range<usize>,
+    ) {
         let mut launcher = KernelLauncher::new(settings(grid.threads));
         launcher.register_scalar(groups.start as u32);
         launcher.register_scalar(grid.count.unwrap_or(0) as u32);
@@ -167,7 +199,8 @@ impl<C: Config> Kernel<C> {
 }
 
 pub fn too_many(count: usize) -> Error {
-    let message = format!("a GPU kernel takes at most {MAX_PLACES} elements or threads, not {count}");
+    let message =
+        format!("a GPU kernel takes at most {MAX_PLACES} elements or threads, not {count}");
     Error::new(ErrorKind::Unsupported, message)
 }
 
@@ -187,15 +220,16 @@ pub fn run<C: Config>(
         return Ok(true);
     } else if threads > MAX_PLACES {
         return Err(too_many(threads));
-    } else if grid.iterations >= gpu.features.loop_limit - 1000 {
+    } else if grid.iterations > gpu.features.loop_limit {
         let message = format!(
-            "it needs {} steps in one thread, and this software adapter stops at {}",
+            "it needs {} steps in one thread, and this adapter allows {}",
             grid.iterations, gpu.features.loop_limit
         );
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
 
-    let mut kernel = Kernel::new(&gpu.runtime.client, name, define, config.clone(), &arguments, &grid);
+    let mut kernel =
+        Kernel::new(&gpu.runtime.client, name, define, config.clone(), &arguments, &grid);
     let mut is_new = !gpu.has_kernel(&kernel.id);
     if is_new && !gpu.has_room_for_kernels() {
         if grid.is_optional {

@@ -19,6 +19,8 @@ mod options;
 mod queue;
 mod runtime;
 mod server;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod tune;
 mod view;

@@ -41,8 +41,9 @@ impl Context {
         let four_rows = 4 * dims.last().unwrap_or(&1);
         let part_len = if len <= limit { len } else { limit / four_rows * four_rows };
         if part_len == 0 && len > 0 {
-            let message =
-                format!("its rows are too long for this adapter's buffer limit of {buffer_limit} bytes");
+            let message = format!(
+                "its rows are too long for this adapter's buffer limit of {buffer_limit} bytes"
+            );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         self.storage(dims, dtype, part_len, LARGE)
@@ -58,7 +59,13 @@ impl Context {
         Ok(())
     }
 
-    fn storage(&mut self, dims: &[usize], dtype: DType, part_len: usize, apart: u64) -> Result<View> {
+    fn storage(
+        &mut self,
+        dims: &[usize],
+        dtype: DType,
+        part_len: usize,
+        apart: u64,
+    ) -> Result<View> {
         let layout = Layout::packed(dims);
         let len = layout.numel();
         let part_len = part_len.max(1);
@@ -87,11 +94,12 @@ impl Gpu {
         if bytes < LARGE && !has_grown {
             return self.runtime.call(|client| Ok(client.empty(bytes as usize)));
         } else if has_grown {
-            self.checked_use.store(used, Relaxed);
             self.make_room(bytes)?;
+            self.checked_use.store(used, Relaxed);
         }
         let allocate = |client: &cubecl::client::Client| {
-            let mode = if is_apart { MemoryAllocationMode::Dedicated } else { MemoryAllocationMode::Auto };
+            let mode =
+                if is_apart { MemoryAllocationMode::Dedicated } else { MemoryAllocationMode::Auto };
             // SAFETY: no other call runs between these two, and the second restores the default.
             unsafe { client.allocation_mode(mode) };
             let handle = client.empty(bytes as usize);
@@ -107,7 +115,9 @@ impl Gpu {
     /// other programs have taken what the budget counted on.
     fn make_room(&self, bytes: u64) -> Result<()> {
         let kept = || {
-            let usage = self.runtime.call(|client| Ok(client.memory_report(MemoryScope::Device).usage()))?;
+            let usage = self
+                .runtime
+                .call(|client| Ok(client.memory_report(MemoryScope::Device).usage()))?;
             Ok::<_, Error>(usage.bytes_reserved.saturating_sub(usage.bytes_in_use))
         };
         let free = || (self.runtime.free_memory)().unwrap_or(u64::MAX);

@@ -21,6 +21,7 @@ pub struct GpuOptions {
     pub(crate) tuning_folder: Option<PathBuf>,
     pub(crate) buffer_limit: Option<u64>,
     pub(crate) kernel_limit: Option<usize>,
+    pub(crate) only_routine: Option<usize>,
     wgsl: bool,
 }
 
@@ -49,6 +50,13 @@ impl GpuOptions {
     #[doc(hidden)]
     pub fn kernel_limit(mut self, kernels: usize) -> Self {
         self.kernel_limit = Some(kernels);
+        self
+    }
+
+    /// Where routines compete, takes the one of this number and no other, so that a test reaches each.
+    #[doc(hidden)]
+    pub fn only_routine(mut self, number: usize) -> Self {
+        self.only_routine = Some(number);
         self
     }
 

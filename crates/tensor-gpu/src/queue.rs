@@ -68,7 +68,9 @@ impl Context {
         queue.unsubmitted += 1;
         queue.unfenced_launches += 1;
         queue.unfenced_work += work;
-        if queue.unfenced_launches < FENCED_LAUNCHES && queue.unfenced_work < self.gpu.features.quantum() {
+        if queue.unfenced_launches < FENCED_LAUNCHES
+            && queue.unfenced_work < self.gpu.features.quantum()
+        {
             return if queue.unsubmitted < BATCH { Ok(()) } else { self.submit() };
         }
         (queue.unfenced_launches, queue.unfenced_work) = (0, 0);
@@ -145,7 +147,11 @@ impl Context {
     }
 
     /// The bytes of a fetch, if they come within `timeout`.
-    pub fn wait_for<'a>(&mut self, ticket: &'a Ticket, timeout: Duration) -> Result<Option<&'a [Vec<u8>]>> {
+    pub fn wait_for<'a>(
+        &mut self,
+        ticket: &'a Ticket,
+        timeout: Duration,
+    ) -> Result<Option<&'a [Vec<u8>]>> {
         let deadline = Instant::now() + timeout;
         let waker = waker();
         loop {
@@ -165,9 +171,11 @@ impl Context {
     pub fn end_oldest_fetch(&mut self, waker: &Waker) -> bool {
         let Some(mut fetch) = self.queue.fetches.pop_front() else { return false };
         let runtime = &self.gpu.runtime;
-        let polled = runtime.call(|_| match fetch.arrival.as_mut().poll(&mut std::task::Context::from_waker(waker)) {
-            Poll::Ready(outcome) => outcome.map(Some),
-            Poll::Pending => Ok(None),
+        let polled = runtime.call(|_| {
+            match fetch.arrival.as_mut().poll(&mut std::task::Context::from_waker(waker)) {
+                Poll::Ready(outcome) => outcome.map(Some),
+                Poll::Pending => Ok(None),
+            }
         });
         let Some(mut outcome) = polled.transpose() else {
             self.queue.fetches.push_front(fetch);
@@ -187,7 +195,8 @@ impl Context {
             self.faults.resolve(epoch, flags.as_ref().map(|it| it.as_deref().unwrap_or_default()));
         }
         // The driver's staging buffers are soon needed again, so the bytes are copied out of them.
-        let _ = fetch.ticket.set(outcome.map(|buffers| buffers.iter().map(|it| it.to_vec()).collect()));
+        let _ =
+            fetch.ticket.set(outcome.map(|buffers| buffers.iter().map(|it| it.to_vec()).collect()));
         true
     }
 }

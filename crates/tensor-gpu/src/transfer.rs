@@ -28,7 +28,10 @@ impl Span<'_> {
     /// The whole words that it lies in, since the driver moves nothing less.
     fn words(&self) -> Handle {
         let end = (self.start + self.len).next_multiple_of(4);
-        self.buffer.clone().offset_start(self.start / 4 * 4).offset_end(self.buffer.size() - end)
+        self.buffer
+            .clone()
+            .offset_start(self.start / 4 * 4)
+            .offset_end(self.buffer.size_in_used() - end)
     }
 
     /// Where it lies in its words.
@@ -81,7 +84,10 @@ impl Context {
                 self.write_words(&span, bytes)?;
             } else {
                 let piece = self.allocate(&[count], target.dtype)?;
-                self.write_words(&Span { buffer: piece.place()?.0, start: 0, len: span.len }, bytes)?;
+                self.write_words(
+                    &Span { buffer: piece.place()?.0, start: 0, len: span.len },
+                    bytes,
+                )?;
                 copy::assign(self, &target.with(Layout::of(place, [(count, 1)])), &piece)?;
             }
             place += count;
@@ -104,14 +110,19 @@ impl Context {
 
     /// A view's bytes, or its `pending` error. A small read is only started.
     pub fn download(&mut self, view: &View, pending: &PendingError) -> Result<StartedRead<Self>> {
-        let packed = if view.layout.is_contiguous() { view.clone() } else { copy::pack(self, view)? };
+        let packed =
+            if view.layout.is_contiguous() { view.clone() } else { copy::pack(self, view)? };
         let size = view.dtype.size() as u64;
         let len = view.numel() as u64 * size;
         let spans = Vec::from_iter(spans(&packed, packed.layout.offset as u64 * size, len));
         if spans.len() <= 1 {
             let ticket = self.fetch(spans.iter().map(Span::words).collect())?;
             let range = spans.first().map_or(0..0, Span::range);
-            return Ok(StartedRead::Pending(Box::new(Read { ticket, range, pending: pending.clone() })));
+            return Ok(StartedRead::Pending(Box::new(Read {
+                ticket,
+                range,
+                pending: pending.clone(),
+            })));
         }
 
         let mut bytes = Vec::new();

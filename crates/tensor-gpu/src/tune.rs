@@ -47,15 +47,21 @@ impl Tunings {
         let device = format!("{device}, Teletensor {}", env!("CARGO_PKG_VERSION"));
         let mut hasher = DefaultHasher::new();
         device.hash(&mut hasher);
-        let path = folder.or_else(default_folder).map(|it| it.join(format!("{:016x}.json", hasher.finish())));
-        let tunings = Self { path, saved: Mutex::new(Saved { version: VERSION, device, ..Saved::default() }) };
+        let path = folder
+            .or_else(default_folder)
+            .map(|it| it.join(format!("{:016x}.json", hasher.finish())));
+        let tunings = Self {
+            path,
+            saved: Mutex::new(Saved { version: VERSION, device, ..Saved::default() }),
+        };
         tunings.merge_file(&mut tunings.saved.lock());
         tunings
     }
 
     /// Takes in what other processes have found.
     fn merge_file(&self, saved: &mut Saved) {
-        let bytes = self.path.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
+        let bytes =
+            self.path.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
         if let Ok(mut file) = serde_json::from_slice::<Saved>(&bytes)
             && (file.version, &file.device) == (VERSION, &saved.device)
         {
@@ -77,7 +83,8 @@ impl Tunings {
     }
 
     fn save(&self, saved: &Saved) -> std::io::Result<()> {
-        let Some((path, folder)) = self.path.as_ref().and_then(|it| Some((it, it.parent()?))) else {
+        let Some((path, folder)) = self.path.as_ref().and_then(|it| Some((it, it.parent()?)))
+        else {
             return Ok(());
         };
         std::fs::create_dir_all(folder)?;
@@ -103,13 +110,16 @@ pub fn choose<R: Copy + Debug, T>(
 ) -> Result<T> {
     let name = |routine: &R| format!("{routine:?}");
     let mut fastest = None;
-    if rivals.len() > 1 {
+    if let Some(number) = cx.gpu.only_routine.filter(|_| rivals.len() > 1) {
+        return run(cx, rivals[number % rivals.len()]);
+    } else if rivals.len() > 1 {
         let gpu = cx.gpu.clone();
         let class = class();
         let saved = gpu.tunings.saved.lock();
         let known = saved.fastest.get(&class).or(saved.provisional.get(&class));
         fastest = known.and_then(|known| rivals.iter().position(|it| name(it) == *known));
-        let may_tune = saved.fastest.len() + saved.provisional.len() < MAX_CLASSES && gpu.has_room_for_kernels();
+        let may_tune = saved.fastest.len() + saved.provisional.len() < MAX_CLASSES
+            && gpu.has_room_for_kernels();
         drop(saved);
         if fastest.is_none() && may_tune {
             let (found, is_fair) = find_fastest(cx, rivals, &mut run)?;

@@ -51,7 +51,11 @@ impl SharedStorage {
             counted: Cell::new(None),
             shared: (self, held).into(),
         };
-        Ok(View { storage: Rc::new(storage), layout: Layout::packed(&meta.shape), dtype: meta.dtype })
+        Ok(View {
+            storage: Rc::new(storage),
+            layout: Layout::packed(&meta.shape),
+            dtype: meta.dtype,
+        })
     }
 }
 

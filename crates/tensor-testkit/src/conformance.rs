@@ -8,6 +8,7 @@ mod fixture;
 mod gradients;
 mod large;
 mod late_errors;
+pub mod routines;
 
 use anyhow::{Context, Result, bail, ensure};
 use teletensor::{DType, Device, ErrorKind, Tensor};

@@ -3,16 +3,19 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use teletensor::models::unstable::Checkpoint;
-use teletensor::{DType, Device, RemoteServer, Tensor};
+use teletensor::{DType, Device, GpuOptions, RemoteServer};
+use tensor_testkit::conformance::routines;
 use tensor_testkit::{Server, Transport, clean_command, conformance};
 
 use crate::gpu::llama::{HALF_PRECISION_TOLERANCE, SMOL_LM2_135M, check_logits};
 use crate::peers::TorchOnGpu;
 use crate::rows::{self, OURS, Row};
 use crate::{Sides, gpu, ours};
+
+const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 /// Checks a GPU's results, in this process and through a server, and then times it.
 #[derive(Parser)]
@@ -58,6 +61,14 @@ pub fn main() -> Result<()> {
     rows.retain(|row| row.workload.starts_with("gpu-"));
     if arguments.only.is_empty() {
         println!("conformance in process: {} cases pass", conformance::run(&local)?);
+        let index = local.to_string().strip_prefix("wgpu:").and_then(|index| index.parse().ok());
+        if let Some(index) = index {
+            check_routines(index)?;
+        }
+        if index == Some(0) {
+            let device = Device::wgpu_with(0, &GpuOptions::default().through_wgsl())?;
+            println!("conformance through WGSL: {} cases pass", conformance::run(&device)?);
+        }
         let server = start_server(&arguments.device)?;
         check_served(&server.connect())?;
     } else {
@@ -77,7 +88,12 @@ fn start_server(device: &str) -> Result<Server> {
 
 fn check_served(served: &Device) -> Result<()> {
     println!("conformance through a server: {} cases pass", conformance::run(served)?);
-    check_large_f16_matmul(served)?;
+    for dtype in FLOATS {
+        ensure!(
+            routines::check_all(dtype, served)?.is_empty(),
+            "a large problem in {dtype} was refused"
+        );
+    }
 
     let folder = SMOL_LM2_135M.write_random()?;
     check_logits(folder.path(), |it| it.with_dtype(Some(DType::F32)), served, 1e-3)?;
@@ -87,12 +103,19 @@ fn check_served(served: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The suite's matmuls are too small for a GPU's tensor cores.
-fn check_large_f16_matmul(device: &Device) -> Result<()> {
-    let a = Tensor::rand([300, 520], DType::F32, device)?.mul(2)?.floor()?;
-    let a_f16 = a.to_dtype(DType::F16)?;
-    let found = a_f16.matmul(&a_f16.t()?)?.to_dtype(DType::F32)?;
-    ensure!(found.eq(&a.matmul(&a.t()?)?)?.all()?.item::<bool>()?, "a large f16 matmul is wrong");
+/// Runs each routine that autotuning may pick.
+fn check_routines(index: usize) -> Result<()> {
+    for number in 0..routines::RIVALS {
+        let device = Device::wgpu_with(index, &GpuOptions::default().only_routine(number))?;
+        for dtype in FLOATS {
+            let refused =
+                routines::check_all(dtype, &device).with_context(|| format!("routine {number}"))?;
+            println!(
+                "routine {number} in {dtype}: {} problems pass",
+                routines::PROBLEMS.len() - refused.len()
+            );
+        }
+    }
     Ok(())
 }
 

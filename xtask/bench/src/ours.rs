@@ -89,7 +89,7 @@ pub fn greedy(prompt: &[u32], max_tokens: usize) -> Generation<'_> {
 }
 
 fn load(device: &Device) -> Result<Model> {
-    checked(Checkpoint::open(&locate(MODEL)?)?.load(device)?)
+    checked(Checkpoint::open(&locate(MODEL)?)?.with_activations(Some(DType::F32)).load(device)?)
 }
 
 /// The model, once it has given a reference text.

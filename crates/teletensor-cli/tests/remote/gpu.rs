@@ -26,27 +26,35 @@ fn a_served_gpu_passes_a_sample_of_the_conformance_suite() {
     assert_eq!(conformance::run_sample(&device, 5).unwrap(), expected);
 }
 
-/// The whole suite runs in process, as on a hardware GPU. A software adapter has other kernels
-/// for these ops, and a server takes those.
 #[test]
-fn a_served_gpu_passes_every_case_of_the_kernels_that_follow_the_adapter() -> teletensor::Result<()>
-{
-    let Some(server) = mixed_server(&[]) else { return Ok(()) };
-    let device = server.connect();
-    for name in ["matmul", "attention", "softmax", "layer_norm", "rms_norm"] {
-        let passed = conformance::run_some(&device, |op| op.contains(name)).unwrap();
-        assert_ne!(passed, 0, "no case has {name} in its name");
+fn a_huge_matmul_leaves_others_served_and_stops_with_its_session() -> teletensor::Result<()> {
+    if !has_gpu() {
+        return Ok(());
     }
+    let server = Server::with_token(Transport::Ws, "root", &["--device", "wgpu:0"]);
+    let greedy = server.options().new_session().init()?;
+    let side = Tensor::ones([1], DType::F32, &greedy)?.expand([4096, 60_000])?;
+    // One takes lavapipe many minutes, and all of them take a fast GPU some.
+    let mut _result = None;
+    for _ in 0..2000 {
+        _result = Some(side.matmul(&side.t()?)?);
+    }
+    let is_running = || server.status().memory_used_bytes >= 4096 * 4096 * 4;
+    eventually("the matmul runs", is_running);
 
-    // No case is large enough for the wide tiles.
-    let wide_matmul = |device: &Device| {
-        let ramp = |rows: usize, columns: usize| {
-            let values = Tensor::arange(0, rows * columns, 1, DType::F32, device)?;
-            values.remainder(5)?.reshape([rows, columns])
-        };
-        ramp(70, 22)?.matmul(&ramp(22, 132)?)?.to_vec::<f32>()
-    };
-    assert!(wide_matmul(&device)? == wide_matmul(&Device::cpu())?);
+    let other = server.options().new_session().init()?;
+    let mut x = Tensor::zeros([1], DType::F32, &other)?;
+    for step in 1..=5u8 {
+        x = x.add(1)?;
+        assert_eq!(x.to_vec::<f32>()?, [f32::from(step)]);
+    }
+    assert!(is_running());
+    drop((x, other));
+    server.host().admin().kill_session(1)?;
+    eventually("the matmul has given everything back", || {
+        let status = server.status();
+        status.sessions == 0 && status.memory_used_bytes == 0
+    });
     Ok(())
 }
 

@@ -12,7 +12,6 @@ fn values(x: Result<Tensor>) -> Result<Vec<f32>> {
     x?.to_dtype(DType::F32)?.to_vec()
 }
 
-/// The served tests run with the adapter's own settings, so this takes the paths of a real GPU.
 #[test]
 fn the_gpu_passes_the_conformance_suite() {
     let Some(device) = gpu(GpuOptions::default()) else { return };
@@ -20,6 +19,14 @@ fn the_gpu_passes_the_conformance_suite() {
     let mut dtypes = DType::ALL.iter().filter(|&&dtype| dtype != DType::F64);
     assert!(dtypes.all(|&dtype| device.supports(dtype) == Ok(true)));
     assert_eq!(conformance::run(&device).unwrap(), conformance::count(&device).unwrap());
+}
+
+/// `cargo xtask gpu-check` runs all of it that way.
+#[test]
+fn the_kernels_of_metal_and_directx_pass_a_sample_of_the_conformance_suite() {
+    let Some(device) = gpu(GpuOptions::default().through_wgsl()) else { return };
+    let expected = conformance::count(&device).unwrap() / conformance::SAMPLED;
+    assert_eq!(conformance::run_sample(&device, 3).unwrap(), expected);
 }
 
 #[test]
@@ -87,8 +94,8 @@ fn new_sizes_and_scalars_compile_nothing_new() {
         assert_eq!(got.unwrap(), [(len * len + len) as f32; 4]);
         device.stats().unwrap().kernel_compilations
     };
-    // A sum of more than 256 takes a second launch.
-    let first = step(2).max(step(300));
+    // A long sum takes more launches, and the threads of a large chain take four elements each.
+    let first = [2, 300, 1024, 5000].map(step)[3];
     assert!(first > 0 && (3..2000).step_by(7).all(|len| step(len) == first));
 }
 

@@ -1,8 +1,8 @@
 //! Sums of ten million terms on the CPU, against exact values and PyTorch's own error.
 
 use teletensor::{
-    AttentionOptions, ConvOptions, CpuOptions, DType, Device, PoolOptions, Quantization, Result,
-    Tensor,
+    AttentionOptions, ConvOptions, CpuOptions, DType, Device, GpuOptions, PoolOptions,
+    Quantization, Result, Tensor,
 };
 
 const TERMS: usize = 10_000_000;
@@ -22,11 +22,12 @@ fn uniform(place: usize) -> f32 {
 fn run(op: &str, x: &Tensor, wide: &Tensor) -> Result<Tensor> {
     let thin = wide.narrow(1, 0, 4)?;
     let rows = || thin.t()?.contiguous();
-    let image = x.reshape([1, 1, 2500, 4000])?;
+    let terms = x.numel();
+    let image = x.reshape([1, 1, terms / 4000, 4000])?;
     let attention = |queries: usize| {
         let q = Tensor::ones([1, 1, queries, 1], DType::F32, &x.device())?;
-        let keys = x.div(64)?.reshape([1, 1, TERMS, 1])?;
-        let values = wide.narrow(1, 0, 2)?.reshape([1, 1, TERMS, 2])?;
+        let keys = x.div(64)?.reshape([1, 1, terms, 1])?;
+        let values = wide.narrow(1, 0, 2)?.reshape([1, 1, terms, 2])?;
         q.attention(&keys, &values, AttentionOptions::default())
     };
     match op {
@@ -48,10 +49,10 @@ fn run(op: &str, x: &Tensor, wide: &Tensor) -> Result<Tensor> {
         "attention of one query" => attention(1),
         "attention of five queries" => attention(5),
         "conv2d" => image.conv2d(&image.narrow(3, 0, 3999)?, None, ConvOptions::default()),
-        "avg_pool2d" => image.avg_pool2d(PoolOptions::new([2500, 4000])),
+        "avg_pool2d" => image.avg_pool2d(PoolOptions::new([terms / 4000, 4000])),
         "adaptive_avg_pool2d" => image.adaptive_avg_pool2d([1, 1]),
         "scatter_add" => {
-            x.narrow(0, 0, 1)?.scatter_add(0, &Tensor::zeros([TERMS], DType::I64, &x.device())?, x)
+            x.narrow(0, 0, 1)?.scatter_add(0, &Tensor::zeros([terms], DType::I64, &x.device())?, x)
         }
         _ => panic!("no case {op}"),
     }
@@ -90,6 +91,40 @@ fn every_kernel_that_sums_is_as_exact_as_pytorchs() -> Result<()> {
         }
     }
     assert!(misses.is_empty(), "{misses:#?}");
+    Ok(())
+}
+
+#[test]
+fn a_gpu_sums_as_exactly_as_the_cpu() -> Result<()> {
+    // Eight columns of more would not fit one of lavapipe's buffers.
+    const TERMS: usize = 4_000_000;
+    let Some(gpu) = crate::gpu(GpuOptions::default()) else { return Ok(()) };
+    let cases: Vec<serde_json::Value> =
+        serde_json::from_str(include_str!("../fixtures/long_sums.json")).unwrap();
+    let random = Vec::from_iter((0..TERMS).map(|place| uniform(place) + 100.0));
+    let mut misses = Vec::new();
+    for (input, values) in [("random", &random), ("constant", &vec![0.1; TERMS])] {
+        let [ours, reference] = [&gpu, &crate::cpu()].map(|device| {
+            let x = Tensor::from_slice(values, [TERMS], device).unwrap();
+            let columns = Tensor::arange(0, 8, 1, DType::F32, device).unwrap();
+            [x.unsqueeze(1).unwrap().add(&columns).unwrap(), x]
+        });
+        for case in cases.iter().filter(|case| case["input"] == input) {
+            let op = case["op"].as_str().unwrap();
+            let want = run(op, &reference[1], &reference[0])?.reshape(-1)?;
+            let len = case["exact"].as_array().unwrap().len();
+            let want = want.narrow(0, want.numel() - len, len)?.to_dtype(DType::F64)?.to_vec()?;
+            let error = error(&run(op, &ours[1], &ours[0])?, &want)?;
+            // The CPU is held to the same bound above.
+            if !(0.0..=1e-5).contains(&error) {
+                misses.push(format!("{op}, {input}: {error:e}"));
+            }
+        }
+    }
+    assert!(misses.is_empty(), "{misses:#?}");
+
+    let ones = |rows, columns| Tensor::ones([1], DType::F32, &gpu)?.expand([rows, columns]);
+    assert_eq!(ones(1, 20_000_000)?.matmul(&ones(20_000_000, 2)?)?.to_vec::<f32>()?, [2e7; 2]);
     Ok(())
 }
 

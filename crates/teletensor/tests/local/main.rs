@@ -10,6 +10,7 @@ mod devices;
 mod gpu;
 mod gpu_bits;
 mod gpu_caches;
+mod gpu_routines;
 mod gpu_sequences;
 mod indexing;
 mod layers;

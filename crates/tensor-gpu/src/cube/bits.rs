@@ -29,10 +29,11 @@ pub fn truth(is_true: bool) -> Bits {
     unsigned(u32::cast_from(is_true))
 }
 
-/// `word` shifted right by less than 32, with its sign coming in.
+/// `word` shifted right by less than 32, with its sign coming in. It goes through no `i32`: cubecl's
+/// SPIR-V can lose the signedness of a value that is reinterpreted.
 #[cube]
 pub fn shift_signed(word: u32, count: u32) -> u32 {
-    u32::reinterpret(i32::reinterpret(word) >> i32::cast_from(count))
+    funnel_right(0 - (word >> 31), word, count)
 }
 
 #[cube]

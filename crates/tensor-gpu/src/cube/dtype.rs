@@ -40,7 +40,8 @@ pub fn unpack_f16(word: u32, #[comptime] has_casts: bool) -> f32 {
     } else {
         let size = word & 0x7fff;
         let normal = (size << 13) + select(size >= 0x7c00, 0x7000_0000u32, 0x3800_0000u32);
-        let subnormal = u32::reinterpret(f32::cast_from(size) * float::real::<f32>(comptime!(0.5f64.powi(24))));
+        let subnormal =
+            u32::reinterpret(f32::cast_from(size) * float::real::<f32>(comptime!(0.5f64.powi(24))));
         f32::reinterpret(select(size < 0x400, subnormal, normal) | ((word & 0x8000) << 16))
     }
 }
@@ -67,8 +68,9 @@ pub fn unpack(word: u32, #[comptime] dtype: DType, #[comptime] has_f16_casts: bo
     } else if comptime!(dtype == DType::BF16) {
         bits::unsigned(word << 16)
     } else if comptime!(matches!(dtype, DType::I8 | DType::I16 | DType::I32)) {
-        let low = bits::shift_signed(word << spare, spare);
-        bits::bits(low, bits::shift_signed(low, 31u32))
+        let sign = comptime!(1u32 << (31 - spare));
+        let low = ((word & comptime!(u32::MAX >> spare)) ^ sign) - sign;
+        bits::bits(low, 0 - (low >> 31))
     } else if comptime!(spare > 0) {
         bits::unsigned(word & comptime!(u32::MAX >> spare))
     } else {
@@ -79,7 +81,11 @@ pub fn unpack(word: u32, #[comptime] dtype: DType, #[comptime] has_f16_casts: bo
 /// What `dtype` would give back if it stored `x`: a float is rounded, and an integer wraps.
 #[cube]
 pub fn rounded(x: Bits, #[comptime] dtype: DType) -> Bits {
-    if comptime!(dtype.size() == 8 || dtype == DType::F32) { x } else { unpack(pack(x, dtype), dtype, false) }
+    if comptime!(dtype.size() == 8 || dtype == DType::F32) {
+        x
+    } else {
+        unpack(pack(x, dtype), dtype, false)
+    }
 }
 
 #[cube]

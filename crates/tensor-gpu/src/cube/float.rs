@@ -16,7 +16,9 @@ pub fn is_wide<F: Float>() -> comptime_type!(bool) {
 #[cube]
 #[allow(unused_variables, reason = "only its expansion reads them")]
 pub fn real<F: Float>(#[comptime] value: f64) -> F {
-    intrinsic!(|scope| ExpandValue::constant(ConstantValue::Float(value), F::elem_type(scope)).into())
+    intrinsic!(
+        |scope| ExpandValue::constant(ConstantValue::Float(value), F::elem_type(scope)).into()
+    )
 }
 
 #[cube]
@@ -60,7 +62,11 @@ fn top_word<F: Float>(x: F) -> u32 {
 #[cube]
 fn of_top_word<F: Float>(word: u32) -> F {
     let is_wide = is_wide::<F>();
-    if comptime!(is_wide) { of_bits::<F>(bits::bits(0u32, word)) } else { of_bits::<F>(bits::unsigned(word)) }
+    if comptime!(is_wide) {
+        of_bits::<F>(bits::bits(0u32, word))
+    } else {
+        of_bits::<F>(bits::unsigned(word))
+    }
 }
 
 /// The bits of the mantissa that lie in the top word.
@@ -97,6 +103,14 @@ pub fn distinct<F: Float>(x: F) -> F {
     of_bits::<F>(bits::bits(all.low ^ unknown_zero(), all.high))
 }
 
+/// One step of Kahan's summation: the new sum, and by how much it is too large.
+#[cube]
+pub fn add_compensated<F: Float>(sum: F, excess: F, term: F) -> (F, F) {
+    let corrected = opaque::<F>(term - excess);
+    let next = opaque::<F>(sum + corrected);
+    (next, select(is_finite::<F>(next), opaque::<F>(next - sum) - corrected, zero::<F>()))
+}
+
 /// WGSL has no constants for infinity and NaN, so these are made when the kernel runs.
 #[cube]
 pub fn infinity<F: Float>() -> F {
@@ -114,7 +128,10 @@ pub fn is_nan<F: Float>(x: F) -> bool {
     let is_wide = is_wide::<F>();
     let all = bits_of::<F>(x);
     if comptime!(is_wide) {
-        bits::less_unsigned(bits::bits(0u32, 0x7ff0_0000u32), bits::bits(all.low, all.high & 0x7fff_ffff))
+        bits::less_unsigned(
+            bits::bits(0u32, 0x7ff0_0000u32),
+            bits::bits(all.low, all.high & 0x7fff_ffff),
+        )
     } else {
         (all.low & 0x7fff_ffff) > 0x7f80_0000
     }
@@ -184,17 +201,18 @@ pub fn maximum<F: Float>(a: F, b: F) -> F {
 #[cube]
 pub fn of_integer<F: Float>(x: Bits) -> F {
     let is_wide = is_wide::<F>();
-    if comptime!(is_wide) {
-        F::cast_from(i32::reinterpret(x.high)) * real::<F>(4294967296.0f64) + F::cast_from(x.low)
+    let size = bits::abs(x);
+    let result = if comptime!(is_wide) {
+        F::cast_from(size.high) * real::<F>(4294967296.0f64) + F::cast_from(size.low)
     } else {
-        let size = bits::abs(x);
         let zeros = u32::leading_zeros(size.high);
         // The bits that do not fit leave a trace in the last one, so that rounding sees them.
         let trace = u32::cast_from((size.low << (zeros & 31)) != 0);
         let top = bits::funnel_left(size.high, size.low, zeros & 31) | trace;
         let large = F::cast_from(top) * two_to::<F>(32 - i32::cast_from(zeros));
-        negated_if::<F>(bits::is_negative(x), select(size.high == 0, F::cast_from(size.low), large))
-    }
+        select(size.high == 0, F::cast_from(size.low), large)
+    };
+    negated_if::<F>(bits::is_negative(x), result)
 }
 
 /// Drops the fraction, and saturates.
@@ -204,7 +222,8 @@ pub fn to_integer<F: Float>(x: F) -> Bits {
     let high = (size * real::<F>(comptime!(0.5f64.powi(32)))).floor();
     let low = size - high * real::<F>(4294967296.0f64);
     let whole = bits::bits(u32::cast_from(low), u32::cast_from(high));
-    let limit = bits::add(bits::bits(0xffff_ffffu32, 0x7fff_ffffu32), bits::truth(is_signed::<F>(x)));
+    let limit =
+        bits::add(bits::bits(0xffff_ffffu32, 0x7fff_ffffu32), bits::truth(is_signed::<F>(x)));
     let signed = bits::choose(is_signed::<F>(x), bits::neg(whole), whole);
     let usual = bits::choose(exponent::<F>(x) >= 63, limit, signed);
     bits::choose(is_nan::<F>(x), bits::unsigned(0u32), usual)

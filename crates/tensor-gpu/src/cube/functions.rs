@@ -7,8 +7,8 @@ use cubecl::prelude::*;
 
 use super::bits;
 use super::float::{
-    equal, exponent, infinity, is_finite, is_nan, is_signed, is_wide, less, nan, negated_if, of_integer,
-    one, opaque, real, scaled, top_exponent, two_to, zero,
+    equal, exponent, infinity, is_finite, is_nan, is_signed, is_wide, less, nan, negated_if,
+    of_integer, one, opaque, real, scaled, top_exponent, two_to, zero,
 };
 
 /// A power series, by the coefficient of each power.
@@ -57,7 +57,9 @@ fn series<F: Float>(x: F, #[comptime] which: Series) -> F {
     intrinsic!(|scope| {
         let coefficients = which.coefficients(is_wide::expand::<F>(scope));
         let first = real::expand::<F>(scope, coefficients[0]);
-        coefficients[1..].iter().fold(first, |sum, next| horner_step::expand::<F>(scope, sum, x, *next))
+        coefficients[1..]
+            .iter()
+            .fold(first, |sum, next| horner_step::expand::<F>(scope, sum, x, *next))
     })
 }
 
@@ -84,7 +86,8 @@ pub fn exp<F: Float>(x: F) -> F {
     let is_wide = is_wide::<F>();
     // ln 2 is in two parts, the first so short that its product with an exponent is exact.
     let high = real::<F>(comptime!(if is_wide { 0.6931471803691238 } else { 0.693359375 }));
-    let low = real::<F>(comptime!(if is_wide { 1.9082149292705877e-10 } else { -2.1219444005469057e-4 }));
+    let low =
+        real::<F>(comptime!(if is_wide { 1.9082149292705877e-10 } else { -2.1219444005469057e-4 }));
     let limit = real::<F>(comptime!(f64::from(top + 2) * LN_2));
     let held = clamp(x, -limit, limit);
     let power = (held * real::<F>(LOG2_E) + real::<F>(0.5f64)).floor();
@@ -123,8 +126,10 @@ pub fn log1p<F: Float>(x: F) -> F {
 /// Word `index` of the bits of 1 / 2π, which start after a word of zeros.
 #[cube]
 fn turn_word(index: u32) -> u32 {
-    let early = select(index == 1, 0x28be_60dbu32, select(index == 2, 0x9391_054au32, 0x7f09_d5f4u32));
-    let late = select(index == 4, 0x7d4d_3770u32, select(index == 5, 0x36d8_a566u32, 0x4f10_e410u32));
+    let early =
+        select(index == 1, 0x28be_60dbu32, select(index == 2, 0x9391_054au32, 0x7f09_d5f4u32));
+    let late =
+        select(index == 4, 0x7d4d_3770u32, select(index == 5, 0x36d8_a566u32, 0x4f10_e410u32));
     select(index == 0, 0u32, select(index < 4, early, late))
 }
 
@@ -153,7 +158,10 @@ fn in_quarters<F: Float>(x: F) -> (F, u32) {
         let quarters = (turn.high + 0x2000_0000) >> 30;
         let rest = of_integer::<F>(bits::bits(turn.low, turn.high - (quarters << 30)));
         let is_small = x < real::<F>(0.78f64);
-        (select(is_small, x, rest * real::<F>(3.4061215800865545e-19f64)), select(is_small, 0u32, quarters))
+        (
+            select(is_small, x, rest * real::<F>(3.4061215800865545e-19f64)),
+            select(is_small, 0u32, quarters),
+        )
     }
 }
 
@@ -189,7 +197,11 @@ pub fn tanh<F: Float>(x: F) -> F {
     }
     let two = real::<F>(2.0f64);
     let far = one::<F>() - two / (exp::<F>(two * x.abs()) + one::<F>());
-    select(less::<F>(x.abs(), real::<F>(0.5f64)), x / below, negated_if::<F>(is_signed::<F>(x), far))
+    select(
+        less::<F>(x.abs(), real::<F>(0.5f64)),
+        x / below,
+        negated_if::<F>(is_signed::<F>(x), far),
+    )
 }
 
 #[cube]

@@ -65,7 +65,13 @@ impl OperandExpand {
     }
 
     pub fn absent(scope: &Scope) -> Self {
-        let key = OperandKey { dtype: DType::U32, unit: Unit::Word, outer: 0, inner: 0, has_f16_casts: false };
+        let key = OperandKey {
+            dtype: DType::U32,
+            unit: Unit::Word,
+            outer: 0,
+            inner: 0,
+            has_f16_casts: false,
+        };
         let none = || sequence_of(scope, []);
         Self { key, buffer: None, offset: 0u32.into(), sizes: none(), strides: none() }
     }
@@ -177,7 +183,11 @@ impl Operand {
 
     /// Word `index` of the buffer.
     pub fn word(&self, index: u32) -> u32 {
-        if comptime!(self.key.unit == Unit::AtomicWord) { self.load_atomic(index) } else { self.load::<u32>(index) }
+        if comptime!(self.key.unit == Unit::AtomicWord) {
+            self.load_atomic(index)
+        } else {
+            self.load::<u32>(index)
+        }
     }
 
     fn unpack(&self, word: u32) -> Bits {

@@ -42,8 +42,11 @@ fn fraction<F: Float>(word: u32, #[comptime] count: u32) -> F {
 
 #[cube]
 fn normal<F: Float>(block: Bits) -> Bits {
-    let squared = real::<F>(comptime!(-2.0)) * functions::log::<F>(one::<F>() - fraction::<F>(block.low, 24u32));
-    bits_of::<F>(squared.sqrt() * functions::cos::<F>(real::<F>(TAU) * fraction::<F>(block.high, 24u32)))
+    let squared = real::<F>(comptime!(-2.0))
+        * functions::log::<F>(one::<F>() - fraction::<F>(block.low, 24u32));
+    bits_of::<F>(
+        squared.sqrt() * functions::cos::<F>(real::<F>(TAU) * fraction::<F>(block.high, 24u32)),
+    )
 }
 
 #[cube]
@@ -52,11 +55,16 @@ pub fn draw(seed: Bits, counter: Bits, #[comptime] op: RandomOp, #[comptime] dty
     let is_wide = comptime!(dtype == DType::F64);
     match op {
         RandomOp::Normal => {
-            if comptime!(is_wide) { normal::<f64>(block) } else { normal::<f32>(block) }
+            if comptime!(is_wide) {
+                normal::<f64>(block)
+            } else {
+                normal::<f32>(block)
+            }
         }
         RandomOp::Uniform => {
             if comptime!(is_wide) {
-                let rest = fraction::<f64>(block.high, 21u32) * real::<f64>(comptime!(0.5f64.powi(32)));
+                let rest =
+                    fraction::<f64>(block.high, 21u32) * real::<f64>(comptime!(0.5f64.powi(32)));
                 bits_of::<f64>(fraction::<f64>(block.low, 32u32) + rest)
             } else {
                 // No more bits than the dtype holds, or rounding would give 1.

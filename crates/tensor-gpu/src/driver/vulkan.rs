@@ -28,7 +28,9 @@ pub fn largest_heap(adapter: &wgpu::Adapter) -> Option<Heap> {
         let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
         let mut query = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
         // SAFETY: as above, and both the call and its extension are there.
-        unsafe { instance.raw_instance().get_physical_device_memory_properties2(device, &mut query) };
+        unsafe {
+            instance.raw_instance().get_physical_device_memory_properties2(device, &mut query)
+        };
         budget.heap_budget[index].saturating_sub(budget.heap_usage[index])
     });
     Some(Heap { size: heap.size, free })

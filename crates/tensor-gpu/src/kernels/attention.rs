@@ -26,7 +26,7 @@ const LEAST_FOR_TENSOR_CORES: u64 = 1 << 18;
 const LEAST_TUNED: u64 = 1 << 26;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Routine {
+enum Routine {
     /// Teams of threads that hold about so many vectors of each of their rows.
     Teams { quads: usize, rows: usize },
     /// Tensor cores, on tiles of up to so many rows.
@@ -35,34 +35,58 @@ pub enum Routine {
     Cubek { planes: u8 },
 }
 
-pub const TEAMS: [Routine; 3] =
-    [Routine::Teams { quads: 4, rows: 2 }, Routine::Teams { quads: 4, rows: 4 }, Routine::Teams { quads: 32, rows: 1 }];
-pub const TENSOR_CORES: [Routine; 4] =
-    [Routine::Tiles { rows: 32 }, Routine::Tiles { rows: 64 }, Routine::Cubek { planes: 4 }, Routine::Cubek { planes: 8 }];
+const TEAMS: [Routine; 3] = [
+    Routine::Teams { quads: 4, rows: 2 },
+    Routine::Teams { quads: 4, rows: 4 },
+    Routine::Teams { quads: 32, rows: 1 },
+];
+const TENSOR_CORES: [Routine; 4] = [
+    Routine::Tiles { rows: 32 },
+    Routine::Tiles { rows: 64 },
+    Routine::Cubek { planes: 4 },
+    Routine::Cubek { planes: 8 },
+];
 
-pub fn attention(cx: &mut Context, [q, k, v]: [&View; 3], rest: &[View], params: &AttentionParams) -> Result<View> {
+pub fn attention(
+    cx: &mut Context,
+    [q, k, v]: [&View; 3],
+    rest: &[View],
+    params: &AttentionParams,
+) -> Result<View> {
     let problem = Attention::new(cx, [q, k, v], rest, params)?;
     if problem.keys == 0 {
         return elementwise::fill(cx, &problem.out, 0.into()).map(|()| problem.out);
-    } else if problem.queries <= teams::FEW_QUERIES {
+    } else if teams::should_split_keys(&problem) {
         return teams::decode(cx, &problem).map(|()| problem.out);
     }
     let features = &cx.gpu.features;
-    let (rivals, others) = if tiles::suits(features, &problem) && problem.work() >= LEAST_FOR_TENSOR_CORES {
-        (&TENSOR_CORES[..if suits_cubek(cx, &problem) { 4 } else { 2 }], &TEAMS[..1])
+    let (rivals, others) = if tiles::suits(features, &problem)
+        && problem.work() >= LEAST_FOR_TENSOR_CORES
+    {
+        (
+            &TENSOR_CORES[..if cx.gpu.tunes_widely() && suits_cubek(cx, &problem) { 4 } else { 2 }],
+            &TEAMS[..1],
+        )
     } else if problem.work() >= LEAST_TUNED {
         // Only a CPU has the room for a whole row in each thread.
         (&TEAMS[..if features.speed == Speed::Software { 3 } else { 2 }], &[][..])
     } else {
         (&TEAMS[..1], &[][..])
     };
-    choose(cx, || class(&problem, rivals.len()), rivals, others, |cx, routine| run(cx, routine, &problem))?;
+    choose(
+        cx,
+        || class(&problem, rivals.len()),
+        rivals,
+        others,
+        |cx, routine| run(cx, routine, &problem),
+    )?;
     Ok(problem.out)
 }
 
 fn class(problem: &Attention, rivals: usize) -> String {
     let Attention { q, k, v, params, .. } = problem;
-    let sizes = [problem.batch * problem.heads, problem.queries, problem.keys].map(size_class).join(" ");
+    let sizes =
+        [problem.batch * problem.heads, problem.queries, problem.keys].map(size_class).join(" ");
     let heads = format!("{} {} {} {}", q.dtype, k.dtype, q.dims()[3], v.dims()[3]);
     format!("attention {sizes} of {heads} causal={} among {rivals}", params.causal)
 }
@@ -82,7 +106,7 @@ fn suits_cubek(cx: &Context, problem: &Attention) -> bool {
         && 2 * problem.work() / features.tensor_core_gain() <= features.quantum()
 }
 
-pub fn run(cx: &mut Context, routine: Routine, problem: &Attention) -> Result<()> {
+fn run(cx: &mut Context, routine: Routine, problem: &Attention) -> Result<()> {
     let num_planes = match routine {
         Routine::Teams { quads, rows } => return teams::prompt(cx, problem, quads, rows),
         Routine::Tiles { rows } => return tiles::attend(cx, problem, rows),
@@ -96,13 +120,19 @@ pub fn run(cx: &mut Context, routine: Routine, problem: &Attention) -> Result<()
     let out = cx.allocate(problem.out.dims(), q.dtype)?;
     let (query, key, value, target) = (q.binding()?, k.binding()?, v.binding()?, out.binding()?);
     let strategy = BlackboxAcceleratedStrategy { num_planes, seq_q: 1, seq_kv: 1 };
-    let options = AttentionOptions { causal: problem.params.causal, accumulator_precision: Default::default() };
+    let options = AttentionOptions {
+        causal: problem.params.causal,
+        accumulator_precision: Default::default(),
+    };
     let kernel = format!("{routine:?} {}", class(problem, 0));
-    cx.call_cubek(Call { kernel, out: &out, work: problem.work(), uses_tensor_cores: true }, |client| {
-        let mask = AttentionGlobalTypes::mask_dtype(client);
-        let types = AttentionGlobalTypes::from_single_float_dtype(element(q.dtype), mask);
-        let strategy = Strategy::BlackboxAccelerated(BlueprintStrategy::Inferred(strategy));
-        launch_ref(strategy, client, query, key, value, None, target, &types, options)
-    })?;
+    cx.call_cubek(
+        Call { kernel, out: &out, work: problem.work(), uses_tensor_cores: true },
+        |client| {
+            let mask = AttentionGlobalTypes::mask_dtype(client);
+            let types = AttentionGlobalTypes::from_single_float_dtype(element(q.dtype), mask);
+            let strategy = Strategy::BlackboxAccelerated(BlueprintStrategy::Inferred(strategy));
+            launch_ref(strategy, client, query, key, value, None, target, &types, options)
+        },
+    )?;
     copy::assign(cx, &problem.out, &out)
 }

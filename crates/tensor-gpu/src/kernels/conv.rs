@@ -23,14 +23,14 @@ pub enum Convolution<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Routine {
+enum Routine {
     /// cubek's, by how its threads load a tile.
     Cyclic,
     Strided,
     Unfolded,
 }
 
-pub const ROUTINES: [Routine; 3] = [Routine::Cyclic, Routine::Strided, Routine::Unfolded];
+const ROUTINES: [Routine; 3] = [Routine::Cyclic, Routine::Strided, Routine::Unfolded];
 
 /// The shapes of the input, the weight and the output.
 #[derive(Clone, Copy)]
@@ -43,7 +43,10 @@ struct Shapes {
 impl Shapes {
     /// In multiply-adds.
     fn work(&self) -> u64 {
-        self.output.iter().chain(&self.weight[1..]).fold(1, |work, size| work.saturating_mul(*size as u64))
+        self.output
+            .iter()
+            .chain(&self.weight[1..])
+            .fold(1, |work, size| work.saturating_mul(*size as u64))
     }
 }
 
@@ -74,20 +77,39 @@ impl Convolution<'_> {
             Self::Data { .. } => "conv data gradient",
             Self::Weight { .. } => "conv weight gradient",
         };
-        let sizes = [output[0] * output[2] * output[3], weight[0], weight[1]].map(size_class).join(" ");
+        let sizes =
+            [output[0] * output[2] * output[3], weight[0], weight[1]].map(size_class).join(" ");
         let ConvParams { stride, padding, dilation, .. } = params;
-        format!("{name} {sizes} of {} {:?} {stride:?} {padding:?} {dilation:?}", wanted.dtype, &weight[2..])
+        format!(
+            "{name} {sizes} of {} {:?} {stride:?} {padding:?} {dilation:?}",
+            wanted.dtype,
+            &weight[2..]
+        )
     }
 }
 
-pub fn convolve(cx: &mut Context, conv: Convolution, bias: Option<&View>, params: &ConvParams, out: &Meta) -> Result<View> {
+pub fn convolve(
+    cx: &mut Context,
+    conv: Convolution,
+    bias: Option<&View>,
+    params: &ConvParams,
+    out: &Meta,
+) -> Result<View> {
     let shapes = conv.shapes(out);
-    let is_implicit = shapes.work() >= LEAST_IMPLICIT && implicit::suits(&cx.gpu.features, conv, &shapes, params);
+    let is_implicit = cx.gpu.tunes_widely()
+        && shapes.work() >= LEAST_IMPLICIT
+        && implicit::suits(&cx.gpu.features, conv, &shapes, params);
     let rivals = &ROUTINES[if is_implicit { 0 } else { 2 }..];
-    choose(cx, || conv.class(params, out), rivals, &[], |cx, routine| run(cx, routine, conv, bias, params, out))
+    choose(
+        cx,
+        || conv.class(params, out),
+        rivals,
+        &[],
+        |cx, routine| run(cx, routine, conv, bias, params, out),
+    )
 }
 
-pub fn run(
+fn run(
     cx: &mut Context,
     routine: Routine,
     conv: Convolution,
@@ -96,7 +118,9 @@ pub fn run(
     out: &Meta,
 ) -> Result<View> {
     let result = match routine {
-        _ if conv.operands().iter().any(|operand| operand.numel() == 0) => elementwise::full(cx, 0.into(), out)?,
+        _ if conv.operands().iter().any(|operand| operand.numel() == 0) => {
+            elementwise::full(cx, 0.into(), out)?
+        }
         Routine::Unfolded => return unfolded::convolve(cx, conv, bias, params, out),
         Routine::Cyclic | Routine::Strided => implicit::convolve(cx, routine, conv, params, out)?,
     };

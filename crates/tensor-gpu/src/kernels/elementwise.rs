@@ -80,7 +80,13 @@ pub fn unfused(cx: &mut Context, op: &Op, inputs: &[View], out: &Meta) -> Result
 }
 
 /// Writes the result of one op over `out`, which may be one of its inputs.
-pub fn apply(cx: &mut Context, op: &Op, inputs: &[View], out: &View, flag: Option<Flag>) -> Result<()> {
+pub fn apply(
+    cx: &mut Context,
+    op: &Op,
+    inputs: &[View],
+    out: &View,
+    flag: Option<Flag>,
+) -> Result<()> {
     let mut steps: SmallVec<[_; 4]> = inputs.iter().map(Step::Load).collect();
     steps.push(Step::Apply { op, inputs: &[0, 1, 2][..inputs.len()], dtype: out.dtype });
     run(cx, &steps, out, flag).map(drop)
@@ -122,7 +128,8 @@ pub fn run(cx: &mut Context, steps: &[Step], out: &View, flag: Option<Flag>) -> 
                 ops += 1;
                 total_weight += weight(op);
                 let from = inputs.first().map_or(*dtype, |first| steps[*first].dtype());
-                let inputs = SmallVec::<[u16; 3]>::from_iter(inputs.iter().map(|input| results[*input]));
+                let inputs =
+                    SmallVec::<[u16; 3]>::from_iter(inputs.iter().map(|input| results[*input]));
                 lowering.lower(op, &inputs, from, *dtype)?
             }
         });
@@ -171,7 +178,11 @@ impl Lowering {
             (Op::Binary { op }, [_, _]) => self.push(Kind::Binary(*op), inputs, to),
             (Op::BinaryScalar { op, scalar, reversed }, [x]) => {
                 let scalar = self.scalar(*scalar, from);
-                self.push(Kind::Binary(*op), &if *reversed { [scalar, *x] } else { [*x, scalar] }, to)
+                self.push(
+                    Kind::Binary(*op),
+                    &if *reversed { [scalar, *x] } else { [*x, scalar] },
+                    to,
+                )
             }
             (Op::Compare { op }, [_, _]) => self.push(Kind::Compare(*op), inputs, to),
             (Op::CompareScalar { op, scalar }, [x]) => {
@@ -196,12 +207,18 @@ impl Lowering {
                 self.push(Kind::Binary(BinaryOp::Add), &[start, distance], to)
             }
             (Op::Random { op, seed, counter, .. }, []) => {
-                let [seed, first] = [seed, counter].map(|bits| self.scalar(*bits as i64, DType::I64));
+                let [seed, first] =
+                    [seed, counter].map(|bits| self.scalar(*bits as i64, DType::I64));
                 let index = self.push(Kind::Index, &[], DType::I64);
                 let counter = self.push(Kind::Binary(BinaryOp::Add), &[first, index], DType::I64);
                 self.push(Kind::Random(*op), &[seed, counter], to)
             }
-            _ => return Err(Error::new(ErrorKind::Internal, format!("{} is not element-wise", op.spec()))),
+            _ => {
+                return Err(Error::new(
+                    ErrorKind::Internal,
+                    format!("{} is not element-wise", op.spec()),
+                ));
+            }
         })
     }
 }

@@ -1,13 +1,13 @@
 //! Ops whose indices live in tensors. One that is out of range raises a flag, and counts as 0.
 
 use cubecl::prelude::*;
-use tensor_ir::{BinaryOp, DType, Error, Layout, Op, RangeSubject, Result, ScatterOp};
+use tensor_ir::{BinaryOp, DType, Error, Layout, Meta, Op, RangeSubject, Result, ScatterOp};
 
 use super::{copy, elementwise};
 use crate::context::Context;
 use crate::cube::bits::{self, Bits};
 use crate::cube::operand::Operand;
-use crate::cube::ops;
+use crate::cube::{float, ops};
 use crate::faults::Flag;
 use crate::launch::{ELEMENT, Grid, launch};
 use crate::view::View;
@@ -27,7 +27,15 @@ fn range_flag(cx: &mut Context, op: impl ToString + 'static, x: &View, dim: usiz
 }
 
 #[cube]
-fn check_range(id: u32, x: Operand, out: Operand, start: Bits, end: Bits, flag: Operand, #[comptime] _config: ()) {
+fn check_range(
+    id: u32,
+    x: Operand,
+    out: Operand,
+    start: Bits,
+    end: Bits,
+    flag: Operand,
+    #[comptime] _config: (),
+) {
     let value = x.at(id);
     let is_inside = !bits::less(value, start) & bits::less(value, end);
     if !is_inside {
@@ -124,14 +132,16 @@ pub fn select(cx: &mut Context, x: &View, index: &View, dim: usize) -> Result<Vi
     })
 }
 
-/// Without a `join`, an element replaces what is there.
+/// Without a `join`, an element replaces what is there. `excess` lies as `out` does, and has what
+/// Kahan's summation keeps for each sum.
 #[cube]
 #[allow(clippy::too_many_arguments, reason = "a kernel's arguments are its parameters")]
-fn scatter_row(
+fn scatter_row<F: Float>(
     row: u32,
     x: Operand,
     index: Operand,
     out: Operand,
+    excess: Operand,
     size: u32,
     stride: u32,
     flag: Operand,
@@ -139,9 +149,17 @@ fn scatter_row(
 ) {
     let (source, indices, target) = (x.place(row), index.place(row), out.place(row));
     for step in 0..x.size(0usize) {
-        let at = target + flag.checked(index.get(indices + step * index.stride(0usize)), size) * stride;
+        let at =
+            target + flag.checked(index.get(indices + step * index.stride(0usize)), size) * stride;
         let value = x.get(source + step * x.stride(0usize));
-        if comptime!(join.is_some()) {
+        let is_compensated = excess.is_given();
+        if comptime!(is_compensated) {
+            let term = float::of_bits::<F>(value);
+            let (sum, left) =
+                float::add_compensated::<F>(out.real::<F>(at), excess.real::<F>(at), term);
+            out.set_real::<F>(at, sum);
+            excess.set_real::<F>(at, left);
+        } else if comptime!(join.is_some()) {
             let op = comptime!(join.unwrap_or(BinaryOp::Add));
             out.set(at, ops::binary(out.get(at), value, op, comptime!(out.key.dtype)));
         } else {
@@ -177,13 +195,17 @@ pub fn scatter(
     let target = operand(&out);
     let flag = range_flag(cx, Op::Scatter { op, dim }.spec(), x, dim)?;
     let len = index.dims()[dim];
+    let mut excess = None;
+    if op == ScatterOp::Add && x.dtype.is_float() && len > SCATTER_RUN {
+        excess = Some(elementwise::full(cx, 0.into(), &Meta::new(out.dims(), out.dtype)?)?);
+    }
     for start in (0..len).step_by(SCATTER_RUN) {
         let rows =
             |view: &View| view.narrow(dim, start, SCATTER_RUN.min(len - start)).rows_along(dim);
         let grid = Grid::threads(index.numel() / len).looping(SCATTER_RUN.min(len), 4 * ELEMENT);
-        launch!(cx, grid, scatter_row(
+        launch!(cx, grid, scatter_row[out.dtype](
             rows(&source).input(1)?, rows(index).input(1)?, rows(&starts(&target, index, dim)).output(1)?,
-            x.dims()[dim], out.layout.strides()[dim], Some(flag.clone()); join
+            excess.as_ref().map(|it| it.output(0)).transpose()?, x.dims()[dim], out.layout.strides()[dim], Some(flag.clone()); join
         ))?;
     }
     if widens { elementwise::cast(cx, &out, x.dtype) } else { Ok(out) }

@@ -39,7 +39,8 @@ impl Rows {
     /// Entry `index` of `row`, which starts at `start` of `x`.
     fn entry(&self, row: u32, start: u32, index: u32) -> Entry {
         let has_places = self.places.is_given();
-        let place = if comptime!(has_places) { self.places.at(row * self.len + index).low } else { index };
+        let place =
+            if comptime!(has_places) { self.places.at(row * self.len + index).low } else { index };
         Entry { place, value: self.x.get(start + place * self.x.stride(0usize)) }
     }
 
@@ -50,12 +51,19 @@ impl Rows {
         let b_is_nan = u32::cast_from(ops::is_nan(b.value, dtype));
         let is_tie = (a_is_nan == 1) | ops::equal(a.value, b.value, dtype);
         let by_value = u32::cast_from(ops::less(b.value, a.value, dtype)) == self.descending;
-        select(a_is_nan != b_is_nan, a_is_nan == self.nan_first, select(is_tie, a.place < b.place, by_value))
+        select(
+            a_is_nan != b_is_nan,
+            a_is_nan == self.nan_first,
+            select(is_tie, a.place < b.place, by_value),
+        )
     }
 
     fn first_of(&self, a: Entry, b: Entry) -> Entry {
         let is_first = self.precedes(a, b);
-        Entry { place: select(is_first, a.place, b.place), value: bits::choose(is_first, a.value, b.value) }
+        Entry {
+            place: select(is_first, a.place, b.place),
+            value: bits::choose(is_first, a.value, b.value),
+        }
     }
 }
 
@@ -74,7 +82,10 @@ fn find_first(id: u32, rows: Rows, out: Operand, parts: u32, #[comptime] lanes: 
     #[unroll]
     for step in 0..comptime!(lanes.ilog2()) {
         let mask = comptime!(1u32 << step).runtime();
-        let other = Entry { place: plane_shuffle_xor(best.place, mask), value: team::exchange(best.value, mask) };
+        let other = Entry {
+            place: plane_shuffle_xor(best.place, mask),
+            value: team::exchange(best.value, mask),
+        };
         best = rows.first_of(best, other);
     }
     if id % lanes == 0 {
@@ -82,7 +93,13 @@ fn find_first(id: u32, rows: Rows, out: Operand, parts: u32, #[comptime] lanes: 
     }
 }
 
-pub fn arg_reduce(cx: &mut Context, op: ArgReduceOp, x: &View, dim: usize, out: &Meta) -> Result<View> {
+pub fn arg_reduce(
+    cx: &mut Context,
+    op: ArgReduceOp,
+    x: &View,
+    dim: usize,
+    out: &Meta,
+) -> Result<View> {
     let descending = match op {
         ArgReduceOp::Max => true,
         ArgReduceOp::Min => false,
@@ -101,7 +118,8 @@ pub fn arg_reduce(cx: &mut Context, op: ArgReduceOp, x: &View, dim: usize, out: 
             descending,
             nan_first: true,
         };
-        let grid = Grid::threads(count * parts * lanes).looping(len.div_ceil(parts * lanes), 2 * ELEMENT);
+        let grid =
+            Grid::threads(count * parts * lanes).looping(len.div_ceil(parts * lanes), 2 * ELEMENT);
         launch!(cx, grid, find_first(rows, best.output(0)?, parts; lanes as u32))?;
         if parts == 1 {
             return Ok(best.with(Layout::packed(&out.shape)));
@@ -114,7 +132,15 @@ pub fn arg_reduce(cx: &mut Context, op: ArgReduceOp, x: &View, dim: usize, out: 
 /// place there is its place in its own run, plus how many of each other run precede it.
 #[cube]
 #[allow(clippy::too_many_arguments, reason = "a kernel's arguments are its parameters")]
-fn merge_runs(id: u32, rows: Rows, out: Operand, run: u32, ways: u32, kept: u32, #[comptime] _config: ()) {
+fn merge_runs(
+    id: u32,
+    rows: Rows,
+    out: Operand,
+    run: u32,
+    ways: u32,
+    kept: u32,
+    #[comptime] _config: (),
+) {
     let row = id / rows.len;
     let index = id % rows.len;
     let start = rows.x.place(row);
@@ -141,7 +167,13 @@ fn merge_runs(id: u32, rows: Rows, out: Operand, run: u32, ways: u32, kept: u32,
 }
 
 /// The first `k` values of a stable sort, and their places. No merge keeps more than `k` of a run.
-pub fn sort(cx: &mut Context, x: &View, dim: usize, descending: bool, k: usize) -> Result<[View; 2]> {
+pub fn sort(
+    cx: &mut Context,
+    x: &View,
+    dim: usize,
+    descending: bool,
+    k: usize,
+) -> Result<[View; 2]> {
     let ways = if k <= FEW { 16 } else { 4 };
     let mut dims = x.rows_along(dim).dims().to_vec();
     let last = dims.len() - 1;

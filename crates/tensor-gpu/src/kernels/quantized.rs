@@ -46,13 +46,24 @@ fn word_at(blocks: &Operand, at: u32) -> u32 {
 /// The bits `mask` of each byte of `word`.
 #[cube]
 fn bytes_of(word: u32, mask: u32) -> Quad<f32> {
-    Quad::<f32>::cast_from((Quad::<u32>::new(word) >> quad_of::<u32>(0u32, 8u32, 16u32, 24u32)) & Quad::<u32>::new(mask))
+    Quad::<f32>::cast_from(
+        (Quad::<u32>::new(word) >> quad_of::<u32>(0u32, 8u32, 16u32, 24u32))
+            & Quad::<u32>::new(mask),
+    )
 }
 
 /// Eight values of the block that starts `at`: the four from `4 * quarter`, and those 16 further on.
 #[cube]
-pub fn eight_of(blocks: &Operand, at: u32, quarter: u32, #[comptime] format: Format) -> (Quad<f32>, Quad<f32>) {
-    let scale = Quad::<f32>::new(dtype::unpack_f16(word_at(blocks, at), comptime!(blocks.key.has_f16_casts)));
+pub fn eight_of(
+    blocks: &Operand,
+    at: u32,
+    quarter: u32,
+    #[comptime] format: Format,
+) -> (Quad<f32>, Quad<f32>) {
+    let scale = Quad::<f32>::new(dtype::unpack_f16(
+        word_at(blocks, at),
+        comptime!(blocks.key.has_f16_casts),
+    ));
     let word = word_at(blocks, at + 2 + 4 * quarter);
     match format {
         Format::Q8_0 => {
@@ -64,7 +75,10 @@ pub fn eight_of(blocks: &Operand, at: u32, quarter: u32, #[comptime] format: For
         }
         Format::Q4_0 => {
             let middle = Quad::<f32>::new(8f32);
-            ((bytes_of(word, 15u32) - middle) * scale, (bytes_of(word >> 4, 15u32) - middle) * scale)
+            (
+                (bytes_of(word, 15u32) - middle) * scale,
+                (bytes_of(word >> 4, 15u32) - middle) * scale,
+            )
         }
     }
 }
@@ -80,7 +94,11 @@ fn dequantize_eight(id: u32, blocks: Operand, out: Operand, #[comptime] format: 
 
 /// `blocks`, with the bytes of each row side by side.
 pub fn with_rows(cx: &mut Context, blocks: &View) -> Result<View> {
-    if blocks.layout.strides().last() == Some(&1) { Ok(blocks.clone()) } else { copy::pack(cx, blocks) }
+    if blocks.layout.strides().last() == Some(&1) {
+        Ok(blocks.clone())
+    } else {
+        copy::pack(cx, blocks)
+    }
 }
 
 pub fn dequantize(cx: &mut Context, blocks: &View, format: Format, out: &Meta) -> Result<View> {
@@ -124,7 +142,10 @@ fn quantize_block(id: u32, x: Operand, out: Operand, #[comptime] format: Format)
         let value = scaled(&x, first + index, inverse);
         let byte = match format {
             Format::Q8_0 => {
-                let away = f32::reinterpret(comptime!(0.5f32.next_down().to_bits()) | (u32::reinterpret(value) & 0x8000_0000));
+                let away = f32::reinterpret(
+                    comptime!(0.5f32.next_down().to_bits())
+                        | (u32::reinterpret(value) & 0x8000_0000),
+                );
                 u32::reinterpret(i32::cast_from(value + away))
             }
             Format::Q4_0 => nibble(value) | (nibble(scaled(&x, first + index + 16, inverse)) << 4),

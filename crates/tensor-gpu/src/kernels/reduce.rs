@@ -4,7 +4,9 @@
 use cubecl::prelude::*;
 use cubek_reduce::components::instructions::ReduceOperationConfig;
 use cubek_reduce::launch::{RoutineStrategy, VectorizationStrategy};
-use cubek_reduce::routines::{BlueprintStrategy, cube::CubeStrategy, plane::PlaneStrategy, unit::UnitStrategy};
+use cubek_reduce::routines::{
+    BlueprintStrategy, cube::CubeStrategy, plane::PlaneStrategy, unit::UnitStrategy,
+};
 use cubek_reduce::{ReduceDtypes, ReduceStrategy};
 use tensor_ir::{BinaryOp, DType, Layout, Meta, ReduceOp, Result};
 
@@ -13,7 +15,7 @@ use crate::context::Context;
 use crate::cube::bits::{self, Bits};
 use crate::cube::dtype::{encode, widened};
 use crate::cube::operand::Operand;
-use crate::cube::{ops, team};
+use crate::cube::{float, ops, team};
 use crate::cubek::{Call, refusal};
 use crate::features::element;
 use crate::launch::{ELEMENT, Grid, launch};
@@ -24,11 +26,11 @@ use crate::view::View;
 pub const RUN: usize = 64;
 /// A sum of fewer elements is not worth tuning.
 const FEWEST_TUNED: usize = 1 << 20;
-/// cubek may give a row to one thread, whose sum is as exact as ours up to this length.
-const LONGEST_FOR_CUBEK: usize = 1 << 14;
+/// cubek may give a row to one thread, whose plain sum loses precision with its length.
+const LONGEST_FOR_CUBEK: usize = 1 << 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Routine {
+enum Routine {
     Passes,
     /// cubek's, with a thread, a subgroup or a workgroup for each row.
     Unit,
@@ -67,7 +69,7 @@ pub fn reduce(cx: &mut Context, op: ReduceOp, x: &View, mask: u8, out: &Meta) ->
 }
 
 /// Folds the last dimensions of `x`, which leaves `rows`.
-pub fn run(
+fn run(
     cx: &mut Context,
     routine: Routine,
     op: ReduceOp,
@@ -79,8 +81,12 @@ pub fn run(
     let routine = match routine {
         Routine::Passes => return in_passes(cx, op, x.clone(), rows, across, dtype),
         Routine::Unit => RoutineStrategy::Unit(BlueprintStrategy::Inferred(UnitStrategy)),
-        Routine::Plane => RoutineStrategy::Plane(BlueprintStrategy::Inferred(PlaneStrategy { independent: true })),
-        Routine::Cube => RoutineStrategy::Cube(BlueprintStrategy::Inferred(CubeStrategy { use_planes: false })),
+        Routine::Plane => {
+            RoutineStrategy::Plane(BlueprintStrategy::Inferred(PlaneStrategy { independent: true }))
+        }
+        Routine::Cube => {
+            RoutineStrategy::Cube(BlueprintStrategy::Inferred(CubeStrategy { use_planes: false }))
+        }
     };
     let len = x.numel() / rows;
     let matrix = x.with(x.layout.reshape(&[rows, len]).ok_or_else(|| refusal("it is no matrix"))?);
@@ -97,10 +103,18 @@ pub fn run(
         vectorization: VectorizationStrategy { parallel_output_vectorization: false },
         autotune_level: Default::default(),
     };
-    let operation = if op == ReduceOp::Mean { ReduceOperationConfig::Mean } else { ReduceOperationConfig::Sum };
-    let types = ReduceDtypes { input: element(x.dtype), output: element(dtype), accumulation: element(DType::F32) };
-    let call = Call { kernel, out: &out, work: x.numel() as u64 * ELEMENT, uses_tensor_cores: false };
-    cx.call_cubek(call, |client| cubek_reduce::reduce(client, input, output, axis, strategy, operation, types))?;
+    let operation =
+        if op == ReduceOp::Mean { ReduceOperationConfig::Mean } else { ReduceOperationConfig::Sum };
+    let types = ReduceDtypes {
+        input: element(x.dtype),
+        output: element(dtype),
+        accumulation: element(DType::F32),
+    };
+    let call =
+        Call { kernel, out: &out, work: x.numel() as u64 * ELEMENT, uses_tensor_cores: false };
+    cx.call_cubek(call, |client| {
+        cubek_reduce::reduce(client, input, output, axis, strategy, operation, types)
+    })?;
     Ok(out)
 }
 
@@ -116,7 +130,7 @@ struct Fold {
 /// Each of a row's `parts` teams folds its share of the row.
 #[cube]
 #[allow(clippy::too_many_arguments, reason = "a kernel's arguments are its parameters")]
-fn fold_rows(
+fn fold_rows<F: Float>(
     id: u32,
     x: Operand,
     out: Operand,
@@ -141,13 +155,30 @@ fn fold_rows(
         total = bits::choose(index < len, total, neutral);
     }
     index += parts * lanes;
+    let mut excess = float::zero::<F>();
     while index < len {
-        total = ops::binary(total, x.at(row * len + index), join, dtype);
+        let term = x.at(row * len + index);
+        if comptime!(join == BinaryOp::Add && dtype.is_float()) {
+            let (sum, left) = float::add_compensated::<F>(
+                float::of_bits::<F>(total),
+                excess,
+                float::of_bits::<F>(term),
+            );
+            total = float::bits_of::<F>(sum);
+            excess = left;
+        } else {
+            total = ops::binary(total, term, join, dtype);
+        }
         index += parts * lanes;
     }
     #[unroll]
     for step in 0..comptime!(lanes.ilog2()) {
-        total = ops::binary(total, team::exchange(total, comptime!(1u32 << step).runtime()), join, dtype);
+        total = ops::binary(
+            total,
+            team::exchange(total, comptime!(1u32 << step).runtime()),
+            join,
+            dtype,
+        );
     }
     if comptime!(fold.divides) {
         total = ops::binary(total, count, BinaryOp::Div, dtype);
@@ -162,7 +193,14 @@ pub fn team_size(cx: &Context, len: usize, across: bool) -> usize {
     if across || len <= RUN { 1 } else { cx.gpu.features.subgroup }
 }
 
-fn in_passes(cx: &mut Context, op: ReduceOp, mut x: View, rows: usize, mut across: bool, dtype: DType) -> Result<View> {
+fn in_passes(
+    cx: &mut Context,
+    op: ReduceOp,
+    mut x: View,
+    rows: usize,
+    mut across: bool,
+    dtype: DType,
+) -> Result<View> {
     let join = match op {
         ReduceOp::Sum | ReduceOp::Mean => BinaryOp::Add,
         ReduceOp::Prod => BinaryOp::Mul,
@@ -175,10 +213,12 @@ fn in_passes(cx: &mut Context, op: ReduceOp, mut x: View, rows: usize, mut acros
     loop {
         let lanes = team_size(cx, len, across);
         let parts = len.div_ceil(RUN * lanes);
-        let folded = cx.allocate(&[rows, parts], if parts == 1 { dtype } else { widened(dtype) })?;
+        let folded =
+            cx.allocate(&[rows, parts], if parts == 1 { dtype } else { widened(dtype) })?;
         let fold = Fold { join, lanes: lanes as u32, divides: op == ReduceOp::Mean && parts == 1 };
-        let grid = Grid::threads(rows * parts * lanes).looping(len.div_ceil(parts * lanes), ELEMENT);
-        launch!(cx, grid, fold_rows(x.input(0)?, folded.output(0)?, across, rows, len, parts, neutral, count; fold))?;
+        let grid =
+            Grid::threads(rows * parts * lanes).looping(len.div_ceil(parts * lanes), ELEMENT);
+        launch!(cx, grid, fold_rows[dtype](x.input(0)?, folded.output(0)?, across, rows, len, parts, neutral, count; fold))?;
         if parts == 1 {
             return Ok(folded);
         }
@@ -188,7 +228,15 @@ fn in_passes(cx: &mut Context, op: ReduceOp, mut x: View, rows: usize, mut acros
 
 /// Sums one block of a row, and writes its total if `is_total`, or else each of its running sums.
 #[cube]
-fn scan_block(id: u32, x: Operand, before: Operand, out: Operand, len: u32, blocks: u32, #[comptime] is_total: bool) {
+fn scan_block(
+    id: u32,
+    x: Operand,
+    before: Operand,
+    out: Operand,
+    len: u32,
+    blocks: u32,
+    #[comptime] is_total: bool,
+) {
     let run = comptime!(RUN as u32);
     let block = id % blocks;
     let start = id / blocks * len + block * run;

@@ -42,12 +42,17 @@ fn plan(cx: &Context, x: &View) -> (Team, Grid) {
 #[cube]
 fn row_and_column(number: u32, #[comptime] team: Team) -> (u32, u32) {
     let threads = comptime!(team.threads);
-    if comptime!(team.threads > team.subgroup) { (number, 4 * UNIT_POS_X) } else { (number / threads, 4 * (number % threads)) }
+    if comptime!(team.threads > team.subgroup) {
+        (number, 4 * UNIT_POS_X)
+    } else {
+        (number / threads, 4 * (number % threads))
+    }
 }
 
 #[cube]
 fn sum<F: Float>(quad: Quad<F>, #[comptime] team: Team) -> F {
-    let own = (quad.extract(0usize) + quad.extract(1usize)) + (quad.extract(2usize) + quad.extract(3usize));
+    let own = (quad.extract(0usize) + quad.extract(1usize))
+        + (quad.extract(2usize) + quad.extract(3usize));
     team::fold::<F>(own, false, comptime!(team.threads), comptime!(team.subgroup))
 }
 
@@ -82,10 +87,19 @@ fn softmax_row<F: Float>(number: u32, x: Operand, out: Operand, #[comptime] conf
             own_top = float::maximum::<F>(own_top, quad.extract(lane));
         }
     }
-    let top = Quad::<F>::new(team::fold::<F>(own_top, true, comptime!(team.threads), comptime!(team.subgroup)));
+    let top = Quad::<F>::new(team::fold::<F>(
+        own_top,
+        true,
+        comptime!(team.threads),
+        comptime!(team.subgroup),
+    ));
     let mut totals = Quad::<F>::new(zero::<F>());
     for column in range_stepped(first, len, step) {
-        totals += first_or::<F>(exp_of::<F>(columns::<F>(&x, start, column) - top), len - column, zero::<F>());
+        totals += first_or::<F>(
+            exp_of::<F>(columns::<F>(&x, start, column) - top),
+            len - column,
+            zero::<F>(),
+        );
     }
     let total = sum::<F>(totals, team);
     let log_total = functions::log::<F>(total);
@@ -157,13 +171,17 @@ fn norm_row<F: Float>(
     }
     let mut squares = Quad::<F>::new(zero::<F>());
     for column in range_stepped(first, len, step) {
-        let centred = first_or::<F>(columns::<F>(&x, start, column) - mean, len - column, zero::<F>());
+        let centred =
+            first_or::<F>(columns::<F>(&x, start, column) - mean, len - column, zero::<F>());
         squares += centred * centred;
     }
     let variance = sum::<F>(squares, team) / F::cast_from(len);
-    let scale = Quad::<F>::new(one::<F>() / functions::sqrt::<F>(variance + float::of_bits::<F>(eps)));
+    let scale =
+        Quad::<F>::new(one::<F>() / functions::sqrt::<F>(variance + float::of_bits::<F>(eps)));
     for column in range_stepped(first, len, step) {
-        let mut result = (columns::<F>(&x, start, column) - mean) * scale * columns::<F>(&weight, weight.offset, column);
+        let mut result = (columns::<F>(&x, start, column) - mean)
+            * scale
+            * columns::<F>(&weight, weight.offset, column);
         let has_bias = bias.is_given();
         if comptime!(has_bias) {
             result += columns::<F>(&bias, bias.offset, column);
@@ -172,7 +190,14 @@ fn norm_row<F: Float>(
     }
 }
 
-pub fn norm(cx: &mut Context, op: NormOp, x: &View, weight: &View, bias: Option<&View>, eps: f64) -> Result<View> {
+pub fn norm(
+    cx: &mut Context,
+    op: NormOp,
+    x: &View,
+    weight: &View,
+    bias: Option<&View>,
+    eps: f64,
+) -> Result<View> {
     let is_centred = match op {
         NormOp::Layer => true,
         NormOp::Rms => false,
@@ -199,7 +224,12 @@ pub fn norm(cx: &mut Context, op: NormOp, x: &View, weight: &View, bias: Option<
     elementwise::apply(cx, &add_eps, std::slice::from_ref(&variance), &variance, None)?;
     let scale = unary(cx, UnaryOp::Rsqrt, &variance)?;
     elementwise::binary_into(cx, BinaryOp::Mul, [&values, &scale], &values)?;
-    elementwise::binary_into(cx, BinaryOp::Mul, [&values, weight], if bias.is_some() { &values } else { &out })?;
+    elementwise::binary_into(
+        cx,
+        BinaryOp::Mul,
+        [&values, weight],
+        if bias.is_some() { &values } else { &out },
+    )?;
     if let Some(bias) = bias {
         elementwise::binary_into(cx, BinaryOp::Add, [&values, bias], &out)?;
     }
@@ -214,5 +244,10 @@ fn fold(cx: &mut Context, op: ReduceOp, x: &View) -> Result<View> {
 }
 
 fn unary(cx: &mut Context, op: UnaryOp, x: &View) -> Result<View> {
-    elementwise::unfused(cx, &Op::Unary { op }, std::slice::from_ref(x), &Meta::new(x.dims(), x.dtype)?)
+    elementwise::unfused(
+        cx,
+        &Op::Unary { op },
+        std::slice::from_ref(x),
+        &Meta::new(x.dims(), x.dtype)?,
+    )
 }

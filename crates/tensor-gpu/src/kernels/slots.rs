@@ -43,7 +43,9 @@ impl SlotsArguments {
         let end = capacity(cache, table).saturating_sub(tokens) + 1;
         let blocks = cache.dims()[0];
         let mut flag = |given: Option<&View>, subject: RangeSubject, end: usize| {
-            given.map(|_| cx.flag(op, move |value| subject.error_message(value, 0, end as i64))).transpose()
+            given
+                .map(|_| cx.flag(op, move |value| subject.error_message(value, 0, end as i64)))
+                .transpose()
         };
         let each = |position: &View| {
             let stride = if position.numel() == 1 { 0 } else { position.layout.strides()[0] };
@@ -82,7 +84,11 @@ impl SlotsArguments {
 impl Slots {
     pub fn position_of(&self, sequence: u32) -> u32 {
         let is_given = self.position.is_given();
-        if comptime!(is_given) { self.position_flag.checked(self.position.at(sequence), self.end) } else { 0u32.runtime() }
+        if comptime!(is_given) {
+            self.position_flag.checked(self.position.at(sequence), self.end)
+        } else {
+            0u32.runtime()
+        }
     }
 
     pub fn block_at(&self, entry: u32) -> u32 {

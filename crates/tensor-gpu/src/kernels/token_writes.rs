@@ -66,10 +66,17 @@ impl Write {
             let apart = select(is_interleaved, 1u32, half);
             let partner = select(is_second, column - apart, column + apart);
             let other = self.x.real::<F>(start + partner * self.x.stride(0usize));
-            let cosine = self.cosines.real::<F>(self.cosines.place(row) + pair * self.cosines.stride(0usize));
-            let sine = self.sines.real::<F>(self.sines.place(row) + pair * self.sines.stride(0usize));
-            let rotated = float::opaque::<F>(own * cosine) + float::opaque::<F>(select(is_second, other, -other) * sine);
-            float::of_bits::<F>(dtype::rounded(float::bits_of::<F>(rotated), comptime!(self.x.key.dtype)))
+            let cosine = self
+                .cosines
+                .real::<F>(self.cosines.place(row) + pair * self.cosines.stride(0usize));
+            let sine =
+                self.sines.real::<F>(self.sines.place(row) + pair * self.sines.stride(0usize));
+            let rotated = float::opaque::<F>(own * cosine)
+                + float::opaque::<F>(select(is_second, other, -other) * sine);
+            float::of_bits::<F>(dtype::rounded(
+                float::bits_of::<F>(rotated),
+                comptime!(self.x.key.dtype),
+            ))
         } else {
             own
         }
@@ -107,8 +114,12 @@ impl Write {
             let token = self.slots.position_of(sequence) + row % self.tokens;
             let (block, line) = self.slots.slot_of(sequence, token);
             if !self.is_overwritten(sequence, token, block, line) {
-                let head = self.out.place(block) + row / self.tokens % self.heads * self.out.stride(0usize);
-                self.out.set_real::<F>(head + line * self.out.stride(1usize) + column * self.out.stride(2usize), value);
+                let head = self.out.place(block)
+                    + row / self.tokens % self.heads * self.out.stride(0usize);
+                self.out.set_real::<F>(
+                    head + line * self.out.stride(1usize) + column * self.out.stride(2usize),
+                    value,
+                );
             }
         } else {
             self.out.set_real::<F>(id, value);
@@ -136,7 +147,12 @@ fn is_same(a: &Binding, b: &Binding) -> bool {
 
 impl WriteArguments {
     /// A write of the rows of `x`, or of those that a `rotation` gives.
-    fn new(x: &View, rotation: Option<&Rotation>, out: Binding, slots: SlotsArguments) -> Result<Self> {
+    fn new(
+        x: &View,
+        rotation: Option<&Rotation>,
+        out: Binding,
+        slots: SlotsArguments,
+    ) -> Result<Self> {
         let dim = |index: usize| x.dims().get(index).copied().unwrap_or(1);
         Ok(Self {
             x: rotation.map_or(x, |it| &it.x).input(1)?,
@@ -155,7 +171,10 @@ impl WriteArguments {
     /// Whether it reads or writes the buffer of `other`.
     fn touches(&self, other: &Binding) -> bool {
         let optional = [&self.cosines, &self.sines, &self.slots.position, &self.slots.table];
-        [&self.x, &self.out].into_iter().chain(optional.into_iter().flatten()).any(|it| is_same(it, other))
+        [&self.x, &self.out]
+            .into_iter()
+            .chain(optional.into_iter().flatten())
+            .any(|it| is_same(it, other))
     }
 }
 
@@ -164,12 +183,18 @@ impl Held {
     fn rotation_of(&self, source: &View) -> Option<Rotation> {
         let whole = self.rotation.as_ref()?;
         let result = Layout::packed(whole.x.dims());
-        let is_result = is_same(&source.input(0).ok()?, &self.writes[0].out) && source.dtype == whole.x.dtype;
-        if !is_result || result.dims().len() != source.dims().len() || result.dims().last() != source.dims().last() {
+        let is_result =
+            is_same(&source.input(0).ok()?, &self.writes[0].out) && source.dtype == whole.x.dtype;
+        if !is_result
+            || result.dims().len() != source.dims().len()
+            || result.dims().last() != source.dims().last()
+        {
             return None;
         }
         let mut part = whole.clone();
-        for (dim, ((len, stride), (size, own_stride))) in source.layout.axes().zip(result.axes()).enumerate() {
+        for (dim, ((len, stride), (size, own_stride))) in
+            source.layout.axes().zip(result.axes()).enumerate()
+        {
             let start = source.layout.offset / own_stride % size;
             if start + len > size || (len > 1 && stride != own_stride) {
                 return None;
@@ -187,7 +212,8 @@ impl Context {
     /// Holds `write` back, after launching those that it cannot join.
     fn hold(&mut self, write: WriteArguments, dtype: DType, iterations: usize) -> Result<()> {
         let held = &self.held;
-        let clashes = |other: &WriteArguments| other.touches(&write.out) || write.touches(&other.out);
+        let clashes =
+            |other: &WriteArguments| other.touches(&write.out) || write.touches(&other.out);
         let count = write.count + held.writes.iter().map(|it| it.count).sum::<usize>();
         if held.writes.len() == MOST_WRITES
             || held.writes.iter().any(clashes)
@@ -209,8 +235,14 @@ impl Context {
         Ok(())
     }
 
-    fn launch_writes(&mut self, writes: Vec<WriteArguments>, dtype: DType, iterations: usize) -> Result<()> {
-        let grid = Grid::threads(writes.iter().map(|it| it.count).sum()).looping(iterations, 4 * ELEMENT);
+    fn launch_writes(
+        &mut self,
+        writes: Vec<WriteArguments>,
+        dtype: DType,
+        iterations: usize,
+    ) -> Result<()> {
+        let grid =
+            Grid::threads(writes.iter().map(|it| it.count).sum()).looping(iterations, 4 * ELEMENT);
         launch!(self, grid, write_tokens[dtype](writes; ())).map(drop)
     }
 
@@ -218,14 +250,20 @@ impl Context {
     pub fn launch_held(&mut self) -> Result<()> {
         let Some(dtype) = self.held.dtype else { return Ok(()) };
         let Held { writes, iterations, .. } = std::mem::take(&mut self.held);
-        self.launch_writes(writes, dtype, iterations).inspect_err(|cause| self.broken = Some(cause.clone()))
+        self.launch_writes(writes, dtype, iterations)
+            .inspect_err(|cause| self.broken = Some(cause.clone()))
     }
 }
 
 pub fn rope(cx: &mut Context, x: &View, cos: &View, sin: &View, interleaved: bool) -> Result<View> {
     let last = x.dims().len() - 1;
     let pairs = x.narrow(last, 0, x.dims()[last] / 2);
-    let rotation = Rotation { x: x.clone(), cosines: cos.expand(pairs.dims()), sines: sin.expand(pairs.dims()), interleaved };
+    let rotation = Rotation {
+        x: x.clone(),
+        cosines: cos.expand(pairs.dims()),
+        sines: sin.expand(pairs.dims()),
+        interleaved,
+    };
     let out = cx.allocate(x.dims(), x.dtype)?;
     let write = WriteArguments::new(x, Some(&rotation), out.output(0)?, SlotsArguments::none())?;
     cx.launch_held()?;
@@ -235,7 +273,13 @@ pub fn rope(cx: &mut Context, x: &View, cos: &View, sin: &View, interleaved: boo
 }
 
 /// `cache` with `source` written in, in place unless anything else holds it.
-pub fn cache_write(cx: &mut Context, cache: &View, source: &View, position: &View, table: Option<&View>) -> Result<View> {
+pub fn cache_write(
+    cx: &mut Context,
+    cache: &View,
+    source: &View,
+    position: &View,
+    table: Option<&View>,
+) -> Result<View> {
     let [batch, tokens] = [0, 2].map(|dim| source.dims()[dim]);
     let out = copy::exclusive(cx, cache)?;
     if batch == 0 {
@@ -245,14 +289,23 @@ pub fn cache_write(cx: &mut Context, cache: &View, source: &View, position: &Vie
         let end = super::slots::capacity(cache, table) as i64 + 1;
         index::in_range(cx, "cache_write", position, RangeSubject::Position, 0, end)?;
         if let Some(table) = table {
-            index::in_range(cx, "cache_write", table, RangeSubject::Block, 0, cache.dims()[0] as i64)?;
+            index::in_range(
+                cx,
+                "cache_write",
+                table,
+                RangeSubject::Block,
+                0,
+                cache.dims()[0] as i64,
+            )?;
         }
         return Ok(out);
     }
-    let slots = SlotsArguments::new(cx, "cache_write", cache, [Some(position), table], [batch, tokens])?;
+    let slots =
+        SlotsArguments::new(cx, "cache_write", cache, [Some(position), table], [batch, tokens])?;
     let rivals = table.map_or(0, |_| batch.saturating_mul(tokens / cache.dims()[2] + 3));
     let iterations = rivals.saturating_add(slots.entries.div_ceil(source.numel()));
-    let write = WriteArguments::new(source, cx.held.rotation_of(source).as_ref(), out.output(3)?, slots)?;
+    let write =
+        WriteArguments::new(source, cx.held.rotation_of(source).as_ref(), out.output(3)?, slots)?;
     cx.hold(write, dtype::widened(source.dtype), iterations)?;
     Ok(out)
 }

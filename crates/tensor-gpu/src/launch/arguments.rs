@@ -125,7 +125,9 @@ impl Arguments {
     }
 
     fn operands(&self) -> impl Iterator<Item = &Binding> {
-        self.list.iter().filter_map(|it| if let Argument::Operand(it) = it { Some(it) } else { None })
+        self.list
+            .iter()
+            .filter_map(|it| if let Argument::Operand(it) = it { Some(it) } else { None })
     }
 
     pub fn outputs(&self) -> impl Iterator<Item = &Handle> {
@@ -173,11 +175,18 @@ impl Arguments {
                     let axes = outer.chain(binding.inner.axes());
                     numbers.push(binding.offset as u32);
                     numbers.extend(axes.flat_map(|(size, stride)| [size as u32, stride as u32]));
-                    let bytes = binding.buffer.size() as usize;
-                    launcher.declare_io(if binding.is_written { BufferIOAttr::ReadWrite } else { BufferIOAttr::ReadOnly });
+                    let bytes = binding.buffer.size_in_used() as usize;
+                    launcher.declare_io(if binding.is_written {
+                        BufferIOAttr::ReadWrite
+                    } else {
+                        BufferIOAttr::ReadOnly
+                    });
                     // SAFETY: that is the buffer's length. Kernels stay within their views, and check
                     // each index that they read from a tensor.
-                    launcher.register_buffer(unsafe { BufferArg::from_raw_parts(binding.buffer.clone(), bytes) }, 1);
+                    launcher.register_buffer(
+                        unsafe { BufferArg::from_raw_parts(binding.buffer.clone(), bytes) },
+                        1,
+                    );
                 }
                 Argument::Absent | Argument::List(_) => {}
             }
@@ -214,7 +223,8 @@ impl Expanded {
 
     /// cubecl turns the panic into the launch's error.
     pub fn take<T: Take>(&mut self, scope: &Scope, source: &str) -> T {
-        T::take_from(scope, self).unwrap_or_else(|| panic!("the kernel takes something else than {source}"))
+        T::take_from(scope, self)
+            .unwrap_or_else(|| panic!("the kernel takes something else than {source}"))
     }
 }
 
@@ -232,7 +242,10 @@ impl Take for OperandExpand {
 
 impl Take for BitsExpand {
     fn take_from(scope: &Scope, expanded: &mut Expanded) -> Option<Self> {
-        Some(Self { low: Take::take_from(scope, expanded)?, high: Take::take_from(scope, expanded)? })
+        Some(Self {
+            low: Take::take_from(scope, expanded)?,
+            high: Take::take_from(scope, expanded)?,
+        })
     }
 }
 

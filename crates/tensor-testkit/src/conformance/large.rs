@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use teletensor::{DType, Device, Tensor};
 
-/// Past 65,535 workgroups of 64 threads, and a multiple of no workgroup.
-const LEN: usize = 4_400_007;
+/// Past 65,535 workgroups of 128 threads, and a multiple of no workgroup.
+const LEN: usize = 8_400_003;
 
 pub fn check(device: &Device) -> Result<()> {
     let same = |what: &str, got: Tensor, want: &dyn Fn(usize) -> usize| {

@@ -53,7 +53,7 @@ fn each_family_gives_the_tokens_of_transformers_also_split_with_the_cpu() {
 }
 
 #[test]
-fn a_gpu_gives_the_reference_tokens_in_14_launches_a_layer_and_compiles_nothing_after_two_steps() {
+fn a_gpu_gives_the_reference_tokens_in_10_launches_a_layer_and_compiles_nothing_after_two_steps() {
     if !has_gpu() {
         return;
     }
@@ -79,13 +79,16 @@ fn a_gpu_gives_the_reference_tokens_in_14_launches_a_layer_and_compiles_nothing_
             let got = chosen.iter().map(|id| id.item::<i64>().unwrap() as u32);
             assert_eq!(Vec::from_iter(got), want, "{name}");
 
-            let layers = (want.len() - 2) * model.config().layers;
-            let launches = (last.kernel_launches - second.kernel_launches) as f64 / layers as f64;
-            println!(
-                "{name}: {launches:.1} launches a layer, with those outside the layers; {} kernels",
-                last.kernel_compilations
+            // The embeddings, the angles, the head and the choice of a token take the others.
+            const OUTSIDE_LAYERS: usize = 12;
+            let launches =
+                (last.kernel_launches - second.kernel_launches) as usize / (want.len() - 2);
+            let layers = model.config().layers;
+            println!("{name}: {launches} launches for {layers} layers");
+            assert!(
+                (8 * layers..=10 * layers + OUTSIDE_LAYERS).contains(&launches),
+                "{name}: {launches}"
             );
-            assert!((8.0..=14.0).contains(&launches), "{name}: {launches}");
             assert_eq!(last.kernel_compilations, second.kernel_compilations, "{name}");
             assert_eq!(last.copies, 0, "{name}");
         }

@@ -48,17 +48,25 @@ arguments! {
 }
 
 impl Attention {
-    pub fn new(cx: &mut Context, [q, k, v]: [&View; 3], rest: &[View], params: &AttentionParams) -> Result<Self> {
+    pub fn new(
+        cx: &mut Context,
+        [q, k, v]: [&View; 3],
+        rest: &[View],
+        params: &AttentionParams,
+    ) -> Result<Self> {
         let [batch, heads, queries] = [0, 1, 2].map(|dim| q.dims()[dim]);
         let [mask, position, table] = params.optional(rest);
         let keys = slots::capacity(k, table);
         // A model joins the heads next, which this order makes a view.
-        let out = cx.allocate(&[batch, queries, heads, v.dims()[3]], q.dtype)?.permute([0, 2, 1, 3]);
+        let out =
+            cx.allocate(&[batch, queries, heads, v.dims()[3]], q.dtype)?.permute([0, 2, 1, 3]);
         let arguments = ProblemArguments {
             q: q.quads(2)?,
             k: k.quads(2)?,
             v: v.quads(2)?,
-            mask: mask.map(|mask| mask.expand(&[batch, heads, queries, keys]).input(1)).transpose()?,
+            mask: mask
+                .map(|mask| mask.expand(&[batch, heads, queries, keys]).input(1))
+                .transpose()?,
             slots: SlotsArguments::new(cx, "attention", k, [position, table], [batch, queries])?,
             scale: encode(params.scale, q.dtype),
             softcap: params.softcap.iter().map(|cap| encode(*cap, q.dtype)).collect(),
@@ -79,13 +87,20 @@ impl Attention {
 
     /// The most keys that the queries of so many neighbouring `rows` see.
     pub fn keys_seen(&self, rows: usize) -> usize {
-        let most = if self.params.causal && !self.params.positioned { self.queries } else { self.keys };
+        let most =
+            if self.params.causal && !self.params.positioned { self.queries } else { self.keys };
         most.min(self.keys).min(self.arguments.window + rows)
     }
 
     /// In multiply-adds, at the most.
     pub fn work(&self) -> u64 {
-        let sizes = [self.batch, self.heads, self.queries, self.keys_seen(1), self.q.dims()[3] + self.v.dims()[3]];
+        let sizes = [
+            self.batch,
+            self.heads,
+            self.queries,
+            self.keys_seen(1),
+            self.q.dims()[3] + self.v.dims()[3],
+        ];
         sizes.into_iter().fold(1, |work, size| work.saturating_mul(size as u64))
     }
 }
@@ -133,7 +148,10 @@ impl Problem {
         } else {
             (key_head, key)
         };
-        (self.k.place(holder) + line * self.k.stride(0usize), self.v.place(holder) + line * self.v.stride(0usize))
+        (
+            self.k.place(holder) + line * self.k.stride(0usize),
+            self.v.place(holder) + line * self.v.stride(0usize),
+        )
     }
 
     /// The score of `key` for `row`, given their dot product. It is minus infinity if the row does not see it.
@@ -162,11 +180,17 @@ impl Problem {
 /// `exp(score - top)`, which is 0 if both are minus infinity.
 #[cube]
 pub fn weight_of<F: Float>(score: F, top: F) -> F {
-    functions::exp::<F>(score - select(float::equal::<F>(top, -infinity::<F>()), float::zero::<F>(), top))
+    functions::exp::<F>(
+        score - select(float::equal::<F>(top, -infinity::<F>()), float::zero::<F>(), top),
+    )
 }
 
 /// What the weighted sum of a row is multiplied by. A row that sees no key gives zeros.
 #[cube]
 pub fn inverse_of<F: Float>(total: F) -> F {
-    select(float::equal::<F>(total, float::zero::<F>()), float::zero::<F>(), float::one::<F>() / total)
+    select(
+        float::equal::<F>(total, float::zero::<F>()),
+        float::zero::<F>(),
+        float::one::<F>() / total,
+    )
 }

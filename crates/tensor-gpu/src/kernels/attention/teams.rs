@@ -17,13 +17,16 @@ use crate::cube::{Quad, team};
 use crate::launch::{ELEMENT, Grid, launch};
 
 /// Up to this many queries, attention is bound by reading the cache.
-pub const FEW_QUERIES: usize = 4;
+const FEW_QUERIES: usize = 4;
 const THREADS: usize = 64;
 /// Decoding splits the keys until it has this many workgroups, or a team has this few keys.
 const ENOUGH_GROUPS: usize = 256;
 const FEWEST_KEYS: usize = 8;
 /// No team takes more keys, so that its sums are exact and its time is bounded.
 const MOST_KEYS: usize = 1 << 13;
+/// Where that cuts the keys anyway, the parts are as short as this, if their sums are no more than this.
+const SHORT_PART: usize = 1 << 7;
+const MOST_PARTIAL_SUMS: usize = 1 << 22;
 /// The most vectors of a row that a thread holds.
 const MOST_QUADS: usize = 32;
 
@@ -113,7 +116,12 @@ fn attend_in_teams<F: Float>(
         let start = Problem::start_of(&problem.q, row);
         #[unroll]
         for quad in 0..key_quads {
-            queries.push(columns::<F>(&problem.q, start, first_column + comptime!(4 * lanes * quad as u32), has_tails));
+            queries.push(columns::<F>(
+                &problem.q,
+                start,
+                first_column + comptime!(4 * lanes * quad as u32),
+                has_tails,
+            ));
         }
         #[unroll]
         for quad in 0..value_quads {
@@ -127,12 +135,22 @@ fn attend_in_teams<F: Float>(
         let mut keys = Sequence::<Quad<F>>::new();
         #[unroll]
         for quad in 0..key_quads {
-            keys.push(columns::<F>(&problem.k, key_start, first_column + comptime!(4 * lanes * quad as u32), has_tails));
+            keys.push(columns::<F>(
+                &problem.k,
+                key_start,
+                first_column + comptime!(4 * lanes * quad as u32),
+                has_tails,
+            ));
         }
         let mut values = Sequence::<Quad<F>>::new();
         #[unroll]
         for quad in 0..value_quads {
-            values.push(columns::<F>(&problem.v, value_start, first_value + comptime!(4 * lanes * quad as u32), has_tails));
+            values.push(columns::<F>(
+                &problem.v,
+                value_start,
+                first_value + comptime!(4 * lanes * quad as u32),
+                has_tails,
+            ));
         }
         #[unroll]
         for index in 0..rows {
@@ -143,11 +161,17 @@ fn attend_in_teams<F: Float>(
             }
             if comptime!(key_quads == 0) {
                 let start = Problem::start_of(&problem.q, own_rows[index]);
-                for column in range_stepped(first_column, problem.q.size(1usize), comptime!(4 * lanes).runtime()) {
-                    products += columns::<F>(&problem.q, start, column, true) * columns::<F>(&problem.k, key_start, column, true);
+                for column in range_stepped(
+                    first_column,
+                    problem.q.size(1usize),
+                    comptime!(4 * lanes).runtime(),
+                ) {
+                    products += columns::<F>(&problem.q, start, column, true)
+                        * columns::<F>(&problem.k, key_start, column, true);
                 }
             }
-            let own = (products.extract(0usize) + products.extract(1usize)) + (products.extract(2usize) + products.extract(3usize));
+            let own = (products.extract(0usize) + products.extract(1usize))
+                + (products.extract(2usize) + products.extract(3usize));
             let score = problem.score::<F>(own_rows[index], key, team::sum::<F>(own, lanes));
 
             // Of the weight and the factor for what is summed so far, one is 1, so one `exp` does.
@@ -155,13 +179,18 @@ fn attend_in_teams<F: Float>(
             let rises = float::less::<F>(top, score);
             let lower = weight_of::<F>(select(rises, top, score), select(rises, score, top));
             let kept = select(rises, lower, one::<F>());
-            let weight = select(rises, select(float::is_finite::<F>(score), one::<F>(), float::nan::<F>()), lower);
+            let weight = select(
+                rises,
+                select(float::is_finite::<F>(score), one::<F>(), float::nan::<F>()),
+                lower,
+            );
             tops[index] = select(rises, score, top);
             totals[index] = totals[index] * kept + weight;
             #[unroll]
             for quad in 0..value_quads {
                 let at = comptime!(index * value_quads + quad);
-                sums[at] = fma(values[quad], Quad::<F>::new(weight), sums[at] * Quad::<F>::new(kept));
+                sums[at] =
+                    fma(values[quad], Quad::<F>::new(weight), sums[at] * Quad::<F>::new(kept));
             }
         }
     }
@@ -172,7 +201,8 @@ fn attend_in_teams<F: Float>(
     for index in 0..rows {
         if own_first_row + comptime!(index as u32) < problem.rows() {
             let row = own_rows[index];
-            let entry = (row.head * problem.q.size(0usize) + row.query) * parts + first_part + own_part;
+            let entry =
+                (row.head * problem.q.size(0usize) + row.query) * parts + first_part + own_part;
             let (start, factor) = if comptime!(is_split) {
                 if first_value == 0 {
                     scales.set_real::<F>(2 * entry, tops[index]);
@@ -186,7 +216,8 @@ fn attend_in_teams<F: Float>(
             for quad in 0..value_quads {
                 let column = first_value + comptime!(4 * lanes * quad as u32);
                 if column < size {
-                    let result = sums[comptime!(index * value_quads + quad)] * Quad::<F>::new(factor);
+                    let result =
+                        sums[comptime!(index * value_quads + quad)] * Quad::<F>::new(factor);
                     out.set_quad::<F>(start + column, 1u32, size - column, result);
                 }
             }
@@ -196,7 +227,14 @@ fn attend_in_teams<F: Float>(
 
 /// A team joins the parts of four columns of one row.
 #[cube]
-fn join_parts<F: Float>(id: u32, sums: Operand, scales: Operand, out: Operand, parts: u32, #[comptime] lanes: u32) {
+fn join_parts<F: Float>(
+    id: u32,
+    sums: Operand,
+    scales: Operand,
+    out: Operand,
+    parts: u32,
+    #[comptime] lanes: u32,
+) {
     let size = out.size(1usize);
     let quads = (size + 3) / 4;
     let row = id / lanes / quads;
@@ -207,14 +245,24 @@ fn join_parts<F: Float>(id: u32, sums: Operand, scales: Operand, out: Operand, p
         own_top = float::maximum::<F>(own_top, scales.real::<F>(2 * entry));
     }
     let top = team::maximum::<F>(own_top, lanes);
+    // In two levels, so that no running sum has many terms.
+    let stretch = comptime!(SHORT_PART as u32 * lanes).runtime();
     let mut total = zero::<F>();
     let mut sum = Quad::<F>::new(zero::<F>());
-    for entry in range_stepped(first, end, lanes.runtime()) {
-        let weight = weight_of::<F>(scales.real::<F>(2 * entry), top);
-        total += weight * scales.real::<F>(2 * entry + 1);
-        sum += Quad::<F>::new(weight) * sums.quad::<F>(entry * size + column, 1u32, size - column);
+    for start in range_stepped(first, end, stretch) {
+        let mut near_total = zero::<F>();
+        let mut near_sum = Quad::<F>::new(zero::<F>());
+        for entry in range_stepped(start, min(start + stretch, end), lanes.runtime()) {
+            let weight = weight_of::<F>(scales.real::<F>(2 * entry), top);
+            near_total += weight * scales.real::<F>(2 * entry + 1);
+            near_sum +=
+                Quad::<F>::new(weight) * sums.quad::<F>(entry * size + column, 1u32, size - column);
+        }
+        total += near_total;
+        sum += near_sum;
     }
-    let result = team::sum::<Quad<F>>(sum, lanes) * Quad::<F>::new(inverse_of::<F>(team::sum::<F>(total, lanes)));
+    let result = team::sum::<Quad<F>>(sum, lanes)
+        * Quad::<F>::new(inverse_of::<F>(team::sum::<F>(total, lanes)));
     if id % lanes == 0 {
         let start = out.place(row / out.size(0usize)) + row % out.size(0usize) * out.stride(0usize);
         out.set_quad::<F>(start + column, 1u32, size - column, result);
@@ -222,8 +270,19 @@ fn join_parts<F: Float>(id: u32, sums: Operand, scales: Operand, out: Operand, p
 }
 
 impl Teams {
+    /// How many teams it takes for the columns of values of `size`.
+    pub fn slabs(&self, size: usize) -> usize {
+        size.div_ceil(4 * self.lanes * self.value_quads)
+    }
+
     /// Teams whose threads hold about `quads` vectors of each of at most `rows`.
-    fn plan(cx: &Context, problem: &Attention, quads: usize, rows: usize, splits_keys: bool) -> Self {
+    fn plan(
+        cx: &Context,
+        problem: &Attention,
+        quads: usize,
+        rows: usize,
+        splits_keys: bool,
+    ) -> Self {
         let sizes = [problem.q.dims()[3], problem.v.dims()[3]];
         let widest = sizes[0].max(sizes[1]).div_ceil(4);
         let lanes = widest.div_ceil(quads).next_power_of_two().min(cx.gpu.features.subgroup);
@@ -242,7 +301,15 @@ impl Teams {
     }
 }
 
-/// For [few](FEW_QUERIES) queries. Up to eight rows of a key head read its cache together.
+/// Whether its rows are too few to fill the device, as when it decodes or a short prompt follows a
+/// long context.
+pub fn should_split_keys(problem: &Attention) -> bool {
+    let groups = problem.batch * problem.arguments.key_heads * problem.rows().div_ceil(64);
+    problem.queries <= FEW_QUERIES
+        || (groups < ENOUGH_GROUPS / 2 && problem.keys_seen(1) >= 16 * problem.queries.max(64))
+}
+
+/// Up to eight rows of a key head read its cache together.
 pub fn decode(cx: &mut Context, problem: &Attention) -> Result<()> {
     let teams = Teams::plan(cx, problem, 2, problem.rows().min(8), true);
     attend(cx, problem, teams)
@@ -256,26 +323,41 @@ pub fn prompt(cx: &mut Context, problem: &Attention, quads: usize, rows: usize) 
 fn attend(cx: &mut Context, problem: &Attention, teams: Teams) -> Result<()> {
     let size = problem.v.dims()[3];
     let count = THREADS / teams.lanes;
-    let (tile_rows, parts_in_group) = if teams.splits_keys { (teams.rows, count) } else { (teams.rows * count, 1) };
-    let slabs = size.div_ceil(4 * teams.lanes * teams.value_quads);
-    let unsplit = problem.batch * problem.arguments.key_heads * problem.rows().div_ceil(tile_rows) * slabs;
+    let (tile_rows, parts_in_group) =
+        if teams.splits_keys { (teams.rows, count) } else { (teams.rows * count, 1) };
+    let slabs = teams.slabs(size);
+    let unsplit =
+        problem.batch * problem.arguments.key_heads * problem.rows().div_ceil(tile_rows) * slabs;
     let keys = problem.keys_seen(tile_rows);
     let mut splits = keys.div_ceil(MOST_KEYS * parts_in_group);
+    if splits > 1 {
+        let parts =
+            keys.div_ceil(SHORT_PART).min(MOST_PARTIAL_SUMS / problem.out.numel()).min(1 << 16);
+        splits = splits.max(parts / parts_in_group);
+    }
     if teams.splits_keys {
         splits = splits.max(ENOUGH_GROUPS.div_ceil(unsplit).min(keys / (FEWEST_KEYS * count)));
     }
     let parts = splits * parts_in_group;
     let groups = unsplit * splits;
 
-    let rereads = if teams.key_quads == 0 { teams.rows * problem.q.dims()[3].div_ceil(4 * teams.lanes) } else { 0 };
+    let rereads = if teams.key_quads == 0 {
+        teams.rows * problem.q.dims()[3].div_ceil(4 * teams.lanes)
+    } else {
+        0
+    };
     let checks = problem.arguments.slots.entries.div_ceil(groups * THREADS);
     let step_work = (4 * (teams.key_quads + teams.value_quads) + 16) * (teams.rows + 2);
-    let grid = Grid::groups(groups, THREADS).looping(keys.div_ceil(parts) * (1 + rereads) + checks, step_work as u64);
+    let grid = Grid::groups(groups, THREADS)
+        .looping(keys.div_ceil(parts) * (1 + rereads) + checks, step_work as u64);
     let dtype = widened(problem.q.dtype);
     let mut partial = None;
     if parts > 1 {
         let rows = problem.out.numel() / size;
-        partial = Some((cx.allocate(&[rows, parts, size], dtype)?, cx.allocate(&[rows, parts, 2], dtype)?));
+        partial = Some((
+            cx.allocate(&[rows, parts, size], dtype)?,
+            cx.allocate(&[rows, parts, 2], dtype)?,
+        ));
     }
     let target = partial.as_ref().map_or(&problem.out, |(sums, _)| sums).quads(2)?.written();
     let scales = partial.as_ref().map(|(_, scales)| scales.output(0)).transpose()?;

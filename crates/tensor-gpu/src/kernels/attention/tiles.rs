@@ -44,7 +44,9 @@ impl Tiles {
             && key_size > 0
             && (key_size | value_size).is_multiple_of(side)
             && problem.keys_seen(rows) <= MOST_KEYS;
-        let fits = |it: &Self| it.shared_bytes() <= features.shared_bytes && it.lanes() <= features.subgroup;
+        let fits = |it: &Self| {
+            it.shared_bytes() <= features.shared_bytes && it.lanes() <= features.subgroup
+        };
         let smaller = [rows, rows / 2, rows / 4].into_iter().filter(|rows| suits && *rows >= 16);
         smaller.map(|rows| Self { side, rows, key_size, value_size }).find(fits)
     }
@@ -101,7 +103,11 @@ fn stage_keys<H: Float>(
                 quad = problem.k.quad::<f32>(key_start + column, 1u32, 4u32);
             }
         }
-        stage_quad::<H>(staged, index / quads * comptime!(tiles.staged_pitch() as u32) + column, quad);
+        stage_quad::<H>(
+            staged,
+            index / quads * comptime!(tiles.staged_pitch() as u32) + column,
+            quad,
+        );
     }
 }
 
@@ -117,7 +123,13 @@ struct Step {
 
 /// The subgroups share out the tiles of the result, whatever their size turns out to be.
 #[cube]
-fn multiply<H: Float>(left: &[H], right: &[H], result: &mut [f32], #[comptime] step: Step, #[comptime] tiles: Tiles) {
+fn multiply<H: Float>(
+    left: &[H],
+    right: &[H],
+    result: &mut [f32],
+    #[comptime] step: Step,
+    #[comptime] tiles: Tiles,
+) {
     let side = comptime!(tiles.side);
     let across = comptime!(step.columns / side);
     let left_pitch = comptime!(step.pitches[0]);
@@ -128,37 +140,88 @@ fn multiply<H: Float>(left: &[H], right: &[H], result: &mut [f32], #[comptime] s
         let (row, column) = (tile / across * side, tile % across * side);
         let start = row * pitch + column;
         let end = start + comptime!((side - 1) * pitch + side);
-        let mut sum = cmma::Matrix::<f32>::from_value(cmma::MatrixIdent::Accumulator, side, side, side, cmma::MatrixLayout::Undefined, 0f32);
+        let mut sum = cmma::Matrix::<f32>::from_value(
+            cmma::MatrixIdent::Accumulator,
+            side,
+            side,
+            side,
+            cmma::MatrixLayout::Undefined,
+            0f32,
+        );
         if comptime!(!step.is_scores) {
-            cmma::load_with_layout(&mut sum, &result[start..end], comptime!(pitch as u32), cmma::MatrixLayout::RowMajor);
+            cmma::load_with_layout(
+                &mut sum,
+                &result[start..end],
+                comptime!(pitch as u32),
+                cmma::MatrixLayout::RowMajor,
+            );
         }
         #[unroll]
         for index in 0..comptime!(step.inner / side) {
             let inner = comptime!(index * side);
             let at = row * left_pitch + inner;
             let rows = &left[at..at + comptime!((side - 1) * left_pitch + side)];
-            let a = cmma::Matrix::<H>::from_slice(cmma::MatrixIdent::A, side, side, side, cmma::MatrixLayout::RowMajor, rows, comptime!(left_pitch as u32));
-            let at = if comptime!(step.is_scores) { column * right_pitch + inner } else { column + comptime!(inner * right_pitch) };
+            let a = cmma::Matrix::<H>::from_slice(
+                cmma::MatrixIdent::A,
+                side,
+                side,
+                side,
+                cmma::MatrixLayout::RowMajor,
+                rows,
+                comptime!(left_pitch as u32),
+            );
+            let at = if comptime!(step.is_scores) {
+                column * right_pitch + inner
+            } else {
+                column + comptime!(inner * right_pitch)
+            };
             let columns = &right[at..at + comptime!((side - 1) * right_pitch + side)];
-            let layout = comptime!(if step.is_scores { cmma::MatrixLayout::ColMajor } else { cmma::MatrixLayout::RowMajor });
-            let b = cmma::Matrix::<H>::from_slice(cmma::MatrixIdent::B, side, side, side, layout, columns, comptime!(right_pitch as u32));
+            let layout = comptime!(if step.is_scores {
+                cmma::MatrixLayout::ColMajor
+            } else {
+                cmma::MatrixLayout::RowMajor
+            });
+            let b = cmma::Matrix::<H>::from_slice(
+                cmma::MatrixIdent::B,
+                side,
+                side,
+                side,
+                layout,
+                columns,
+                comptime!(right_pitch as u32),
+            );
             cmma::execute(&a, &b, &sum, &sum);
         }
-        cmma::store(&mut result[start..end], &sum, comptime!(pitch as u32), cmma::MatrixLayout::RowMajor);
+        cmma::store(
+            &mut result[start..end],
+            &sum,
+            comptime!(pitch as u32),
+            cmma::MatrixLayout::RowMajor,
+        );
     }
 }
 
 #[cube]
-fn attend_in_tiles<H: Float>(group: u32, problem: Problem, out: Operand, groups: u32, #[comptime] tiles: Tiles) {
+fn attend_in_tiles<H: Float>(
+    group: u32,
+    problem: Problem,
+    out: Operand,
+    groups: u32,
+    #[comptime] tiles: Tiles,
+) {
     let rows = comptime!(tiles.rows as u32);
     let lanes = comptime!(tiles.lanes() as u32);
     let query_pitch = comptime!(tiles.key_size + PADDING);
     let score_pitch = comptime!(KEYS + PADDING);
     let sum_pitch = comptime!(tiles.value_size + PADDING);
-    let mut queries = Shared::<[H]>::new_aligned_slice(comptime!(tiles.rows * query_pitch), 32usize);
-    let mut staged = Shared::<[H]>::new_aligned_slice(comptime!(KEYS * tiles.staged_pitch()), 32usize);
-    let mut scores = Shared::<[f32]>::new_aligned_slice(comptime!(tiles.rows * score_pitch), 32usize);
-    let mut weights = Shared::<[H]>::new_aligned_slice(comptime!(tiles.rows * score_pitch), 32usize);
+    let mut queries =
+        Shared::<[H]>::new_aligned_slice(comptime!(tiles.rows * query_pitch), 32usize);
+    let mut staged =
+        Shared::<[H]>::new_aligned_slice(comptime!(KEYS * tiles.staged_pitch()), 32usize);
+    let mut scores =
+        Shared::<[f32]>::new_aligned_slice(comptime!(tiles.rows * score_pitch), 32usize);
+    let mut weights =
+        Shared::<[H]>::new_aligned_slice(comptime!(tiles.rows * score_pitch), 32usize);
     let mut sums = Shared::<[f32]>::new_aligned_slice(comptime!(tiles.rows * sum_pitch), 32usize);
 
     // Later rows see more keys, so they start first.
@@ -175,7 +238,11 @@ fn attend_in_tiles<H: Float>(group: u32, problem: Problem, out: Operand, groups:
     let own_scores = line * comptime!(score_pitch as u32);
     let own_sums = line * comptime!(sum_pitch as u32);
     let value_size = comptime!(tiles.value_size as u32).runtime();
-    for column in range_stepped(4 * lane, comptime!(tiles.key_size as u32).runtime(), comptime!(4 * lanes).runtime()) {
+    for column in range_stepped(
+        4 * lane,
+        comptime!(tiles.key_size as u32).runtime(),
+        comptime!(4 * lanes).runtime(),
+    ) {
         let quad = problem.q.quad::<f32>(Problem::start_of(&problem.q, row) + column, 1u32, 4u32);
         stage_quad::<H>(&mut queries, line * comptime!(query_pitch as u32) + column, quad);
     }
@@ -189,7 +256,8 @@ fn attend_in_tiles<H: Float>(group: u32, problem: Problem, out: Operand, groups:
         stage_keys::<H>(&problem, &mut staged, key_head, first, end, false, tiles);
         sync_cube();
         let pitches = comptime!([query_pitch, tiles.staged_pitch(), score_pitch]);
-        let step = comptime!(Step { columns: KEYS, inner: tiles.key_size, pitches, is_scores: true });
+        let step =
+            comptime!(Step { columns: KEYS, inner: tiles.key_size, pitches, is_scores: true });
         multiply::<H>(&queries, &staged, &mut scores, step, tiles);
         sync_cube();
 
@@ -218,7 +286,8 @@ fn attend_in_tiles<H: Float>(group: u32, problem: Problem, out: Operand, groups:
         }
         sync_cube();
         let pitches = comptime!([score_pitch, tiles.staged_pitch(), sum_pitch]);
-        let step = comptime!(Step { columns: tiles.value_size, inner: KEYS, pitches, is_scores: false });
+        let step =
+            comptime!(Step { columns: tiles.value_size, inner: KEYS, pitches, is_scores: false });
         multiply::<H>(&weights, &staged, &mut sums, step, tiles);
         sync_cube();
     }

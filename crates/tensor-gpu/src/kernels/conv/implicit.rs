@@ -32,7 +32,12 @@ fn sizes(conv: Convolution, shapes: &Shapes) -> [usize; 3] {
     }
 }
 
-pub fn suits(features: &Features, conv: Convolution, shapes: &Shapes, params: &ConvParams) -> bool {
+pub(super) fn suits(
+    features: &Features,
+    conv: Convolution,
+    shapes: &Shapes,
+    params: &ConvParams,
+) -> bool {
     let [first, second] = conv.operands().map(|operand| operand.dtype);
     first == second
         && features.tile(first).is_some()
@@ -44,9 +49,16 @@ pub fn suits(features: &Features, conv: Convolution, shapes: &Shapes, params: &C
 }
 
 /// The result keeps its channels last, so the next convolution needs no copy.
-pub fn convolve(cx: &mut Context, routine: Routine, conv: Convolution, params: &ConvParams, out: &Meta) -> Result<View> {
+pub(super) fn convolve(
+    cx: &mut Context,
+    routine: Routine,
+    conv: Convolution,
+    params: &ConvParams,
+    out: &Meta,
+) -> Result<View> {
     let shapes = conv.shapes(out);
-    let [first, second] = conv.operands().map(|operand| copy::packed(cx, &operand.permute(CHANNELS_LAST)));
+    let [first, second] =
+        conv.operands().map(|operand| copy::packed(cx, &operand.permute(CHANNELS_LAST)));
     let (first, second) = (first?, second?);
     let result = cx.allocate(&CHANNELS_LAST.map(|dim| out.shape[dim]), out.dtype)?;
     let dtype = element(out.dtype);
@@ -56,9 +68,24 @@ pub fn convolve(cx: &mut Context, routine: Routine, conv: Convolution, params: &
     let [m, n, k] = sizes(conv, &shapes);
     let [filters, channels, ..] = shapes.weight;
     let (operation, lhs_layout, rhs_layout, padded_channels) = match conv {
-        Convolution::Forward { .. } => (ConvolutionOperation::Forward, MatrixLayout::RowMajor, MatrixLayout::ColMajor, channels),
-        Convolution::Data { .. } => (ConvolutionOperation::BackwardData, MatrixLayout::RowMajor, MatrixLayout::RowMajor, filters),
-        Convolution::Weight { .. } => (ConvolutionOperation::BackwardWeight, MatrixLayout::ColMajor, MatrixLayout::RowMajor, channels),
+        Convolution::Forward { .. } => (
+            ConvolutionOperation::Forward,
+            MatrixLayout::RowMajor,
+            MatrixLayout::ColMajor,
+            channels,
+        ),
+        Convolution::Data { .. } => (
+            ConvolutionOperation::BackwardData,
+            MatrixLayout::RowMajor,
+            MatrixLayout::RowMajor,
+            filters,
+        ),
+        Convolution::Weight { .. } => (
+            ConvolutionOperation::BackwardWeight,
+            MatrixLayout::ColMajor,
+            MatrixLayout::RowMajor,
+            channels,
+        ),
     };
     let words = |sizes: &[usize]| sizes.iter().map(|size| *size as u32).collect();
     let problem = ConvolutionProblem {
@@ -87,24 +114,31 @@ pub fn convolve(cx: &mut Context, routine: Routine, conv: Convolution, params: &
     let [a, b] = [first.binding()?, second.binding()?].map(|it| InputBinding::new(it, dtype));
     let target = result.binding()?;
     let kernel = format!("{routine:?} {}", conv.class(params, out));
-    cx.call_cubek(Call { kernel, out: &result, work: shapes.work(), uses_tensor_cores: true }, |client| {
-        macro_rules! launch_as {
-            ($routine:ty) => {{
-                let strategy = BlueprintStrategy::Inferred(Default::default());
-                match conv {
-                    Convolution::Forward { .. } => {
-                        forward::launch_kernel::<$routine>(client, a, b, None, target, problem, &strategy, types)
+    cx.call_cubek(
+        Call { kernel, out: &result, work: shapes.work(), uses_tensor_cores: true },
+        |client| {
+            macro_rules! launch_as {
+                ($routine:ty) => {{
+                    let strategy = BlueprintStrategy::Inferred(Default::default());
+                    match conv {
+                        Convolution::Forward { .. } => forward::launch_kernel::<$routine>(
+                            client, a, b, None, target, problem, &strategy, types,
+                        ),
+                        Convolution::Data { .. } => backward_data::launch_kernel::<$routine>(
+                            client, a, b, target, problem, &strategy, types,
+                        ),
+                        Convolution::Weight { .. } => backward_weight::launch_kernel::<$routine>(
+                            client, a, b, target, problem, &strategy, types,
+                        ),
                     }
-                    Convolution::Data { .. } => {
-                        backward_data::launch_kernel::<$routine>(client, a, b, target, problem, &strategy, types)
-                    }
-                    Convolution::Weight { .. } => {
-                        backward_weight::launch_kernel::<$routine>(client, a, b, target, problem, &strategy, types)
-                    }
-                }
-            }};
-        }
-        if routine == Routine::Cyclic { launch_as!(SimpleSyncCyclicConv) } else { launch_as!(SimpleSyncStridedConv) }
-    })?;
+                }};
+            }
+            if routine == Routine::Cyclic {
+                launch_as!(SimpleSyncCyclicConv)
+            } else {
+                launch_as!(SimpleSyncStridedConv)
+            }
+        },
+    )?;
     Ok(result.permute([0, 3, 1, 2]))
 }

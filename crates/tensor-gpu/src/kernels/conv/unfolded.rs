@@ -32,10 +32,17 @@ arguments! {
 impl Axis {
     /// Which of `len` places `tap` of `pixel` reads, and whether it reads any. If `is_transposed`,
     /// that is the output whose `tap` has read `pixel` of the input.
-    fn place(&self, pixel: u32, tap: u32, len: u32, #[comptime] is_transposed: bool) -> (u32, bool) {
+    fn place(
+        &self,
+        pixel: u32,
+        tap: u32,
+        len: u32,
+        #[comptime] is_transposed: bool,
+    ) -> (u32, bool) {
         if is_transposed {
             let origin = pixel + self.padding - tap * self.dilation;
-            let is_read = (pixel + self.padding >= tap * self.dilation) & (origin % self.stride == 0);
+            let is_read =
+                (pixel + self.padding >= tap * self.dilation) & (origin % self.stride == 0);
             (origin / self.stride, is_read & (origin / self.stride < len))
         } else {
             // A place in the padding before the image wraps to one far behind it.
@@ -47,13 +54,23 @@ impl Axis {
 
 /// `out` is `[channels * taps, count]`, for so many pixels from `first`, counted through the batch.
 #[cube]
-fn unfold(id: u32, x: Operand, out: Operand, axes: Sequence<Axis>, first: u32, count: u32, #[comptime] is_transposed: bool) {
+fn unfold(
+    id: u32,
+    x: Operand,
+    out: Operand,
+    axes: Sequence<Axis>,
+    first: u32,
+    count: u32,
+    #[comptime] is_transposed: bool,
+) {
     let (down, along) = (&axes[0], &axes[1]);
     let pixel = first + id % count;
     let tap = id / count;
     let line = pixel / along.pixels;
-    let (row, has_row) = down.place(line % down.pixels, tap / along.taps % down.taps, x.size(1usize), is_transposed);
-    let (column, has_column) = along.place(pixel % along.pixels, tap % along.taps, x.size(2usize), is_transposed);
+    let (row, has_row) =
+        down.place(line % down.pixels, tap / along.taps % down.taps, x.size(1usize), is_transposed);
+    let (column, has_column) =
+        along.place(pixel % along.pixels, tap % along.taps, x.size(2usize), is_transposed);
     let mut value = bits::unsigned(0u32);
     if has_row & has_column {
         let plane = x.place(line / down.pixels) + tap / along.taps / down.taps * x.stride(0usize);
@@ -78,11 +95,17 @@ impl Patches<'_> {
     }
 
     /// Calls `take` with each range of pixels, as its start and its `[groups, patch, pixels]`.
-    fn for_each(&self, cx: &mut Context, mut take: impl FnMut(&mut Context, usize, View) -> Result<()>) -> Result<()> {
+    fn for_each(
+        &self,
+        cx: &mut Context,
+        mut take: impl FnMut(&mut Context, usize, View) -> Result<()>,
+    ) -> Result<()> {
         let ConvParams { stride, padding, dilation, groups, precision: _ } = *self.params;
         let len = self.source.dims()[1] * self.kernel[0] * self.kernel[1];
         let (_, limit) = cx.budget.tightest();
-        let room = PATCH_BYTES.min(cx.gpu.features.buffer_limit / 2).min(limit.saturating_sub(cx.budget.used()) / 4);
+        let room = PATCH_BYTES
+            .min(cx.gpu.features.buffer_limit / 2)
+            .min(limit.saturating_sub(cx.budget.used()) / 4);
         let fitting = room as usize / (len * self.source.dtype.size());
         let at_once = if fitting < 128 { fitting.max(1) } else { fitting / 128 * 128 };
         let axes = [0, 1].map(|at| AxisArguments {
@@ -104,39 +127,69 @@ impl Patches<'_> {
     }
 }
 
-pub fn convolve(cx: &mut Context, conv: Convolution, bias: Option<&View>, params: &ConvParams, out: &Meta) -> Result<View> {
+pub fn convolve(
+    cx: &mut Context,
+    conv: Convolution,
+    bias: Option<&View>,
+    params: &ConvParams,
+    out: &Meta,
+) -> Result<View> {
     let shapes = conv.shapes(out);
     let [filters, channels, height, width] = shapes.weight;
     let ConvParams { groups, precision, .. } = *params;
     let (each, taps) = (filters / groups, height * width);
-    let forward = |source| Patches { source, target: shapes.output, kernel: [height, width], params, is_transposed: false };
+    let forward = |source| Patches {
+        source,
+        target: shapes.output,
+        kernel: [height, width],
+        params,
+        is_transposed: false,
+    };
     let (weights, patches) = match conv {
-        Convolution::Forward { x, weight } => (copy::reshape(cx, weight, &[groups, each, channels * taps])?, forward(x)),
+        Convolution::Forward { x, weight } => {
+            (copy::reshape(cx, weight, &[groups, each, channels * taps])?, forward(x))
+        }
         Convolution::Data { gradient, weight } => {
-            let by_channel = copy::reshape(cx, weight, &[groups, each, channels, taps])?.permute([0, 2, 1, 3]);
+            let by_channel =
+                copy::reshape(cx, weight, &[groups, each, channels, taps])?.permute([0, 2, 1, 3]);
             let weights = copy::reshape(cx, &by_channel, &[groups, channels, each * taps])?;
             (weights, Patches { target: shapes.input, is_transposed: true, ..forward(gradient) })
         }
-        Convolution::Weight { x, gradient } => return weight_gradient(cx, &forward(x), gradient, out),
+        Convolution::Weight { x, gradient } => {
+            return weight_gradient(cx, &forward(x), gradient, out);
+        }
     };
 
     // The result lies with its channels first, so that the whole batch is one matmul.
     let [batch, planes, rows, columns] = patches.target;
     let result = cx.allocate(&[groups, planes / groups, patches.pixels()], out.dtype)?;
-    let bias = bias.map(|bias| copy::reshape(cx, bias, &[groups, planes / groups, 1])).transpose()?;
+    let bias =
+        bias.map(|bias| copy::reshape(cx, bias, &[groups, planes / groups, 1])).transpose()?;
     patches.for_each(cx, |cx, first, b| {
         let part = result.narrow(2, first, b.dims()[2]);
         let addends = Vec::from_iter(bias.iter().map(|bias| bias.expand(part.dims())));
-        matmul::multiply(cx, &Product { a: weights.clone(), b, format: None, precision }, &addends, &part)
+        matmul::multiply(
+            cx,
+            &Product { a: weights.clone(), b, format: None, precision },
+            &addends,
+            &part,
+        )
     })?;
     Ok(result.with(Layout::packed(&[planes, batch, rows, columns]).permute([1, 0, 2, 3])))
 }
 
-fn weight_gradient(cx: &mut Context, patches: &Patches, gradient: &View, out: &Meta) -> Result<View> {
+fn weight_gradient(
+    cx: &mut Context,
+    patches: &Patches,
+    gradient: &View,
+    out: &Meta,
+) -> Result<View> {
     let ConvParams { groups, precision, .. } = *patches.params;
     let each = out.shape[0] / groups;
-    let gradient = copy::reshape(cx, &gradient.permute([1, 0, 2, 3]), &[groups, each, patches.pixels()])?;
-    let total = cx.allocate(&[groups, each, out.shape.numel() / out.shape[0]], widened(out.dtype))?;
+    let gradient =
+        copy::reshape(cx, &gradient.permute([1, 0, 2, 3]), &[groups, each, patches.pixels()])?;
+    let total =
+        cx.allocate(&[groups, each, out.shape.numel() / out.shape[0]], widened(out.dtype))?;
     patches.for_each(cx, |cx, first, unfolded| {
         let a = gradient.narrow(2, first, unfolded.dims()[2]);
         let product = Product { a, b: unfolded.transposed(), format: None, precision };
@@ -148,5 +201,9 @@ fn weight_gradient(cx: &mut Context, patches: &Patches, gradient: &View, out: &M
         elementwise::binary_into(cx, BinaryOp::Add, [&total, &part], &total)
     })?;
     let total = total.with(Layout::packed(&out.shape));
-    if total.dtype == out.dtype { Ok(total) } else { elementwise::unfused(cx, &Op::Cast { dtype: out.dtype }, &[total], out) }
+    if total.dtype == out.dtype {
+        Ok(total)
+    } else {
+        elementwise::unfused(cx, &Op::Cast { dtype: out.dtype }, &[total], out)
+    }
 }

@@ -67,7 +67,9 @@ fn evaluate(
         let elements = Vec::from_iter(elements.iter_cloned());
         let scalars = Vec::from_iter(scalars.iter_cloned());
         let mut values = Vec::<BitsExpand>::new();
-        for (number, &Instruction { kind, inputs, dtype }) in program.instructions.iter().enumerate() {
+        for (number, &Instruction { kind, inputs, dtype }) in
+            program.instructions.iter().enumerate()
+        {
             let input = |which: usize| values[inputs[which] as usize];
             let from = program.instructions[inputs[0] as usize].dtype;
             let value = match kind {

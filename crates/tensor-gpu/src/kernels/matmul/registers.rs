@@ -43,6 +43,7 @@ impl Tiling {
         let is_along_columns = product.format.is_none() && strides[1] == 1 && n > 1;
         let rows = m.min(THIN).next_power_of_two();
         let is_wide = batch * m.div_ceil(rows) * n.div_ceil(4 * 64) >= ENOUGH_GROUPS;
+        let spans = if product.format.is_some() { 1 } else { spans };
         let (quads, depth) = if spans > 1 {
             (8, 1)
         } else if k < 64 || (is_wide && is_along_columns) {
@@ -52,7 +53,15 @@ impl Tiling {
         } else {
             ((64 / features.subgroup).max(4), features.subgroup)
         };
-        Self { rows, quads, spans, depth, is_along_columns, has_tail: k % 4 != 0, format: product.format }
+        Self {
+            rows,
+            quads,
+            spans,
+            depth,
+            is_along_columns,
+            has_tail: k % 4 != 0,
+            format: product.format,
+        }
     }
 
     pub fn columns(&self) -> usize {
@@ -74,7 +83,12 @@ crate::cube::copied_by_value!(BlockExpand);
 
 #[cube]
 fn across(columns: &Sequence<Quad<f32>>, #[comptime] step: usize) -> Quad<f32> {
-    quad_of::<f32>(columns[0].extract(step), columns[1].extract(step), columns[2].extract(step), columns[3].extract(step))
+    quad_of::<f32>(
+        columns[0].extract(step),
+        columns[1].extract(step),
+        columns[2].extract(step),
+        columns[3].extract(step),
+    )
 }
 
 #[cube]
@@ -114,7 +128,11 @@ fn block_of(b: &Operand, start: u32, column: u32, inner: u32, #[comptime] tiling
         if comptime!(tiling.is_along_columns) {
             let at = start + (inner + min(lane, left - 1)) * b.stride(0usize) + column;
             let quad = b.quad::<f32>(at, 1u32, b.size(1usize) - column);
-            quads.push(if comptime!(tiling.has_tail) { first_or::<f32>(quad, select(lane < left, 4u32, 0u32), 0f32) } else { quad });
+            quads.push(if comptime!(tiling.has_tail) {
+                first_or::<f32>(quad, select(lane < left, 4u32, 0u32), 0f32)
+            } else {
+                quad
+            });
         } else {
             let at = column_start(b, start, column, lane) + inner * b.stride(0usize);
             quads.push(b.quad_or::<f32>(at, b.stride(0usize), left, 0f32));
@@ -129,7 +147,14 @@ fn block_of(b: &Operand, start: u32, column: u32, inner: u32, #[comptime] tiling
 
 /// Writes one element with what is added to it, each sum rounded as the op that it stands for would.
 #[cube]
-fn finish(sum: Bits, addends: &Sequence<Operand>, out: &Operand, batch: u32, row: u32, column: u32) {
+fn finish(
+    sum: Bits,
+    addends: &Sequence<Operand>,
+    out: &Operand,
+    batch: u32,
+    row: u32,
+    column: u32,
+) {
     let dtype = comptime!(out.key.dtype);
     let mut value = sum;
     #[unroll]
@@ -142,7 +167,14 @@ fn finish(sum: Bits, addends: &Sequence<Operand>, out: &Operand, batch: u32, row
 }
 
 #[cube]
-fn multiply_tile(group: u32, a: Operand, b: Operand, addends: Sequence<Operand>, out: Operand, #[comptime] tiling: Tiling) {
+fn multiply_tile(
+    group: u32,
+    a: Operand,
+    b: Operand,
+    addends: Sequence<Operand>,
+    out: Operand,
+    #[comptime] tiling: Tiling,
+) {
     let rows = comptime!(tiling.rows);
     let spans = comptime!(tiling.spans);
     let quads = comptime!(tiling.quads as u32);
@@ -166,7 +198,9 @@ fn multiply_tile(group: u32, a: Operand, b: Operand, addends: Sequence<Operand>,
     let mut row_starts = Sequence::<u32>::new();
     #[unroll]
     for row in 0..rows {
-        row_starts.push(a.place(batch) + min(first_row + comptime!(row as u32), m - 1) * a.stride(0usize));
+        row_starts.push(
+            a.place(batch) + min(first_row + comptime!(row as u32), m - 1) * a.stride(0usize),
+        );
     }
     let mut columns = Sequence::<u32>::new();
     #[unroll]
@@ -187,7 +221,8 @@ fn multiply_tile(group: u32, a: Operand, b: Operand, addends: Sequence<Operand>,
             let mut high = Sequence::new();
             #[unroll]
             for lane in 0..4u32 {
-                let at = column_start(&b, b_start, columns[0], lane) + part / 4 * comptime!(format.block_bytes() as u32);
+                let at = column_start(&b, b_start, columns[0], lane)
+                    + part / 4 * comptime!(format.block_bytes() as u32);
                 let (first, further) = quantized::eight_of(&b, at, part % 4, format);
                 low.push(first);
                 high.push(further);
@@ -263,7 +298,14 @@ fn sum_layers(own: Quad<f32>, #[comptime] tiling: Tiling) -> Quad<f32> {
 
 /// For integers and `f64`, with a thread for each element.
 #[cube]
-fn multiply_plainly(id: u32, a: Operand, b: Operand, addends: Sequence<Operand>, out: Operand, #[comptime] _config: ()) {
+fn multiply_plainly(
+    id: u32,
+    a: Operand,
+    b: Operand,
+    addends: Sequence<Operand>,
+    out: Operand,
+    #[comptime] _config: (),
+) {
     let dtype = comptime!(out.key.dtype);
     let column = id % out.size(1usize);
     let row = id / out.size(1usize) % out.size(0usize);
@@ -284,7 +326,13 @@ pub fn multiply(cx: &mut Context, product: &Product, addends: &[View], out: &Vie
 }
 
 /// With several `spans` a thread has more sums than a GPU has registers, which suits a CPU.
-pub fn multiply_spans(cx: &mut Context, product: &Product, addends: &[View], out: &View, spans: usize) -> Result<()> {
+pub fn multiply_spans(
+    cx: &mut Context,
+    product: &Product,
+    addends: &[View],
+    out: &View,
+    spans: usize,
+) -> Result<()> {
     let [batch, m, n, k] = product.sizes();
     let Product { a, b, .. } = product;
     let addends = addends.iter().map(|addend| addend.input(2)).collect::<Result<Vec<_>>>()?;
@@ -298,7 +346,8 @@ pub fn multiply_spans(cx: &mut Context, product: &Product, addends: &[View], out
         None => b.quads_along(product.rows() + usize::from(tiling.is_along_columns), 2)?,
     };
     let groups = batch * m.div_ceil(tiling.rows) * n.div_ceil(tiling.columns());
-    let step_work = (16 * spans * (tiling.rows + 4)) as u64;
-    let grid = Grid::groups(groups, tiling.quads * tiling.depth).looping(k.div_ceil(4 * tiling.depth), step_work);
+    let step_work = (16 * tiling.spans * (tiling.rows + 4)) as u64;
+    let grid = Grid::groups(groups, tiling.quads * tiling.depth)
+        .looping(k.div_ceil(4 * tiling.depth), step_work);
     launch!(cx, grid, multiply_tile(a.quads(2)?, b, addends, out.output(2)?; tiling)).map(drop)
 }

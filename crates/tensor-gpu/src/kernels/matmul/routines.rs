@@ -14,7 +14,7 @@ use tensor_ir::{DType, Layout, Meta, Op, Precision, Result};
 use super::{Product, registers};
 use crate::context::Context;
 use crate::cubek::Call;
-use crate::features::{Features, Speed, element};
+use crate::features::{Features, element};
 use crate::kernels::{elementwise, quantized};
 use crate::tune::{choose, size_class};
 use crate::view::View;
@@ -24,7 +24,7 @@ const LEAST_FOR_TENSOR_CORES: u64 = 1 << 18;
 const LEAST_TUNED: u64 = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Routine {
+enum Routine {
     Registers,
     /// The same with wider tiles.
     WideRegisters,
@@ -35,14 +35,23 @@ pub enum Routine {
     /// cubek's routines for tensor cores.
     Simple,
     SimpleMultiRow,
-    DoubleBuffered,
-    Ordered,
+    /// With two stages, so many subgroups, and so many rows of tiles for each.
+    Ordered {
+        planes: u32,
+        rows: u32,
+    },
 }
 
 use Routine::*;
 
-pub const PLAIN: [Routine; 5] = [Registers, LargeUnit, SmallUnit, DoubleUnit, WideRegisters];
-pub const TENSOR_CORES: [Routine; 4] = [Simple, SimpleMultiRow, DoubleBuffered, Ordered];
+const PLAIN: [Routine; 5] = [Registers, LargeUnit, DoubleUnit, WideRegisters, SmallUnit];
+const TENSOR_CORES: [Routine; 5] = [
+    Ordered { planes: 2, rows: 1 },
+    Ordered { planes: 4, rows: 2 },
+    Ordered { planes: 8, rows: 2 },
+    Simple,
+    SimpleMultiRow,
+];
 
 /// The dtype in which tensor cores may multiply it, if the device has them.
 pub fn tensor_core_dtype(features: &Features, product: &Product) -> Option<DType> {
@@ -57,30 +66,39 @@ pub fn tensor_core_dtype(features: &Features, product: &Product) -> Option<DType
 fn class(product: &Product, out: &View) -> String {
     let sizes = product.sizes().map(size_class).join(" ");
     let [a, b] = [&product.a, &product.b].map(|x| {
-        format!("{}{}", x.dtype, if x.layout.strides().ends_with(&[1]) { "" } else { " transposed" })
+        format!(
+            "{}{}",
+            x.dtype,
+            if x.layout.strides().ends_with(&[1]) { "" } else { " transposed" }
+        )
     });
-    format!("matmul {sizes} of {a} and {b} {:?} {:?} as {}", product.format, product.precision, out.dtype)
+    format!(
+        "matmul {sizes} of {a} and {b} {:?} {:?} as {}",
+        product.format, product.precision, out.dtype
+    )
 }
 
 pub fn multiply(cx: &mut Context, product: &Product, out: &View) -> Result<()> {
     let [_, m, n, k] = product.sizes();
     let features = &cx.gpu.features;
     let has_tensor_cores = tensor_core_dtype(features, product).is_some();
-    let is_wide_a_rival = features.speed == Speed::Software && product.format.is_none();
-    let (rivals, others) = if has_tensor_cores && n.min(k) >= 16 && product.work() >= LEAST_FOR_TENSOR_CORES {
-        (&TENSOR_CORES[..], &PLAIN[..1])
-    } else if m.min(n) >= 64 && product.work() >= LEAST_TUNED {
-        (&PLAIN[..4 + usize::from(is_wide_a_rival)], &[][..])
-    } else {
-        (&PLAIN[..1], &[][..])
-    };
+    let tunes_widely = cx.gpu.tunes_widely();
+    let (rivals, others) =
+        if has_tensor_cores && n.min(k) >= 16 && product.work() >= LEAST_FOR_TENSOR_CORES {
+            (&TENSOR_CORES[..if tunes_widely { 5 } else { 1 }], &PLAIN[..1])
+        } else if m.min(n) >= 64 && product.work() >= LEAST_TUNED {
+            (&PLAIN[..if tunes_widely { 5 } else { 4 }], &[][..])
+        } else {
+            (&PLAIN[..1], &[][..])
+        };
     choose(cx, || class(product, out), rivals, others, |cx, routine| run(cx, routine, product, out))
 }
 
-pub fn run(cx: &mut Context, routine: Routine, product: &Product, out: &View) -> Result<()> {
+fn run(cx: &mut Context, routine: Routine, product: &Product, out: &View) -> Result<()> {
     let tile_matmul = TileMatmulKind::Cmma;
     let unit = |tile_size| Strategy::SimpleUnit(Inferred(SimpleUnitSelectionArgs { tile_size }));
-    let simple = |multi_rows| Strategy::SimpleCyclicCmma(Inferred(SimpleArgs { tile_matmul, multi_rows }));
+    let simple =
+        |multi_rows| Strategy::SimpleCyclicCmma(Inferred(SimpleArgs { tile_matmul, multi_rows }));
     let strategy = match routine {
         Registers => return registers::multiply(cx, product, &[], out),
         WideRegisters => return registers::multiply_spans(cx, product, &[], out, 4),
@@ -89,37 +107,44 @@ pub fn run(cx: &mut Context, routine: Routine, product: &Product, out: &View) ->
         DoubleUnit => Strategy::DoubleUnit(Default::default()),
         Simple => simple(false),
         SimpleMultiRow => simple(true),
-        DoubleBuffered => Strategy::DoubleCyclicCmma(Default::default()),
-        Ordered => Strategy::OrderedDoubleCmma(Inferred(OrderedSelectionArgs {
+        Ordered { planes, rows } => Strategy::OrderedDoubleCmma(Inferred(OrderedSelectionArgs {
             tile_matmul,
             partition_k: Some(2),
-            row_count: Some(4),
-            rows_per_plane: Some(2),
+            row_count: Some(planes),
+            rows_per_plane: Some(rows),
         })),
     };
     // A plain routine would multiply half precision as that, so it gets `f32`.
-    let narrow = tensor_core_dtype(&cx.gpu.features, product).filter(|_| TENSOR_CORES.contains(&routine));
+    let narrow =
+        tensor_core_dtype(&cx.gpu.features, product).filter(|_| TENSOR_CORES.contains(&routine));
     let dtype = narrow.unwrap_or(DType::F32);
     let [batch, m, n, k] = product.sizes();
     let b = match product.format {
-        Some(format) => {
-            quantized::dequantize(cx, &product.b.transposed(), format, &Meta::new(&[n, k], dtype)?)?.transposed()
-        }
+        Some(format) => quantized::dequantize(
+            cx,
+            &product.b.transposed(),
+            format,
+            &Meta::new(&[batch, n, k], dtype)?,
+        )?
+        .transposed(),
         None => product.b.clone(),
     };
     let a = prepared(cx, &product.a, batch, dtype)?;
     let b = prepared(cx, &b, batch, dtype)?;
-    let direct = matrices(out, batch).filter(|it| it.layout.strides()[2] == 1 && [dtype, DType::F32].contains(&it.dtype));
+    let direct = matrices(out, batch)
+        .filter(|it| it.layout.strides()[2] == 1 && [dtype, DType::F32].contains(&it.dtype));
     let result = match &direct {
         Some(direct) => direct.clone(),
         None => cx.allocate(&[batch, m, n], DType::F32)?,
     };
 
     let [lhs, rhs] = [a.binding()?, b.binding()?].map(|it| InputBinding::new(it, element(dtype)));
-    let globals = MatmulGlobalElems { lhs: element(dtype), rhs: element(dtype), out: element(result.dtype) };
+    let globals =
+        MatmulGlobalElems { lhs: element(dtype), rhs: element(dtype), out: element(result.dtype) };
     let target = result.binding()?;
     let kernel = format!("{routine:?} {}", class(product, &result));
-    let call = Call { kernel, out: &result, work: product.work(), uses_tensor_cores: narrow.is_some() };
+    let call =
+        Call { kernel, out: &result, work: product.work(), uses_tensor_cores: narrow.is_some() };
     cx.call_cubek(call, |client| {
         let mut types = MatmulElems::from_globals(&globals);
         cubek_matmul::launch::launch_ref(&strategy.into(), client, lhs, rhs, target, &mut types)
