@@ -1,14 +1,16 @@
 //! One session's state on a GPU.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use tensor_compute::{MemoryBudget, StopFlag};
 use tensor_ir::{Error, Result};
 
-use crate::faults::{Faults, Flag};
+use crate::faults::{BUFFER_BYTES, Faults, Flag};
 use crate::fusion::Deferred;
 use crate::gpu::Gpu;
 use crate::kernels::token_writes::Held;
+use crate::pool::Pool;
 use crate::queue::Queue;
 
 pub struct Context {
@@ -16,6 +18,7 @@ pub struct Context {
     pub budget: MemoryBudget,
     /// Looked at before each dispatch, and while waiting.
     pub stop: StopFlag,
+    pub pool: Rc<Pool>,
     pub queue: Queue,
     pub faults: Faults,
     pub deferred: Deferred,
@@ -36,6 +39,7 @@ pub struct Counts {
 impl Context {
     pub fn new(gpu: Arc<Gpu>, budget: MemoryBudget) -> Self {
         Self {
+            pool: Pool::new(gpu.clone()),
             gpu,
             budget,
             stop: StopFlag::default(),
@@ -62,18 +66,19 @@ impl Context {
         describe: impl FnOnce(i64) -> String + 'static,
     ) -> Result<Flag> {
         let describe = move |value| Error::invalid(describe(value)).context(op.to_string());
-        self.faults.flag(&self.gpu.runtime, describe)
+        if !self.faults.has_buffer() {
+            let buffer = self.new_buffer(BUFFER_BYTES as u64)?;
+            self.write_buffer(&buffer, vec![0; BUFFER_BYTES])?;
+            self.faults.add_buffer(buffer);
+        }
+        self.faults.flag(describe)
     }
 }
 
 impl Drop for Context {
-    /// Gives the session's memory back to the driver, once its commands have run.
     fn drop(&mut self) {
-        if !std::thread::panicking() && self.counts.launches > 0 {
-            self.stop = StopFlag::default();
-            self.held = Held::default();
-            let _ = self.finish();
-            let _ = self.gpu.runtime.call(|client| client.memory_cleanup());
+        if !std::thread::panicking() {
+            self.drain();
         }
     }
 }

@@ -7,11 +7,9 @@ use cubecl::prelude::*;
 use tensor_ir::{Error, ErrorKind, Result};
 
 use crate::context::Context;
+use crate::pool::ALIGNMENT;
 use crate::runtime::first_line;
 use crate::view::View;
-
-/// Every API binds a buffer at a multiple of this many bytes.
-const ALIGNMENT: usize = 256;
 
 /// One launch of a routine.
 pub struct Call<'a> {
@@ -30,7 +28,9 @@ pub fn refusal(cause: impl std::fmt::Display) -> Error {
 impl View {
     /// Whether it starts where cubek can bind it.
     pub fn is_bindable(&self) -> bool {
-        self.place().is_ok_and(|(_, offset)| (offset * self.dtype.size()).is_multiple_of(ALIGNMENT))
+        self.place().is_ok_and(|(_, offset)| {
+            (offset * self.dtype.size()).is_multiple_of(ALIGNMENT as usize)
+        })
     }
 
     /// It must be [bindable](Self::is_bindable).
@@ -54,7 +54,7 @@ impl Context {
     pub fn call_cubek<E: Debug>(
         &mut self,
         call: Call,
-        launch: impl FnOnce(&Client) -> Result<(), E>,
+        launch: impl FnOnce(&Client) -> Result<(), E> + Send,
     ) -> Result<()> {
         self.launch_held()?;
         self.stop.check()?;
@@ -64,12 +64,14 @@ impl Context {
         if is_new && !gpu.has_room_for_kernels() {
             return Err(refusal("the device keeps no more kernels"));
         }
-        match catch_unwind(AssertUnwindSafe(|| launch(&gpu.runtime.client))) {
-            Ok(outcome) => outcome.map_err(|cause| refusal(format_args!("{cause:?}")))?,
-            Err(_) => return Err(refusal("it panicked")),
-        }
         let out = call.out.place()?.0;
-        gpu.runtime.call(|client| client.check([out]))?;
+        // On cubecl's own thread, a panic of its compiler comes back here too.
+        let attempt = |client: &Client| match catch_unwind(AssertUnwindSafe(|| launch(client))) {
+            Ok(Ok(())) => client.check([out]).map_err(refusal),
+            Ok(Err(cause)) => Err(refusal(format_args!("{cause:?}"))),
+            Err(_) => Err(refusal("it panicked")),
+        };
+        gpu.runtime.call(|client| client.exclusive(|| attempt(client)))??;
         if is_new {
             gpu.add_kernel(id);
             self.counts.compilations += 1;

@@ -1,4 +1,4 @@
-//! Hands each op to its kernel. `out` is the first output, and is never empty.
+//! Hands each op to its kernel. `out` is the first output, and not all of them are empty.
 
 use std::rc::Rc;
 
@@ -24,7 +24,7 @@ pub fn run(
     metas: &[Meta],
 ) -> Result<SmallVec<[Rc<Node>; 2]>> {
     let out = metas[0];
-    if out.shape.contains(&0) {
+    if metas.iter().all(|meta| meta.shape.contains(&0)) {
         return metas
             .iter()
             .map(|meta| Ok(Node::stored(*meta, cx.allocate(&meta.shape, meta.dtype)?)))
@@ -139,6 +139,8 @@ kernel_table! {
         Op::Rope { interleaved }, [x, cos, sin] => token_writes::rope(cx, x, cos, sin, *interleaved),
         Op::Attention { params }, [q, k, v, rest @ ..] =>
             attention::attention(cx, [q, k, v], rest, params),
+        Op::AttentionGrad { params }, [q, k, v, gradient, rest @ ..] =>
+            attention::gradient::gradients(cx, [q, k, v], gradient, rest, params),
         Op::CacheWrite, [cache, source, position, table @ ..] =>
             token_writes::cache_write(cx, cache, source, position, table.first()),
         Op::Quantize { format: Quantization::Q8_0 }, [x] => quantized::quantize(cx, x, Format::Q8_0, out),

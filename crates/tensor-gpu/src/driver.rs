@@ -5,6 +5,7 @@ mod adapter;
 mod vulkan;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 pub use adapter::GpuAdapter;
 use cubecl::prelude::*;
@@ -14,10 +15,12 @@ use tensor_ir::{Error, ErrorKind, Result};
 use wgpu::DeviceType;
 
 use crate::features::{Features, Speed};
+use crate::kernels::probe;
 use crate::runtime::Runtime;
 
-/// The launches after which cubecl submits by itself. Sessions submit long before that.
-const TASKS: usize = 1024;
+/// The launches after which cubecl submits by itself. Sessions submit long before that. It must
+/// stay below the 512 blocks of parameters that cubecl keeps, or it overwrites one that is in use.
+const TASKS: usize = 256;
 
 /// Opens `adapter` anew. The call that comes with it loses the device, as a crash of the driver would.
 pub fn open(adapter: &GpuAdapter) -> Result<(Runtime, impl FnOnce() + use<>)> {
@@ -36,7 +39,10 @@ pub fn open(adapter: &GpuAdapter) -> Result<(Runtime, impl FnOnce() + use<>)> {
     let id = cubecl::wgpu::try_init_device(setup, options).map_err(|e| refused(e.to_string()))?;
     let client = cubecl::Device::from(id).client();
     let is_spirv = client.name() == "wgpu<spirv>";
-    let runtime = describe(adapter, client, is_spirv);
+    let mut runtime = describe(adapter, client, is_spirv);
+    if !runtime.features.tensor_cores.is_empty() && !probe::has_largest_subgroups(&runtime.client) {
+        runtime.features.tensor_cores.clear();
+    }
 
     // These replace cubecl's callbacks, which would panic on its thread and tell no session.
     let loss = runtime.loss.clone();
@@ -44,7 +50,11 @@ pub fn open(adapter: &GpuAdapter) -> Result<(Runtime, impl FnOnce() + use<>)> {
         loss.record(if detail.is_empty() { format!("{reason:?}") } else { detail });
     });
     let loss = runtime.loss.clone();
-    device.on_uncaptured_error(Arc::new(move |error| loss.record(error)));
+    let ran_out = runtime.ran_out.clone();
+    device.on_uncaptured_error(Arc::new(move |error| match error {
+        wgpu::Error::OutOfMemory { .. } => ran_out.store(true, Ordering::Relaxed),
+        _ => loss.record(error),
+    }));
     Ok((runtime, move || {
         device.destroy();
         let _ = device.poll(wgpu::PollType::wait_indefinitely());
@@ -85,7 +95,7 @@ fn describe(adapter: &GpuAdapter, client: Client, is_spirv: bool) -> Runtime {
     let mut features = Features::of(client.properties());
     // cubecl leaves a software adapter's subgroups out, though they work.
     if adapter.raw.features().contains(wgpu::Features::SUBGROUP) {
-        features.set_subgroup(info.subgroup_min_size as usize);
+        features.set_subgroup(client.properties().hardware.plane_size_min as usize);
     }
     if !is_spirv {
         features.has_narrow_stores = false;

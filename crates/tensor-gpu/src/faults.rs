@@ -8,14 +8,13 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 
 use cubecl::server::Handle;
-use tensor_ir::{Error, Result};
-
-use crate::runtime::Runtime;
+use tensor_ir::{Error, ErrorKind, Result};
 
 /// How many errors may be pending. A session that reaches this without a read waits for its flags.
 const OPEN: usize = 1 << 14;
 /// A flag is a word that says whether it is raised, and two with the value that was wrong.
 const FLAG_WORDS: usize = 3;
+pub const BUFFER_BYTES: usize = 4 * FLAG_WORDS * OPEN;
 
 /// Whether a tensor is poisoned, once that is known. The default is not.
 #[derive(Clone, Default)]
@@ -95,20 +94,21 @@ impl Faults {
         std::mem::take(&mut self.current)
     }
 
+    /// Whether the next flag has a buffer.
+    pub fn has_buffer(&self) -> bool {
+        self.epoch.buffer.is_some() || !self.spare.is_empty()
+    }
+
+    /// Takes [`BUFFER_BYTES`] of zeros.
+    pub fn add_buffer(&mut self, buffer: Handle) {
+        self.spare.push(buffer);
+    }
+
     /// A flag for the running op.
-    pub fn flag(
-        &mut self,
-        runtime: &Runtime,
-        describe: impl FnOnce(i64) -> Error + 'static,
-    ) -> Result<Flag> {
-        let buffer = match self.epoch.buffer.take().or_else(|| self.spare.pop()) {
-            Some(buffer) => buffer,
-            None => {
-                runtime
-                    .submit(|client| Ok(client.create_from_slice(&vec![0; 4 * FLAG_WORDS * OPEN])))?
-                    .0
-            }
-        };
+    pub fn flag(&mut self, describe: impl FnOnce(i64) -> Error + 'static) -> Result<Flag> {
+        let buffer = self.epoch.buffer.take().or_else(|| self.spare.pop());
+        let buffer =
+            buffer.ok_or_else(|| Error::new(ErrorKind::Internal, "a flag has no buffer"))?;
         self.epoch.buffer = Some(buffer.clone());
         let pending = self.open(Reason::Flag(Box::new(describe)));
         self.inherit(&pending);

@@ -21,6 +21,8 @@ pub struct Gpu {
     pub runtime: Arc<Runtime>,
     pub features: Features,
     pub budget: MemoryBudget,
+    /// What all sessions together may keep of freed buffers.
+    pub spare: MemoryBudget,
     /// What the budget held when the driver was last asked how much is free.
     pub checked_use: AtomicU64,
     pub tunings: Tunings,
@@ -36,8 +38,10 @@ impl Gpu {
         let buffer_limit = features.buffer_limit.min(options.buffer_limit.unwrap_or(u64::MAX));
         features.buffer_limit = buffer_limit.max(256) / 16 * 16;
         let free = (runtime.free_memory)().unwrap_or(memory).min(memory);
+        let limit = options.memory_limit.unwrap_or(free / 10 * 9);
         Self {
-            budget: MemoryBudget::new(options.memory_limit.unwrap_or(free / 10 * 9)),
+            budget: MemoryBudget::new(limit),
+            spare: MemoryBudget::new(limit / 16),
             checked_use: AtomicU64::new(0),
             tunings: Tunings::open(options.tuning_folder.clone(), &runtime.identity),
             only_routine: options.only_routine,

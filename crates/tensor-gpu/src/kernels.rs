@@ -9,6 +9,7 @@ pub mod index;
 pub mod matmul;
 pub mod order;
 pub mod pool;
+pub mod probe;
 pub mod quantized;
 pub mod reduce;
 pub mod rowwise;

@@ -5,15 +5,18 @@ mod binding;
 
 use std::fmt::Debug;
 use std::hash::Hash;
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use arguments::arguments;
 pub use arguments::{Arguments, Bind, Expanded, Take};
 pub use binding::Binding;
 use cubecl::prelude::*;
+use cubecl::server::{Handle, ServerError};
 use tensor_ir::{Error, ErrorKind, Result};
 
 use crate::context::Context;
+use crate::pool::ALIGNMENT;
 use arguments::ArgumentKey;
 
 /// Kernels count places and threads in 32 bits.
@@ -146,14 +149,10 @@ impl<C: Config> CubeKernel for Kernel<C> {
         let mut expanded = Expanded::new(arguments, &mut builder);
         let scope = &builder.scope;
         let group = group_number::expand(scope, first);
-        if *is_counted {
-            let id = thread_number::expand(scope, group);
-            if_expand(scope, is_below::expand(scope, id, count), |scope| {
-                (self.define)(scope, id, &mut expanded, config.clone());
-            });
-        } else {
-            (self.define)(scope, group, &mut expanded, config.clone());
-        }
+        let number = if *is_counted { thread_number::expand(scope, group) } else { group };
+        if_expand(scope, is_below::expand(scope, number, count), |scope| {
+            (self.define)(scope, number, &mut expanded, config.clone());
+        });
         builder.build()
     }
 }
@@ -183,18 +182,28 @@ impl<C: Config> Kernel<C> {
     }
 
     /// Queues the workgroups `groups` of `grid`.
-    fn dispatch(
+    fn dispatch(self, client: &Client, arguments: &Arguments, grid: &Grid, groups: Range<usize>) {
+        let mut launcher = KernelLauncher::new(settings(grid.threads));
+        launcher.register_scalar(groups.start as u32);
+        launcher.register_scalar(grid.count.unwrap_or(grid.groups) as u32);
+        arguments.register(&mut launcher, None);
+        launcher.launch(CubeCount::Static(groups.len() as u32, 1, 1), self, client);
+    }
+
+    /// Compiles it by a launch in which no thread does anything. cubecl leaves a compiler's error on
+    /// the buffers, so `scratch` stands in for all of them.
+    fn compile(
         self,
         client: &Client,
         arguments: &Arguments,
-        grid: &Grid,
-        groups: std::ops::Range<usize>,
-    ) {
-        let mut launcher = KernelLauncher::new(settings(grid.threads));
-        launcher.register_scalar(groups.start as u32);
-        launcher.register_scalar(grid.count.unwrap_or(0) as u32);
-        arguments.register(&mut launcher);
-        launcher.launch(CubeCount::Static(groups.len() as u32, 1, 1), self, client);
+        scratch: &Handle,
+    ) -> Result<(), ServerError> {
+        let mut launcher = KernelLauncher::new(settings(self.key.threads));
+        launcher.register_scalar(0u32);
+        launcher.register_scalar(0u32);
+        arguments.register(&mut launcher, Some(scratch));
+        launcher.launch(CubeCount::new_single(), self, client);
+        client.check([scratch])
     }
 }
 
@@ -240,6 +249,15 @@ pub fn run<C: Config>(
         is_new = !gpu.has_kernel(&kernel.id);
     }
 
+    if is_new {
+        let scratch = cx.new_buffer(ALIGNMENT)?;
+        // On cubecl's own thread, a panic of its compiler comes back here too.
+        let compile = |client: &Client| kernel.clone().compile(client, &arguments, &scratch);
+        gpu.runtime.call(|client| client.exclusive(|| compile(client))?)?;
+        gpu.add_kernel(kernel.id.clone());
+        cx.counts.compilations += 1;
+    }
+
     let group_work = grid.work.saturating_mul(grid.threads as u64).max(1);
     let at_once = ((gpu.features.quantum() / group_work) as usize).clamp(1, MAX_GROUPS);
     for first in (0..grid.groups).step_by(at_once) {
@@ -248,13 +266,8 @@ pub fn run<C: Config>(
         let work = group_work.saturating_mul(groups.len() as u64);
         gpu.runtime.call(|client| {
             kernel.clone().dispatch(client, &arguments, &grid, groups);
-            // cubecl leaves a compiler's error on the outputs.
-            if is_new { client.check(arguments.outputs()) } else { Ok(()) }
+            Ok(())
         })?;
-        if std::mem::take(&mut is_new) {
-            gpu.add_kernel(kernel.id.clone());
-            cx.counts.compilations += 1;
-        }
         cx.counts.launches += 1;
         cx.counts.tensor_core_launches += u64::from(grid.uses_tensor_cores);
         cx.queued(work)?;

@@ -16,6 +16,7 @@ mod kernels;
 mod launch;
 mod memory;
 mod options;
+mod pool;
 mod queue;
 mod runtime;
 mod server;

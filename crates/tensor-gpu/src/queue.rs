@@ -99,6 +99,18 @@ impl Context {
         self.wait(&fence).map(drop)
     }
 
+    /// Waits for the commands so far and for every fetch, whatever has become of the session. cubecl
+    /// would use the staging buffer of one that is dropped again, while it is still mapped.
+    pub fn drain(&mut self) {
+        let _ = self.start_fetch(Vec::new(), None);
+        let waker = waker();
+        while !self.queue.fetches.is_empty() {
+            if !self.end_oldest_fetch(&waker) {
+                std::thread::park_timeout(LOOK);
+            }
+        }
+    }
+
     /// Starts to read `buffers` as the commands so far leave them, and the flags of the ops so far.
     /// It must not be called within an op, which may have a flag that it has not raised yet.
     pub fn fetch(&mut self, buffers: Vec<Handle>) -> Result<Ticket> {

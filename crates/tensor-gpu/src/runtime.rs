@@ -3,6 +3,7 @@
 
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use cubecl::prelude::*;
@@ -44,6 +45,8 @@ pub struct Runtime {
     /// The device with its driver and compiler, for which a tuning holds.
     pub identity: String,
     pub loss: Loss,
+    /// Set by a driver that has no memory for a buffer, and makes an invalid one.
+    pub ran_out: Arc<AtomicBool>,
     pub heartbeat: Option<Heartbeat>,
     /// The bytes that no program holds, if the driver tells.
     pub free_memory: Box<dyn Fn() -> Option<u64> + Send + Sync>,
@@ -70,6 +73,7 @@ impl Runtime {
         Self {
             heartbeat: features.hides_killed_work.then(|| Heartbeat::new(&client)),
             loss: Loss { device: name.into(), cause: Arc::default() },
+            ran_out: Arc::default(),
             free_memory: Box::new(free_memory),
             client,
             features,

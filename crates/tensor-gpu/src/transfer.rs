@@ -70,6 +70,7 @@ impl PendingRead<Context> for Read {
 impl Context {
     /// Puts `data` at byte `offset` of a packed tensor.
     pub fn upload(&mut self, target: &View, offset: u64, mut data: &[u8]) -> Result<()> {
+        self.launch_held()?;
         let size = target.dtype.size();
         let mut place = offset as usize / size;
         for span in spans(target, offset, data.len() as u64) {
@@ -81,11 +82,11 @@ impl Context {
             // Past the tensor's end, any bytes will do to fill a word.
             let is_last = (place + count) * size == target.storage.bytes;
             if span.start % 4 == 0 && (span.len % 4 == 0 || is_last) {
-                self.write_words(&span, bytes)?;
+                self.write_buffer(&span.words(), bytes)?;
             } else {
                 let piece = self.allocate(&[count], target.dtype)?;
-                self.write_words(
-                    &Span { buffer: piece.place()?.0, start: 0, len: span.len },
+                self.write_buffer(
+                    &Span { buffer: piece.place()?.0, start: 0, ..span }.words(),
                     bytes,
                 )?;
                 copy::assign(self, &target.with(Layout::of(place, [(count, 1)])), &piece)?;
@@ -95,17 +96,17 @@ impl Context {
         Ok(())
     }
 
-    fn write_words(&mut self, span: &Span, mut bytes: Vec<u8>) -> Result<()> {
-        self.launch_held()?;
+    /// Writes `bytes` over `words`, with zeros to fill the last one.
+    pub fn write_buffer(&mut self, words: &Handle, mut bytes: Vec<u8>) -> Result<()> {
         bytes.resize(bytes.len().next_multiple_of(4), 0);
-        let words = span.words();
+        let len = bytes.len() as u64;
         self.gpu.runtime.submit(move |client| {
-            client.write(&words, cubecl::bytes::Bytes::from_bytes_vec(bytes));
+            client.write(words, cubecl::bytes::Bytes::from_bytes_vec(bytes));
             Ok(())
         })?;
         // The driver holds a copy until it has run, so few writes may be on their way.
-        let share = self.gpu.features.quantum() / 4 * span.len / STAGE;
-        self.queued(share.max(span.len / 4 * ELEMENT))
+        let share = self.gpu.features.quantum() / 4 * len / STAGE;
+        self.queued(share.max(len / 4 * ELEMENT))
     }
 
     /// A view's bytes, or its `pending` error. A small read is only started.

@@ -9,6 +9,8 @@ use smallvec::{SmallVec, smallvec};
 use tensor_compute::{MemoryBudget, Reservation, SharedReservation};
 use tensor_ir::{DType, Error, ErrorKind, Layout, Meta, Result};
 
+use crate::pool::Pool;
+
 /// Elements that are packed as on the wire, and cut into parts between rows. Views may take its
 /// bytes as different dtypes.
 pub struct Storage {
@@ -16,8 +18,8 @@ pub struct Storage {
     /// The bytes of each part but the last.
     pub part_bytes: usize,
     pub bytes: usize,
-    /// What counts it, until it is shared.
-    pub counted: Cell<Option<Reservation>>,
+    /// Where its buffers return to, and what counts them; until it is shared.
+    pub owner: Cell<Option<(Rc<Pool>, Reservation)>>,
     /// Set if other sessions may read these buffers, with what counts them for this one.
     pub shared: OnceCell<(Arc<SharedStorage>, Option<Arc<Reservation>>)>,
 }
@@ -32,11 +34,19 @@ pub struct SharedStorage {
 impl Storage {
     pub fn share(&self) -> Arc<SharedStorage> {
         let share = || {
-            let (counted, held) = self.counted.take().map(Reservation::share).unzip();
+            let (counted, held) = self.owner.take().map(|(_, counted)| counted.share()).unzip();
             let parts = self.parts.clone();
             (Arc::new(SharedStorage { parts, counted, part_bytes: self.part_bytes }), held)
         };
         self.shared.get_or_init(share).0.clone()
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if let Some((pool, _counted)) = self.owner.take() {
+            self.parts.drain(..).for_each(|part| pool.put(part));
+        }
     }
 }
 
@@ -48,7 +58,7 @@ impl SharedStorage {
             parts: self.parts.clone(),
             part_bytes: self.part_bytes,
             bytes: meta.bytes() as usize,
-            counted: Cell::new(None),
+            owner: Cell::new(None),
             shared: (self, held).into(),
         };
         Ok(View {

@@ -1,6 +1,8 @@
 //! The routines among which a GPU chooses, and the bound on its kernels.
 
-use teletensor::{DType, Device, GpuOptions, Quantization, Result, Tensor};
+use teletensor::{
+    AttentionOptions, DType, Device, ErrorKind, GpuOptions, Quantization, Result, Tensor,
+};
 use tensor_testkit::conformance::routines::{self, PROBLEMS, Problem, RIVALS};
 
 use crate::{cpu, gpu};
@@ -54,8 +56,8 @@ fn half_precision_layers_run_on_tensor_cores_and_f32_never_does() {
     let has_tensor_cores = device.has_tensor_cores(DType::F16).unwrap();
     assert!(has_tensor_cores || std::env::var_os("REQUIRE_TENSOR_CORES").is_none());
     let launches = || device.stats().unwrap().tensor_core_launches;
-    // The convolution comes with both of its gradients.
-    for (wanted, count) in [("linear", 1), ("masked attention", 1), ("convolution", 3)] {
+    // The convolution comes with both of its gradients, and attention's take five matmuls.
+    for (wanted, count) in [("linear", 1), ("attention's gradients", 6), ("convolution", 3)] {
         for (dtype, count) in [(DType::F32, 0), (DType::F16, count * u64::from(has_tensor_cores))] {
             let before = launches();
             routines::check(problem(wanted), dtype, &device).unwrap();
@@ -140,5 +142,41 @@ fn past_the_bound_on_kernels_chains_run_unfused_from_a_fixed_set() -> Result<()>
     assert_eq!((stats.kernel_compilations, stats.kernel_launches), (3 + 3, 3 + 61 * 6));
     chain(0, &device)?;
     assert_eq!(device.stats()?.kernel_launches, stats.kernel_launches + 1);
+    Ok(())
+}
+
+#[test]
+fn attentions_gradients_take_memory_in_proportion_to_the_length() -> Result<()> {
+    // One matrix of scores is 4 MiB.
+    let Some(device) = gpu(GpuOptions::default().memory_limit(3 << 20)) else { return Ok(()) };
+    let [got, want] = [&device, &cpu()].map(|device| {
+        let angles = Vec::from_iter((0..1024 * 8u16).map(|i| f32::from(i).sin()));
+        let x = Tensor::from_vec(angles, [1, 1, 1024, 8], device)?.require_grad()?;
+        x.attention(&x, &x, AttentionOptions::default().causal())?.sum()?.backward()?;
+        x.grad().unwrap().to_vec::<f32>()
+    });
+    assert!(got?.iter().zip(want?).all(|(got, want)| (got - want).abs() < 1e-4));
+    Ok(())
+}
+
+#[test]
+fn shapes_at_the_edges_of_the_plans_run_within_their_memory() -> Result<()> {
+    let Some(device) = gpu(GpuOptions::default().memory_limit(12 << 20)) else { return Ok(()) };
+    let ones = |dims: &[usize], dtype| Tensor::ones([1], dtype, &device)?.expand(dims);
+    let largest = |x: Result<Tensor>| x?.to_dtype(DType::F32)?.max()?.item::<f32>();
+    let f32s = |dims: &[usize]| ones(dims, DType::F32);
+    // Many short sequences, whose keys are not worth splitting.
+    let x = f32s(&[4096, 8, 4, 16])?;
+    assert_eq!(largest(x.attention(&x, &x, AttentionOptions::default()))?, 1.0);
+    // A long inner dimension, whose parts are summed as `f32`.
+    let long = ones(&[8, 1 << 21], DType::BF16)?;
+    assert_eq!(largest(long.matmul(&long.t()?))?, (1 << 21) as f32);
+    assert_eq!(largest(f32s(&[1, 1, 1024, 1024])?.adaptive_avg_pool2d([2, 2]))?, 1.0);
+
+    let table = Tensor::zeros([1, 1], DType::I32, &device)?;
+    let blockless = Tensor::zeros([0, 1, 1 << 20, 128], DType::F32, &device)?;
+    let options = AttentionOptions::default().block_table(&table);
+    let attended = f32s(&[1, 1, 1, 128])?.attention(&blockless, &blockless, options);
+    crate::assert_fails(largest(attended), ErrorKind::InvalidUse, "block 0");
     Ok(())
 }

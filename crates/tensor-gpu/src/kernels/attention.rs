@@ -4,6 +4,7 @@
 //! The heads that share a key head are taken together: a *row* is one query of one of them, and the
 //! rows of a query are neighbours.
 
+pub mod gradient;
 mod problem;
 pub mod teams;
 pub mod tiles;
@@ -11,9 +12,9 @@ pub mod tiles;
 use cubek_attention::forward::definition::{AttentionGlobalTypes, AttentionOptions};
 use cubek_attention::forward::launch::{BlueprintStrategy, Strategy, launch_ref};
 use cubek_attention::forward::routines::blackbox_accelerated::BlackboxAcceleratedStrategy;
-use tensor_ir::{AttentionParams, DType, Result};
+use tensor_ir::{AttentionParams, DType, RangeSubject, Result};
 
-use super::{copy, elementwise};
+use super::{copy, elementwise, index};
 use crate::context::Context;
 use crate::cubek::{Call, refusal};
 use crate::features::{Speed, element};
@@ -53,8 +54,15 @@ pub fn attention(
     rest: &[View],
     params: &AttentionParams,
 ) -> Result<View> {
-    let problem = Attention::new(cx, [q, k, v], rest, params)?;
-    if problem.keys == 0 {
+    // A model joins the heads next, which this order makes a view.
+    let [batch, heads, queries] = [0, 1, 2].map(|dim| q.dims()[dim]);
+    let out = cx.allocate(&[batch, queries, heads, v.dims()[3]], q.dtype)?.permute([0, 2, 1, 3]);
+    let problem = Attention::new(cx, "attention", [q, k, v], rest, params, out)?;
+    if problem.keys == 0 || k.dims()[0] == 0 {
+        // No entry of a table can name a block then, and none can stand in for a wrong one.
+        if let [.., Some(table)] = params.optional(rest) {
+            index::in_range(cx, "attention", table, RangeSubject::Block, 0, k.dims()[0] as i64)?;
+        }
         return elementwise::fill(cx, &problem.out, 0.into()).map(|()| problem.out);
     } else if teams::should_split_keys(&problem) {
         return teams::decode(cx, &problem).map(|()| problem.out);
@@ -129,7 +137,7 @@ fn run(cx: &mut Context, routine: Routine, problem: &Attention) -> Result<()> {
         Call { kernel, out: &out, work: problem.work(), uses_tensor_cores: true },
         |client| {
             let mask = AttentionGlobalTypes::mask_dtype(client);
-            let types = AttentionGlobalTypes::from_single_float_dtype(element(q.dtype), mask);
+            let types = AttentionGlobalTypes::from_single_float_dtype(element(DType::F16), mask);
             let strategy = Strategy::BlackboxAccelerated(BlueprintStrategy::Inferred(strategy));
             launch_ref(strategy, client, query, key, value, None, target, &types, options)
         },

@@ -27,6 +27,9 @@ pub fn packed(cx: &mut Context, x: &View) -> Result<View> {
 
 /// A view where it can be.
 pub fn reshape(cx: &mut Context, x: &View, dims: &[usize]) -> Result<View> {
+    if x.numel() == 0 {
+        return Ok(x.with(Layout::packed(dims)));
+    }
     match x.layout.reshape(dims) {
         Some(layout) => Ok(x.with(layout)),
         None => Ok(pack(cx, x)?.with(Layout::packed(dims))),

@@ -122,9 +122,7 @@ pub fn matmul(
     if k == 0 {
         elementwise::fill(cx, &result, 0.into())?;
         return add_all(cx, &addends, &result).map(|()| result);
-    } else if is_shared
-        && (m <= THIN || product.format.is_some() || product.a.layout.reshape(&[m, k]).is_some())
-    {
+    } else if is_shared && (m <= THIN || product.format.is_some() || !repeats_rows(&product.a)) {
         // The batch has one right side, so it is more rows, and that side is read once.
         product.a = copy::reshape(cx, &product.a, &[m, k])?;
         product.b = product.b.with(product.b.layout.only(b_rank - 2..b_rank));
@@ -137,6 +135,11 @@ pub fn matmul(
         product.b = expanded(&product.b);
     }
     multiply(cx, &product, &addends, &target).map(|()| result)
+}
+
+/// Whether it is broadcast along its batch, so that a copy of it could be much larger than it is.
+fn repeats_rows(x: &View) -> bool {
+    x.layout.axes().rev().skip(2).any(|(size, stride)| size > 1 && stride == 0)
 }
 
 fn add_all(cx: &mut Context, addends: &[View], out: &View) -> Result<()> {

@@ -126,6 +126,19 @@ pub fn pool2d(cx: &mut Context, op: PoolOp, x: &View, window: &Window, out: &Met
     let from = &x.dims()[rows..];
     let (span, axes, counts_padding) = match *window {
         Window::Adaptive { size: [1, 1] } => return reduce(cx, fold, x, 3 << rows, out),
+        Window::Adaptive { size } if from[0] % size[0] == 0 && from[1] % size[1] == 0 => {
+            let kernel = [0, 1].map(|at| from[at] / size[at]);
+            let (padding, dilation) = ([0; 2], [1; 2]);
+            let even = Window::Sliding {
+                kernel,
+                stride: kernel,
+                padding,
+                dilation,
+                ceil_mode: false,
+                count_padding: false,
+            };
+            return pool2d(cx, op, x, &even, out);
+        }
         Window::Adaptive { size } => {
             ([0, 1].map(|axis| from[axis].div_ceil(size[axis]) + 1), Vec::new(), false)
         }

@@ -57,7 +57,7 @@ pub fn reduce(cx: &mut Context, op: ReduceOp, x: &View, mask: u8, out: &Meta) ->
 
     // cubek's maximum and minimum leave NaN to the driver, so only sums go to it.
     let is_tuned = matches!(op, ReduceOp::Sum | ReduceOp::Mean)
-        && x.dtype == DType::F32
+        && [x.dtype, out.dtype] == [DType::F32; 2]
         && len <= LONGEST_FOR_CUBEK
         && (FEWEST_TUNED..=(cx.gpu.features.quantum() / ELEMENT) as usize).contains(&x.numel());
     let rivals = [Routine::Passes, Routine::Unit, Routine::Plane, Routine::Cube];

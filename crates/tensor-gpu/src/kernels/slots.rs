@@ -6,7 +6,7 @@ use tensor_ir::{Layout, RangeSubject, Result};
 use crate::context::Context;
 use crate::cube::operand::Operand;
 use crate::faults::Flag;
-use crate::launch::{Binding, arguments};
+use crate::launch::{Binding, MAX_PLACES, arguments, too_many};
 use crate::view::View;
 
 arguments! {
@@ -41,6 +41,9 @@ impl SlotsArguments {
         [batch, tokens]: [usize; 2],
     ) -> Result<Self> {
         let end = capacity(cache, table).saturating_sub(tokens) + 1;
+        if end > MAX_PLACES {
+            return Err(too_many(end));
+        }
         let blocks = cache.dims()[0];
         let mut flag = |given: Option<&View>, subject: RangeSubject, end: usize| {
             given

@@ -142,7 +142,8 @@ fn write_tokens<F: Float>(id: u32, writes: Sequence<Write>, #[comptime] _config:
 }
 
 fn is_same(a: &Binding, b: &Binding) -> bool {
-    a.buffer.memory.descriptor().id == b.buffer.memory.descriptor().id
+    let place = |it: &Binding| (it.buffer.memory.descriptor().id, it.buffer.offset_start);
+    place(a) == place(b)
 }
 
 impl WriteArguments {

@@ -124,16 +124,6 @@ impl Arguments {
         self.is_general = true;
     }
 
-    fn operands(&self) -> impl Iterator<Item = &Binding> {
-        self.list
-            .iter()
-            .filter_map(|it| if let Argument::Operand(it) = it { Some(it) } else { None })
-    }
-
-    pub fn outputs(&self) -> impl Iterator<Item = &Handle> {
-        self.operands().filter(|it| it.is_written).map(|it| &it.buffer)
-    }
-
     fn key_of(&self, binding: &Binding) -> OperandKey {
         let unit = match binding.dtype.size() {
             _ if binding.is_flag => Unit::AtomicWord,
@@ -164,7 +154,7 @@ impl Arguments {
 
     /// Gives cubecl the buffers and the numbers, in the order in which [`Expanded::new`] takes them.
     #[allow(unsafe_code, reason = "cubecl leaves a buffer's length to its caller")]
-    pub(super) fn register(&self, launcher: &mut KernelLauncher) {
+    pub(super) fn register(&self, launcher: &mut KernelLauncher, stand_in: Option<&Handle>) {
         let mut numbers = SmallVec::<[u32; 64]>::new();
         for argument in &self.list {
             match argument {
@@ -175,7 +165,8 @@ impl Arguments {
                     let axes = outer.chain(binding.inner.axes());
                     numbers.push(binding.offset as u32);
                     numbers.extend(axes.flat_map(|(size, stride)| [size as u32, stride as u32]));
-                    let bytes = binding.buffer.size_in_used() as usize;
+                    let buffer = stand_in.unwrap_or(&binding.buffer);
+                    let bytes = buffer.size_in_used() as usize;
                     launcher.declare_io(if binding.is_written {
                         BufferIOAttr::ReadWrite
                     } else {
@@ -184,7 +175,7 @@ impl Arguments {
                     // SAFETY: that is the buffer's length. Kernels stay within their views, and check
                     // each index that they read from a tensor.
                     launcher.register_buffer(
-                        unsafe { BufferArg::from_raw_parts(binding.buffer.clone(), bytes) },
+                        unsafe { BufferArg::from_raw_parts(buffer.clone(), bytes) },
                         1,
                     );
                 }

@@ -1,11 +1,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tensor_ir::{DType, ErrorKind};
+use cubecl::prelude::*;
+use tensor_ir::{DType, ErrorKind, Result, UnaryOp};
 
 use super::{adapter, session};
+use crate::cube::operand::Operand;
+use crate::cube::{bits, ops};
 use crate::gpu::Gpu;
+use crate::kernels::elementwise;
 use crate::kernels::heartbeat::Heartbeat;
+use crate::launch::{Grid, launch};
 use crate::{GpuOptions, driver};
 
 #[test]
@@ -25,6 +30,45 @@ fn a_batch_that_was_killed_loses_the_device() {
         "{failure}"
     );
     assert_eq!(cx.gpu.check_alive(), Err(failure));
+}
+
+#[cube]
+fn mistaken(id: u32, out: Operand, flag: Operand, #[comptime] _config: ()) {
+    out.set(
+        flag.checked(bits::unsigned(id), id + 1),
+        ops::unary(bits::unsigned(id), UnaryOp::Exp, DType::I32),
+    );
+}
+
+#[test]
+fn a_kernel_that_does_not_compile_fails_its_launch_and_nothing_else() -> Result<()> {
+    let Some(_) = adapter() else { return Ok(()) };
+    let mut cx = session(GpuOptions::default().open(0)?);
+    let out = cx.allocate(&[4], DType::I32)?;
+    elementwise::fill(&mut cx, &out, 7.into())?;
+    let flag = cx.flag("mistaken", |_| String::new())?;
+    let failure =
+        launch!(&mut cx, Grid::threads(4), mistaken(out.output(0)?, Some(flag); ())).unwrap_err();
+    assert!(failure.to_string().contains("an integer has no Exp"), "{failure}");
+    let ticket = cx.fetch(vec![out.place()?.0.clone()])?;
+    assert_eq!(cx.wait(&ticket)?[0][..16], 7i32.to_le_bytes().repeat(4));
+    Ok(())
+}
+
+#[test]
+fn a_session_that_ends_during_a_read_leaves_the_device_whole() -> Result<()> {
+    let Some(adapter) = adapter() else { return Ok(()) };
+    let runtime = Arc::new(driver::open(adapter)?.0);
+    for is_abandoned in [true, true, false] {
+        let mut cx = session(Gpu::new(runtime.clone(), 1 << 30, &GpuOptions::default()));
+        let x = cx.allocate(&[4], DType::U8)?;
+        cx.upload(&x, 0, &[1, 2, 3, 4])?;
+        let ticket = cx.fetch(vec![x.place()?.0.clone()])?;
+        if !is_abandoned {
+            assert_eq!(cx.wait(&ticket)?[0][..4], [1, 2, 3, 4]);
+        }
+    }
+    Ok(())
 }
 
 #[test]

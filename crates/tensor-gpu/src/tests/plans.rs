@@ -136,7 +136,11 @@ fn a_decode_step_fills_the_device_and_reads_each_weight_and_each_cached_key_once
             // A workgroup reads all of its columns' weights, and no others. Its second buffer is the weight.
             for (weight, [columns, _]) in llama.weights.iter().zip(WEIGHTS) {
                 let bytes = (weight.numel() * weight.dtype().size()) as u64;
-                let readers = launches.iter().filter(|it| it.buffer_bytes.contains(&bytes));
+                let readers = launches.iter().filter(|it| {
+                    it.buffer_bytes
+                        .get(1)
+                        .is_some_and(|size| (bytes..bytes + bytes / 32).contains(size))
+                });
                 let read =
                     readers.filter_map(|it| Some(it.groups * it.config::<Tiling>()?.columns()));
                 assert_eq!(read.sum::<usize>(), columns, "{format:?}, {batch}");

@@ -10,7 +10,7 @@ pub const RIVALS: usize = 5;
 pub type Problem = fn(DType, &Device) -> Result<Vec<Tensor>>;
 
 /// Each problem with its name. None has a side that is a multiple of a tile, unless it must.
-pub const PROBLEMS: [(&str, Problem); 10] = [
+pub const PROBLEMS: [(&str, Problem); 11] = [
     ("linear", |dtype, on| {
         let weight = values(&[264, 328], dtype, on)?;
         Ok(vec![
@@ -52,6 +52,15 @@ pub const PROBLEMS: [(&str, Problem); 10] = [
         let [q, k, v] =
             [[70, 32], [45, 32], [45, 48]].map(|[len, size]| values(&[2, 3, len, size], dtype, on));
         Ok(vec![q?.attention(&k?, &v?, AttentionOptions::default().mask(&mask))?])
+    }),
+    ("attention's gradients", |dtype, on| {
+        let inputs = [[4, 32], [2, 32], [2, 48]]
+            .map(|[heads, size]| values(&[1, heads, 200, size], dtype, on)?.mul(4)?.require_grad());
+        let [q, k, v] = inputs;
+        let (q, k, v) = (q?, k?, v?);
+        let y = q.attention(&k, &v, AttentionOptions::default().causal())?;
+        y.backward_with(&values(y.shape(), dtype, on)?)?;
+        Ok([q, k, v].iter().filter_map(Tensor::grad).collect())
     }),
     ("decoding", |dtype, on| {
         let [k, v] = [64, 40].map(|size| values(&[2, 2, 1500, size], dtype, on));

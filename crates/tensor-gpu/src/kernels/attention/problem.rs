@@ -13,7 +13,7 @@ use crate::kernels::slots::{self, Slots, SlotsArguments};
 use crate::launch::{Binding, arguments};
 use crate::view::View;
 
-/// One attention, with the tensor that it is to fill.
+/// One attention, with its output or the gradient of that.
 pub struct Attention {
     pub q: View,
     pub k: View,
@@ -48,26 +48,29 @@ arguments! {
 }
 
 impl Attention {
+    /// Errors name `op`.
     pub fn new(
         cx: &mut Context,
+        op: &'static str,
         [q, k, v]: [&View; 3],
         rest: &[View],
         params: &AttentionParams,
+        out: View,
     ) -> Result<Self> {
         let [batch, heads, queries] = [0, 1, 2].map(|dim| q.dims()[dim]);
         let [mask, position, table] = params.optional(rest);
         let keys = slots::capacity(k, table);
-        // A model joins the heads next, which this order makes a view.
-        let out =
-            cx.allocate(&[batch, queries, heads, v.dims()[3]], q.dtype)?.permute([0, 2, 1, 3]);
+        // Only the rows of a mask are numbered, so its broadcast keys may be any number.
+        let rows_of = |mask: &View| {
+            let mask = mask.expand(&[batch, heads, queries, keys]);
+            mask.place().and_then(|_| mask.narrow(3, 0, keys.min(1)).input(1))
+        };
         let arguments = ProblemArguments {
             q: q.quads(2)?,
             k: k.quads(2)?,
             v: v.quads(2)?,
-            mask: mask
-                .map(|mask| mask.expand(&[batch, heads, queries, keys]).input(1))
-                .transpose()?,
-            slots: SlotsArguments::new(cx, "attention", k, [position, table], [batch, queries])?,
+            mask: mask.map(rows_of).transpose()?,
+            slots: SlotsArguments::new(cx, op, k, [position, table], [batch, queries])?,
             scale: encode(params.scale, q.dtype),
             softcap: params.softcap.iter().map(|cap| encode(*cap, q.dtype)).collect(),
             causal: params.causal,

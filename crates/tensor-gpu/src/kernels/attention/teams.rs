@@ -22,7 +22,7 @@ const THREADS: usize = 64;
 /// Decoding splits the keys until it has this many workgroups, or a team has this few keys.
 const ENOUGH_GROUPS: usize = 256;
 const FEWEST_KEYS: usize = 8;
-/// No team takes more keys, so that its sums are exact and its time is bounded.
+/// No team takes more keys where the sums of the parts have room, so that its sums are exact and its time is bounded.
 const MOST_KEYS: usize = 1 << 13;
 /// Where that cuts the keys anyway, the parts are as short as this, if their sums are no more than this.
 const SHORT_PART: usize = 1 << 7;
@@ -305,8 +305,10 @@ impl Teams {
 /// long context.
 pub fn should_split_keys(problem: &Attention) -> bool {
     let groups = problem.batch * problem.arguments.key_heads * problem.rows().div_ceil(64);
-    problem.queries <= FEW_QUERIES
-        || (groups < ENOUGH_GROUPS / 2 && problem.keys_seen(1) >= 16 * problem.queries.max(64))
+    let keys = problem.keys_seen(1);
+    let has_few_rows = problem.queries <= FEW_QUERIES
+        || (groups < ENOUGH_GROUPS / 2 && keys >= 16 * problem.queries.max(64));
+    has_few_rows && keys > 2 * FEWEST_KEYS && problem.out.numel() <= MOST_PARTIAL_SUMS
 }
 
 /// Up to eight rows of a key head read its cache together.
@@ -331,9 +333,9 @@ fn attend(cx: &mut Context, problem: &Attention, teams: Teams) -> Result<()> {
     let keys = problem.keys_seen(tile_rows);
     let mut splits = keys.div_ceil(MOST_KEYS * parts_in_group);
     if splits > 1 {
-        let parts =
-            keys.div_ceil(SHORT_PART).min(MOST_PARTIAL_SUMS / problem.out.numel()).min(1 << 16);
-        splits = splits.max(parts / parts_in_group);
+        let fitting = MOST_PARTIAL_SUMS / problem.out.numel();
+        let parts = keys.div_ceil(SHORT_PART).min(fitting).min(1 << 16);
+        splits = splits.min(8 * fitting).max(parts / parts_in_group).max(1);
     }
     if teams.splits_keys {
         splits = splits.max(ENOUGH_GROUPS.div_ceil(unsplit).min(keys / (FEWEST_KEYS * count)));

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use cubek_convolution::components::{ConvolutionOperation, ConvolutionProblem, Dimensionality};
 use cubek_convolution::routines::simple::{SimpleSyncCyclicConv, SimpleSyncStridedConv};
-use cubek_convolution::{backward_data, backward_weight, forward};
+use cubek_convolution::{backward_data, forward};
 use cubek_matmul::definition::{MatmulElems, MatmulGlobalElems};
 use cubek_matmul::routine::BlueprintStrategy;
 use cubek_std::{InputBinding, MatrixLayout};
@@ -20,16 +20,15 @@ use crate::view::View;
 const LONGEST_SUM: usize = 1 << 15;
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
-/// The `m`, `n` and `k` of the matmul that it is.
-fn sizes(conv: Convolution, shapes: &Shapes) -> [usize; 3] {
-    let Shapes { input, weight, output } = shapes;
-    let pixels = |image: &[usize; 4]| image[0] * image[2] * image[3];
-    let taps = weight[2] * weight[3];
-    match conv {
-        Convolution::Forward { .. } => [pixels(output), weight[0], weight[1] * taps],
-        Convolution::Data { .. } => [pixels(input), weight[1], weight[0] * taps],
-        Convolution::Weight { .. } => [weight[0], weight[1] * taps, pixels(output)],
-    }
+/// The `m`, `n` and `k` of the matmul that gives the output, or else the gradient of the input.
+fn sizes(is_forward: bool, shapes: &Shapes) -> [usize; 3] {
+    let [filters, channels, height, width] = shapes.weight;
+    let (image, made, taken) = if is_forward {
+        (shapes.output, filters, channels)
+    } else {
+        (shapes.input, channels, filters)
+    };
+    [image[0] * image[2] * image[3], made, taken * height * width]
 }
 
 pub(super) fn suits(
@@ -39,12 +38,20 @@ pub(super) fn suits(
     params: &ConvParams,
 ) -> bool {
     let [first, second] = conv.operands().map(|operand| operand.dtype);
-    first == second
-        && features.tile(first).is_some()
+    let Some(tile) = features.tile(first) else { return false };
+    let is_right = match conv {
+        Convolution::Forward { .. } => true,
+        // cubek 0.3 takes no stride here, and may read past filters that do not fill their tile.
+        Convolution::Data { .. } => {
+            params.stride == [1, 1] && shapes.weight[0].is_multiple_of(tile)
+        }
+        // And here it writes past the end of a row, if the filters fill their stage.
+        Convolution::Weight { .. } => false,
+    };
+    is_right
+        && first == second
         && params.groups == 1
-        && sizes(conv, shapes)[2] <= LONGEST_SUM
-        // cubek's gradient of the input takes no stride.
-        && (params.stride == [1, 1] || !matches!(conv, Convolution::Data { .. }))
+        && sizes(matches!(conv, Convolution::Forward { .. }), shapes)[2] <= LONGEST_SUM
         && shapes.work() / features.tensor_core_gain() <= features.quantum()
 }
 
@@ -65,27 +72,13 @@ pub(super) fn convolve(
     let globals = MatmulGlobalElems { lhs: dtype, rhs: dtype, out: dtype };
     let types = MatmulElems::from_globals(&globals);
 
-    let [m, n, k] = sizes(conv, &shapes);
+    let is_forward = matches!(conv, Convolution::Forward { .. });
+    let [m, n, k] = sizes(is_forward, &shapes);
     let [filters, channels, ..] = shapes.weight;
-    let (operation, lhs_layout, rhs_layout, padded_channels) = match conv {
-        Convolution::Forward { .. } => (
-            ConvolutionOperation::Forward,
-            MatrixLayout::RowMajor,
-            MatrixLayout::ColMajor,
-            channels,
-        ),
-        Convolution::Data { .. } => (
-            ConvolutionOperation::BackwardData,
-            MatrixLayout::RowMajor,
-            MatrixLayout::RowMajor,
-            filters,
-        ),
-        Convolution::Weight { .. } => (
-            ConvolutionOperation::BackwardWeight,
-            MatrixLayout::ColMajor,
-            MatrixLayout::RowMajor,
-            channels,
-        ),
+    let (operation, rhs_layout, padded_channels) = if is_forward {
+        (ConvolutionOperation::Forward, MatrixLayout::ColMajor, channels)
+    } else {
+        (ConvolutionOperation::BackwardData, MatrixLayout::RowMajor, filters)
     };
     let words = |sizes: &[usize]| sizes.iter().map(|size| *size as u32).collect();
     let problem = ConvolutionProblem {
@@ -94,7 +87,7 @@ pub(super) fn convolve(
         k,
         lhs_strides: first.layout.strides().into(),
         rhs_strides: second.layout.strides().into(),
-        lhs_layout,
+        lhs_layout: MatrixLayout::RowMajor,
         rhs_layout,
         kernel_size: words(&shapes.weight[2..]),
         stride: words(&params.stride),
@@ -114,31 +107,27 @@ pub(super) fn convolve(
     let [a, b] = [first.binding()?, second.binding()?].map(|it| InputBinding::new(it, dtype));
     let target = result.binding()?;
     let kernel = format!("{routine:?} {}", conv.class(params, out));
-    cx.call_cubek(
-        Call { kernel, out: &result, work: shapes.work(), uses_tensor_cores: true },
-        |client| {
-            macro_rules! launch_as {
-                ($routine:ty) => {{
-                    let strategy = BlueprintStrategy::Inferred(Default::default());
-                    match conv {
-                        Convolution::Forward { .. } => forward::launch_kernel::<$routine>(
-                            client, a, b, None, target, problem, &strategy, types,
-                        ),
-                        Convolution::Data { .. } => backward_data::launch_kernel::<$routine>(
-                            client, a, b, target, problem, &strategy, types,
-                        ),
-                        Convolution::Weight { .. } => backward_weight::launch_kernel::<$routine>(
-                            client, a, b, target, problem, &strategy, types,
-                        ),
-                    }
-                }};
-            }
-            if routine == Routine::Cyclic {
-                launch_as!(SimpleSyncCyclicConv)
-            } else {
-                launch_as!(SimpleSyncStridedConv)
-            }
-        },
-    )?;
+    let call = Call { kernel, out: &result, work: shapes.work(), uses_tensor_cores: true };
+    cx.call_cubek(call, |client| {
+        macro_rules! launch_as {
+            ($routine:ty) => {{
+                let strategy = &BlueprintStrategy::Inferred(Default::default());
+                if is_forward {
+                    forward::launch_kernel::<$routine>(
+                        client, a, b, None, target, problem, strategy, types,
+                    )
+                } else {
+                    backward_data::launch_kernel::<$routine>(
+                        client, a, b, target, problem, strategy, types,
+                    )
+                }
+            }};
+        }
+        if routine == Routine::Cyclic {
+            launch_as!(SimpleSyncCyclicConv)
+        } else {
+            launch_as!(SimpleSyncStridedConv)
+        }
+    })?;
     Ok(result.permute([0, 3, 1, 2]))
 }

@@ -14,7 +14,7 @@ use crate::launch::{Grid, arguments, launch};
 use crate::view::View;
 
 /// The most bytes of patches at a time, where the device has room for them.
-const PATCH_BYTES: u64 = 256 << 20;
+const PATCH_BYTES: usize = 256 << 20;
 
 arguments! {
     /// How the kernel slides along one dimension.
@@ -102,12 +102,7 @@ impl Patches<'_> {
     ) -> Result<()> {
         let ConvParams { stride, padding, dilation, groups, precision: _ } = *self.params;
         let len = self.source.dims()[1] * self.kernel[0] * self.kernel[1];
-        let (_, limit) = cx.budget.tightest();
-        let room = PATCH_BYTES
-            .min(cx.gpu.features.buffer_limit / 2)
-            .min(limit.saturating_sub(cx.budget.used()) / 4);
-        let fitting = room as usize / (len * self.source.dtype.size());
-        let at_once = if fitting < 128 { fitting.max(1) } else { fitting / 128 * 128 };
+        let at_once = cx.fitting(PATCH_BYTES, len * self.source.dtype.size());
         let axes = [0, 1].map(|at| AxisArguments {
             taps: self.kernel[at],
             stride: stride[at],
