@@ -8,7 +8,7 @@ use tensor_ir::{Error, ErrorKind, Result};
 
 use crate::context::Context;
 use crate::pool::ALIGNMENT;
-use crate::runtime::first_line;
+use crate::runtime::root_cause;
 use crate::view::View;
 
 /// One launch of a routine.
@@ -22,7 +22,7 @@ pub struct Call<'a> {
 }
 
 pub fn refusal(cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Unsupported, format!("cubek refused it: {}", first_line(cause)))
+    Error::new(ErrorKind::Unsupported, format!("cubek refused it: {}", root_cause(cause)))
 }
 
 impl View {

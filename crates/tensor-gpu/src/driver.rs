@@ -8,8 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 pub use adapter::GpuAdapter;
+use cubecl::WgpuCompilationOptions;
 use cubecl::prelude::*;
-use cubecl::wgpu::{RuntimeOptions, WgpuDevice, WgpuDeviceKind, WgpuSetup};
+use cubecl::profile::TimingMethod;
+use cubecl::server::ServerUtilities;
+use cubecl::wgpu::{RuntimeOptions, WgpuServer, WgpuSetup, WgslCompiler, try_init_device};
+use cubecl_common::device::{Device as _, DeviceId, ServiceId};
+use cubecl_server::allocator::ContiguousMemoryLayoutPolicy;
 use futures_executor::block_on;
 use tensor_ir::{Error, ErrorKind, Result};
 use wgpu::DeviceType;
@@ -36,10 +41,12 @@ pub fn open(adapter: &GpuAdapter) -> Result<(Runtime, impl FnOnce() + use<>)> {
         backend: adapter.info.backend,
     };
     let options = RuntimeOptions { tasks_max: TASKS, memory_config: Default::default() };
-    let id = cubecl::wgpu::try_init_device(setup, options).map_err(|e| refused(e.to_string()))?;
-    let client = cubecl::Device::from(id).client();
-    let is_spirv = client.name() == "wgpu<spirv>";
-    let mut runtime = describe(adapter, client, is_spirv);
+    let id = try_init_device(setup.clone(), options).map_err(|e| refused(e.to_string()))?;
+    let mut client = cubecl::Device::from(id.clone()).client();
+    if needs_wgsl(adapter) {
+        client = with_wgsl(&client, id.to_id(), setup).map_err(refused)?;
+    }
+    let mut runtime = describe(adapter, client);
     if !runtime.features.tensor_cores.is_empty() && !probe::has_largest_subgroups(&runtime.client) {
         runtime.features.tensor_cores.clear();
     }
@@ -61,19 +68,45 @@ pub fn open(adapter: &GpuAdapter) -> Result<(Runtime, impl FnOnce() + use<>)> {
     }))
 }
 
-/// Opens the first adapter of `adapter`'s kind with kernels in WGSL, as Metal and DirectX get them.
-pub fn open_with_wgsl(adapter: &GpuAdapter) -> Runtime {
-    use cubecl::wgpu::{WgpuRuntime, WgslCompiler};
-    let kind =
-        if adapter.is_software() { WgpuDeviceKind::Cpu } else { WgpuDeviceKind::DefaultDevice };
-    let client =
-        <WgpuRuntime<WgslCompiler> as cubecl::__private::Runtime>::client(&WgpuDevice::new(kind));
-    describe(adapter, client, false)
+/// Whether to do without SPIR-V, which reaches buffers by their addresses. Old releases of lavapipe
+/// get such loads and stores wrong, and it takes cooperative matrices to tell a recent one.
+fn needs_wgsl(adapter: &GpuAdapter) -> bool {
+    adapter.info.driver == "llvmpipe" && adapter.raw.cooperative_matrix_properties().is_empty()
+}
+
+/// A second service on the thread of `client`, which compiles to WGSL as for Metal and DirectX.
+/// cubecl itself takes SPIR-V for every Vulkan device that it is given.
+fn with_wgsl(client: &Client, id: DeviceId, setup: WgpuSetup) -> Result<Client, String> {
+    let mut properties = client.properties().clone();
+    properties.features.matmul.cmma.clear();
+    let memory = properties.memory.clone();
+    let supports_u64 = setup.device.features().contains(wgpu::Features::SHADER_INT64);
+    let (utilities, captures) = ServerUtilities::init(
+        ServiceId::of::<WgpuServer<WgslCompiler>>(id),
+        "wgpu<wgsl>",
+        properties,
+        client.target_properties().clone(),
+        Arc::default(),
+        ContiguousMemoryLayoutPolicy::new(memory.alignment as usize),
+    );
+    let server = WgpuServer::<WgslCompiler>::new(
+        memory,
+        Default::default(),
+        WgpuCompilationOptions { supports_u64, ..Default::default() },
+        setup.device,
+        setup.queue,
+        TASKS,
+        setup.backend,
+        TimingMethod::System,
+        utilities,
+        captures,
+    );
+    Client::try_init(id, server).map_err(|cause| format!("{cause:?}"))
 }
 
 fn request_device(adapter: &GpuAdapter) -> Result<(wgpu::Device, wgpu::Queue), String> {
     #[cfg(not(target_vendor = "apple"))]
-    if adapter.info.backend == wgpu::Backend::Vulkan {
+    if adapter.info.backend == wgpu::Backend::Vulkan && !needs_wgsl(adapter) {
         let request = cubecl::wgpu::vulkan::try_request_vulkan_device(&adapter.raw);
         if let Some(opened) = block_on(request).map_err(|e| e.to_string())? {
             return Ok(opened);
@@ -90,7 +123,8 @@ fn request_device(adapter: &GpuAdapter) -> Result<(wgpu::Device, wgpu::Queue), S
     block_on(adapter.raw.request_device(&descriptor)).map_err(|e| e.to_string())
 }
 
-fn describe(adapter: &GpuAdapter, client: Client, is_spirv: bool) -> Runtime {
+fn describe(adapter: &GpuAdapter, client: Client) -> Runtime {
+    let is_spirv = client.name() == "wgpu<spirv>";
     let info = &adapter.info;
     let mut features = Features::of(client.properties());
     // cubecl leaves a software adapter's subgroups out, though they work.
@@ -103,7 +137,7 @@ fn describe(adapter: &GpuAdapter, client: Client, is_spirv: bool) -> Runtime {
         features.tensor_cores.clear();
     }
     // Vulkan loses a device whose work was killed. Metal calls that work done.
-    features.hides_killed_work = !is_spirv;
+    features.hides_killed_work = info.backend != wgpu::Backend::Vulkan;
     features.speed = match info.device_type {
         DeviceType::DiscreteGpu => Speed::Discrete,
         DeviceType::Cpu => Speed::Software,
@@ -114,9 +148,6 @@ fn describe(adapter: &GpuAdapter, client: Client, is_spirv: bool) -> Runtime {
         features.loop_limit = 64_000;
     }
     let identity = format!("{} {} {} {}", info.name, info.driver, info.driver_info, client.name());
-    let compiler = if is_spirv { "SPIR-V" } else { "WGSL" };
     let queried = adapter.clone();
-    Runtime::new(client, features, adapter.name(), format!("{identity} {compiler}"), move || {
-        queried.free_memory()
-    })
+    Runtime::new(client, features, adapter.name(), identity, move || queried.free_memory())
 }

@@ -259,7 +259,8 @@ pub fn run<C: Config>(
     }
 
     let group_work = grid.work.saturating_mul(grid.threads as u64).max(1);
-    let at_once = ((gpu.features.quantum() / group_work) as usize).clamp(1, MAX_GROUPS);
+    let most = ((gpu.features.quantum() / group_work) as usize).clamp(1, MAX_GROUPS);
+    let at_once = grid.groups.div_ceil(grid.groups.div_ceil(most));
     for first in (0..grid.groups).step_by(at_once) {
         cx.stop.check()?;
         let groups = first..grid.groups.min(first + at_once);

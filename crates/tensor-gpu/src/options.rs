@@ -1,6 +1,6 @@
 //! Makes the GPU backend.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -22,7 +22,6 @@ pub struct GpuOptions {
     pub(crate) buffer_limit: Option<u64>,
     pub(crate) kernel_limit: Option<usize>,
     pub(crate) only_routine: Option<usize>,
-    wgsl: bool,
 }
 
 impl GpuOptions {
@@ -60,13 +59,6 @@ impl GpuOptions {
         self
     }
 
-    /// Runs the kernels that Metal and DirectX get, so that a test on Vulkan reaches them.
-    #[doc(hidden)]
-    pub fn through_wgsl(mut self) -> Self {
-        self.wgsl = true;
-        self
-    }
-
     /// Makes the backend for adapter number `index`.
     #[doc(hidden)]
     pub fn build(&self, index: usize) -> Result<Backend> {
@@ -83,15 +75,12 @@ impl GpuOptions {
 
     pub(crate) fn open(&self, index: usize) -> Result<Gpu> {
         // cubecl never ends a device's thread, so each adapter is opened once.
-        static OPENED: Mutex<BTreeMap<(usize, bool), Arc<Runtime>>> = Mutex::new(BTreeMap::new());
+        static OPENED: Mutex<BTreeMap<usize, Arc<Runtime>>> = Mutex::new(BTreeMap::new());
         let adapter = GpuAdapter::get(index)?;
-        let mut opened = OPENED.lock();
-        let runtime = match opened.get(&(index, self.wgsl)) {
-            Some(runtime) => runtime.clone(),
-            None if self.wgsl => Arc::new(driver::open_with_wgsl(adapter)),
-            None => Arc::new(driver::open(adapter)?.0),
+        let runtime = match OPENED.lock().entry(index) {
+            Entry::Occupied(opened) => opened.get().clone(),
+            Entry::Vacant(place) => place.insert(Arc::new(driver::open(adapter)?.0)).clone(),
         };
-        opened.insert((index, self.wgsl), runtime.clone());
         Ok(Gpu::new(runtime, adapter.memory(), self))
     }
 }

@@ -27,7 +27,7 @@ impl Loss {
             let message = format!(
                 "{} was lost ({}), and its tensors with it; restart the program that hosts it",
                 self.device,
-                first_line(cause)
+                root_cause(cause)
             );
             Error::new(ErrorKind::SessionLost, message)
         });
@@ -52,10 +52,11 @@ pub struct Runtime {
     pub free_memory: Box<dyn Fn() -> Option<u64> + Send + Sync>,
 }
 
-/// A message of cubecl or wgpu, without the backtrace or the kernel's source that follows it.
-pub fn first_line(message: impl Display) -> String {
+/// The root cause in a message of cubecl or wgpu, without the backtrace or the source that follows it.
+pub fn root_cause(message: impl Display) -> String {
     let text = message.to_string();
-    let start = text.split("Backtrace").next().unwrap_or_default();
+    let causes = text.split("Backtrace").next().unwrap_or_default();
+    let start = causes.rsplit("Caused by:").next().unwrap_or_default();
     printable(&Vec::from_iter(start.split_whitespace().take(60)).join(" "))
 }
 
@@ -88,7 +89,7 @@ impl Runtime {
         self.loss.check()?;
         let failure = |cause| Error::new(ErrorKind::Internal, format!("the GPU failed: {cause}"));
         match outcome {
-            Ok(outcome) => outcome.map_err(|cause| failure(first_line(cause))),
+            Ok(outcome) => outcome.map_err(|cause| failure(root_cause(cause))),
             Err(_) => Err(failure("its runtime panicked".into())),
         }
     }

@@ -65,10 +65,6 @@ pub fn main() -> Result<()> {
         if let Some(index) = index {
             check_routines(index)?;
         }
-        if index == Some(0) {
-            let device = Device::wgpu_with(0, &GpuOptions::default().through_wgsl())?;
-            println!("conformance through WGSL: {} cases pass", conformance::run(&device)?);
-        }
         let server = start_server(&arguments.device)?;
         check_served(&server.connect())?;
     } else {

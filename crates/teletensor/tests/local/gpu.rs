@@ -21,14 +21,6 @@ fn the_gpu_passes_the_conformance_suite() {
     assert_eq!(conformance::run(&device).unwrap(), conformance::count(&device).unwrap());
 }
 
-/// `cargo xtask gpu-check` runs all of it that way.
-#[test]
-fn the_kernels_of_metal_and_directx_pass_a_sample_of_the_conformance_suite() {
-    let Some(device) = gpu(GpuOptions::default().through_wgsl()) else { return };
-    let expected = conformance::count(&device).unwrap() / conformance::SAMPLED;
-    assert_eq!(conformance::run_sample(&device, 3).unwrap(), expected);
-}
-
 #[test]
 fn a_chain_is_not_simplified_as_if_floats_were_real_numbers() -> Result<()> {
     let Some(device) = gpu(GpuOptions::default()) else { return Ok(()) };

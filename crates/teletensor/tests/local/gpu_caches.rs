@@ -32,16 +32,13 @@ fn decode(table: [i32; 12], device: &Device) -> Result<Vec<f32>> {
 
 #[test]
 fn a_paged_cache_is_written_in_place_and_read_as_on_the_cpu() {
-    for options in [GpuOptions::default(), GpuOptions::default().through_wgsl()] {
-        let Some(device) = gpu(options) else { return };
-        // The second names blocks twice, within a sequence and between them.
-        for table in [[7, 2, 9, 0, 4, 11, 1, 6, 3, 10, 5, 8], [7, 7, 9, 0, 4, 7, 1, 6, 3, 1, 1, 4]]
-        {
-            let got = decode(table, &device).unwrap();
-            let want = decode(table, &cpu()).unwrap();
-            assert_eq!(got.len(), want.len());
-            let is_close = got.iter().zip(&want).all(|(got, want)| (got - want).abs() < 1e-5);
-            assert!(is_close, "{table:?}");
-        }
+    let Some(device) = gpu(GpuOptions::default()) else { return };
+    // The second names blocks twice, within a sequence and between them.
+    for table in [[7, 2, 9, 0, 4, 11, 1, 6, 3, 10, 5, 8], [7, 7, 9, 0, 4, 7, 1, 6, 3, 1, 1, 4]] {
+        let got = decode(table, &device).unwrap();
+        let want = decode(table, &cpu()).unwrap();
+        assert_eq!(got.len(), want.len());
+        let is_close = got.iter().zip(&want).all(|(got, want)| (got - want).abs() < 1e-5);
+        assert!(is_close, "{table:?}");
     }
 }

@@ -41,16 +41,6 @@ fn each_plain_routine_and_one_of_each_kind_for_tensor_cores_give_what_the_cpu_gi
 }
 
 #[test]
-fn the_kernels_of_metal_and_directx_give_what_the_cpu_gives() {
-    for (number, dtype) in [(0, DType::F16), (1, DType::F32)] {
-        let Some(device) = gpu(GpuOptions::default().through_wgsl().only_routine(number)) else {
-            return;
-        };
-        assert_eq!(routines::check_all(dtype, &device).unwrap(), [""; 0]);
-    }
-}
-
-#[test]
 fn half_precision_layers_run_on_tensor_cores_and_f32_never_does() {
     let Some(device) = gpu(GpuOptions::default()) else { return };
     let has_tensor_cores = device.has_tensor_cores(DType::F16).unwrap();

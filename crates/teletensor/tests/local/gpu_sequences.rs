@@ -86,13 +86,9 @@ fn run(seed: u64, steps: &[Step], dtype: DType, device: &Device) -> Result<Vec<f
 }
 
 fn compare(steps: &[Step], dtypes: &[DType], tolerance: f32) {
-    let Some(gpus) = gpu(GpuOptions::default()).zip(gpu(GpuOptions::default().through_wgsl()))
-    else {
-        return;
-    };
+    let Some(device) = gpu(GpuOptions::default()) else { return };
     for (seed, dtype) in (0..16).zip(dtypes.iter().cycle()) {
-        let device = if (seed / dtypes.len() as u64).is_multiple_of(2) { &gpus.0 } else { &gpus.1 };
-        let [got, want] = [device, &cpu()].map(|device| run(seed, steps, *dtype, device).unwrap());
+        let [got, want] = [&device, &cpu()].map(|device| run(seed, steps, *dtype, device).unwrap());
         let wrong = got
             .iter()
             .zip(&want)

@@ -75,7 +75,10 @@ impl<S: ComputeServer> Runner<S> {
         self.busy += start.elapsed();
         self.record(Work::Read(id), start);
         Ok(match (started?, counted) {
-            (StartedRead::Ready(bytes), _) => Started::Ready(bytes),
+            (StartedRead::Ready(bytes), None) => Started::Ready(bytes),
+            (StartedRead::Ready(bytes), Some(counted)) => {
+                Started::Ready(counted_bytes(bytes, counted))
+            }
             (StartedRead::Pending(read), Some(counted)) => Started::Pending(read, counted),
             (StartedRead::Pending(read), None) => {
                 Started::Pending(read, self.count_read(len, stopped)?)

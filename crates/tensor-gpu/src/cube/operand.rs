@@ -183,8 +183,13 @@ impl Operand {
 
     /// Word `index` of the buffer.
     pub fn word(&self, index: u32) -> u32 {
+        let size = comptime!(self.key.dtype.size());
         if comptime!(self.key.unit == Unit::AtomicWord) {
             self.load_atomic(index)
+        } else if comptime!(self.key.unit == Unit::Quad && size == 4) {
+            self.load::<Quad<u32>>(index / 4).extract_dynamic((index % 4) as usize)
+        } else if comptime!(self.key.unit == Unit::Quad && size == 2) {
+            self.load::<Pair>(index / 2).extract_dynamic((index % 2) as usize)
         } else {
             self.load::<u32>(index)
         }

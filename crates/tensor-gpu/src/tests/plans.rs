@@ -11,6 +11,7 @@ use crate::GpuOptions;
 use crate::gpu::Gpu;
 use crate::kernels::attention::teams::Teams;
 use crate::kernels::matmul::registers::Tiling;
+use crate::pool::ALIGNMENT;
 
 const HIDDEN: usize = 4096;
 const INTERMEDIATE: usize = 14_336;
@@ -78,7 +79,10 @@ impl Llama {
         self.launches.lock().clear();
         let _kept = work()?;
         self.device.sync()?;
-        Ok(std::mem::take(&mut self.launches.lock()))
+        let mut launches = std::mem::take(&mut *self.launches.lock());
+        // Those that only compile a kernel have a small stand-in for each buffer.
+        launches.retain(|it| it.buffer_bytes.iter().any(|bytes| *bytes > ALIGNMENT));
+        Ok(launches)
     }
 
     /// The launches of a layer on `tokens` of each of `batch` sequences, and those of the head.

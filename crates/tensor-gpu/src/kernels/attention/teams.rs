@@ -308,7 +308,7 @@ pub fn should_split_keys(problem: &Attention) -> bool {
     let keys = problem.keys_seen(1);
     let has_few_rows = problem.queries <= FEW_QUERIES
         || (groups < ENOUGH_GROUPS / 2 && keys >= 16 * problem.queries.max(64));
-    has_few_rows && keys > 2 * FEWEST_KEYS && problem.out.numel() <= MOST_PARTIAL_SUMS
+    has_few_rows && keys > 2 * FEWEST_KEYS && problem.out.numel() <= MOST_PARTIAL_SUMS / 4
 }
 
 /// Up to eight rows of a key head read its cache together.
