@@ -62,7 +62,7 @@ impl Context {
 
     /// Fills what [`allocate_parts`](Self::allocate_parts) has made with zeros.
     pub fn clear(&mut self, view: &View) -> Result<()> {
-        let len = view.storage.bytes.next_multiple_of(4) / 4;
+        let len = view.storage.bytes.div_ceil(4);
         let words = view.retyped(DType::U32).with(Layout::packed(&[len]));
         for (_, piece) in words.pieces(0)? {
             elementwise::fill(self, &piece, 0.into())?;

@@ -8,6 +8,7 @@ use super::bits::{self, Bits};
 
 /// Whether `F` is `f64`.
 #[cube]
+#[allow(clippy::extra_unused_type_parameters, reason = "only its expansion reads it")]
 pub fn is_wide<F: Float>() -> comptime_type!(bool) {
     intrinsic!(|scope| F::__expand_size(scope) == 8)
 }

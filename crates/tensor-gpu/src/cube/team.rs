@@ -45,7 +45,7 @@ pub fn fold<F: Float>(
     let mut result = if is_maximum { maximum::<F>(value, lanes) } else { sum::<F>(value, lanes) };
     if comptime!(threads > subgroup) {
         let mut partial = Shared::<[F]>::new_slice(comptime!((threads / subgroup) as usize));
-        if UNIT_POS_X % subgroup == 0 {
+        if UNIT_POS_X.is_multiple_of(subgroup) {
             partial[(UNIT_POS_X / subgroup) as usize] = result;
         }
         sync_cube();

@@ -88,7 +88,7 @@ fn find_first(id: u32, rows: Rows, out: Operand, parts: u32, #[comptime] lanes: 
         };
         best = rows.first_of(best, other);
     }
-    if id % lanes == 0 {
+    if id.is_multiple_of(lanes) {
         out.set(id / lanes, bits::unsigned(best.place));
     }
 }

@@ -46,7 +46,7 @@ fn adaptive(index: u32, parts: u32, len: u32) -> Taps {
 impl Axis {
     /// How many taps of the window at `origin` lie before `end`. Both count from the padding's start.
     fn taps_before(&self, origin: u32, end: u32) -> u32 {
-        min((max(end, origin) - origin + self.dilation - 1) / self.dilation, self.size)
+        min((max(end, origin) - origin).div_ceil(self.dilation), self.size)
     }
 
     fn taps(&self, index: u32, len: u32, counts_padding: u32) -> Taps {
@@ -126,7 +126,7 @@ pub fn pool2d(cx: &mut Context, op: PoolOp, x: &View, window: &Window, out: &Met
     let from = &x.dims()[rows..];
     let (span, axes, counts_padding) = match *window {
         Window::Adaptive { size: [1, 1] } => return reduce(cx, fold, x, 3 << rows, out),
-        Window::Adaptive { size } if from[0] % size[0] == 0 && from[1] % size[1] == 0 => {
+        Window::Adaptive { size } if (0..2).all(|at| from[at].is_multiple_of(size[at])) => {
             let kernel = [0, 1].map(|at| from[at] / size[at]);
             let (padding, dilation) = ([0; 2], [1; 2]);
             let even = Window::Sliding {

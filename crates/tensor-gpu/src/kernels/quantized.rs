@@ -40,7 +40,7 @@ impl Format {
 /// The four bytes from `at`, which need not be aligned.
 #[cube]
 fn word_at(blocks: &Operand, at: u32) -> u32 {
-    bits::funnel_right(blocks.word((at + 3) / 4), blocks.word(at / 4), at % 4 * 8)
+    bits::funnel_right(blocks.word(at.div_ceil(4)), blocks.word(at / 4), at % 4 * 8)
 }
 
 /// The bits `mask` of each byte of `word`.

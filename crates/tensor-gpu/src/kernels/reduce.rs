@@ -183,7 +183,7 @@ fn fold_rows<F: Float>(
     if comptime!(fold.divides) {
         total = ops::binary(total, count, BinaryOp::Div, dtype);
     }
-    if id % lanes == 0 {
+    if id.is_multiple_of(lanes) {
         out.set(row * parts + part, total);
     }
 }

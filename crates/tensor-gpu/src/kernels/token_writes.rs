@@ -93,10 +93,10 @@ impl Write {
                 let first = self.slots.position_of(other);
                 let later = select(other == sequence, token + 1, first);
                 let end = first + self.tokens;
-                for entry in later / len..(end + len - 1) / len {
+                for entry in later / len..end.div_ceil(len) {
                     let rival = entry * len + row;
                     let is_same = self.slots.block_at(other * self.slots.width + entry) == block;
-                    found = found | ((rival >= later) & (rival < end) & is_same);
+                    found |= (rival >= later) & (rival < end) & is_same;
                 }
             }
         }

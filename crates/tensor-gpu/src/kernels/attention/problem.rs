@@ -171,7 +171,7 @@ impl Problem {
             let start = self.mask.place(row.head * self.q.size(0usize) + row.query);
             let entry = self.mask.get(start + min(key, self.keys - 1) * self.mask.stride(0usize));
             if comptime!(self.mask.key.dtype == DType::Bool) {
-                is_seen = is_seen & (entry.low != 0);
+                is_seen &= entry.low != 0;
             } else {
                 score += float::of_bits::<F>(entry);
             }

@@ -236,7 +236,7 @@ fn join_parts<F: Float>(
     #[comptime] lanes: u32,
 ) {
     let size = out.size(1usize);
-    let quads = (size + 3) / 4;
+    let quads = size.div_ceil(4);
     let row = id / lanes / quads;
     let column = id / lanes % quads * 4;
     let (first, end) = (row * parts + id % lanes, (row + 1) * parts);
@@ -263,7 +263,7 @@ fn join_parts<F: Float>(
     }
     let result = team::sum::<Quad<F>>(sum, lanes)
         * Quad::<F>::new(inverse_of::<F>(team::sum::<F>(total, lanes)));
-    if id % lanes == 0 {
+    if id.is_multiple_of(lanes) {
         let start = out.place(row / out.size(0usize)) + row % out.size(0usize) * out.stride(0usize);
         out.set_quad::<F>(start + column, 1u32, size - column, result);
     }
@@ -295,7 +295,8 @@ impl Teams {
             rows: rows.min(fitting),
             key_quads,
             value_quads,
-            has_tails: sizes[0] % (4 * lanes) != 0 || sizes[1] % (4 * lanes * value_quads) != 0,
+            has_tails: !sizes[0].is_multiple_of(4 * lanes)
+                || !sizes[1].is_multiple_of(4 * lanes * value_quads),
             splits_keys,
         }
     }

@@ -42,7 +42,7 @@ impl Axis {
         if is_transposed {
             let origin = pixel + self.padding - tap * self.dilation;
             let is_read =
-                (pixel + self.padding >= tap * self.dilation) & (origin % self.stride == 0);
+                (pixel + self.padding >= tap * self.dilation) & origin.is_multiple_of(self.stride);
             (origin / self.stride, is_read & (origin / self.stride < len))
         } else {
             // A place in the padding before the image wraps to one far behind it.
