@@ -39,7 +39,7 @@ pub struct Counts {
 impl Context {
     pub fn new(gpu: Arc<Gpu>, budget: MemoryBudget) -> Self {
         Self {
-            pool: Pool::new(gpu.clone()),
+            pool: Pool::new(gpu.clone(), &budget),
             gpu,
             budget,
             stop: StopFlag::default(),

@@ -71,7 +71,8 @@ impl Context {
             Ok(Err(cause)) => Err(refusal(format_args!("{cause:?}"))),
             Err(_) => Err(refusal("it panicked")),
         };
-        gpu.runtime.call(|client| client.exclusive(|| attempt(client)))??;
+        let outcome = gpu.runtime.call(|client| client.exclusive(|| attempt(client)))?;
+        outcome.inspect_err(|_| call.out.storage.is_spoilt.set(true))?;
         if is_new {
             gpu.add_kernel(id);
             self.counts.compilations += 1;

@@ -11,6 +11,7 @@ use tensor_ir::Result;
 
 use crate::GpuOptions;
 use crate::features::{Features, Speed};
+use crate::pool::{ALIGNMENT, Spares};
 use crate::runtime::Runtime;
 use crate::tune::Tunings;
 
@@ -21,8 +22,9 @@ pub struct Gpu {
     pub runtime: Arc<Runtime>,
     pub features: Features,
     pub budget: MemoryBudget,
-    /// What all sessions together may keep of freed buffers.
-    pub spare: MemoryBudget,
+    pub spares: Spares,
+    /// How many commands its sessions have queued.
+    pub commands: AtomicU64,
     /// What the budget held when the driver was last asked how much is free.
     pub checked_use: AtomicU64,
     pub tunings: Tunings,
@@ -36,12 +38,13 @@ impl Gpu {
     pub fn new(runtime: Arc<Runtime>, memory: u64, options: &GpuOptions) -> Self {
         let mut features = runtime.features.clone();
         let buffer_limit = features.buffer_limit.min(options.buffer_limit.unwrap_or(u64::MAX));
-        features.buffer_limit = buffer_limit.max(256) / 16 * 16;
+        features.buffer_limit = buffer_limit.max(ALIGNMENT) / ALIGNMENT * ALIGNMENT;
         let free = (runtime.free_memory)().unwrap_or(memory).min(memory);
         let limit = options.memory_limit.unwrap_or(free / 10 * 9);
         Self {
             budget: MemoryBudget::new(limit),
-            spare: MemoryBudget::new(limit / 16),
+            spares: Spares::new(limit / 16),
+            commands: AtomicU64::new(0),
             checked_use: AtomicU64::new(0),
             tunings: Tunings::open(options.tuning_folder.clone(), &runtime.identity),
             only_routine: options.only_routine,

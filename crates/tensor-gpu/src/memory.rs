@@ -81,6 +81,7 @@ impl Context {
             part_bytes: (part_len * dtype.size()).next_multiple_of(4),
             bytes: len * dtype.size(),
             owner: Cell::new(Some((self.pool.clone(), counted))),
+            is_spoilt: Cell::new(false),
             shared: OnceCell::new(),
         };
         Ok(View { storage: Rc::new(storage), layout, dtype })
@@ -108,7 +109,7 @@ impl Context {
             return Ok(buffer);
         }
         // The driver frees memory only once the commands that use it have run.
-        self.pool.clear();
+        self.gpu.spares.clear();
         self.finish()?;
         self.gpu.runtime.submit(|client| client.memory_cleanup())?;
         self.finish()?;
@@ -128,7 +129,12 @@ impl Gpu {
         let allocate = |client: &Client| {
             let buffer = client.empty(size as usize);
             let is_made = client.check([&buffer]).is_ok();
-            Ok((!runtime.ran_out.swap(false, Relaxed) && is_made).then_some(buffer))
+            if !runtime.ran_out.swap(false, Relaxed) && is_made {
+                return Ok(Some(buffer));
+            }
+            // An invalid page that the driver has made must go before another session gets part of it.
+            drop(buffer);
+            client.memory_cleanup().map(|()| None)
         };
         let allocate_apart = |client: &Client| {
             // SAFETY: no other call runs between these two, and the second restores the default.
@@ -144,11 +150,7 @@ impl Gpu {
             // A change of the mode submits the commands so far.
             runtime.submit(|client| client.exclusive(|| allocate_apart(client))?)?.0
         };
-        buffer.ok_or_else(|| {
-            // Where the driver has made an invalid page, that must go.
-            let _ = runtime.submit(|client| client.memory_cleanup());
-            out_of_memory(format!("the GPU's driver refused {size} bytes"))
-        })
+        buffer.ok_or_else(|| out_of_memory(format!("the GPU's driver refused {size} bytes")))
     }
 
     /// Has cubecl give up freed pages if they pass the limit, and refuses `size` more bytes if other

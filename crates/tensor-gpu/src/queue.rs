@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -41,6 +42,8 @@ struct Fetch {
 
 #[derive(Default)]
 pub struct Queue {
+    /// How many it has queued.
+    pub commands: u64,
     unsubmitted: usize,
     unfenced_launches: usize,
     unfenced_work: u64,
@@ -65,6 +68,8 @@ impl Context {
     /// Notes a command of so much `work`, and waits if the device is too far behind.
     pub fn queued(&mut self, work: u64) -> Result<()> {
         let queue = &mut self.queue;
+        self.gpu.commands.fetch_add(1, Ordering::Relaxed);
+        queue.commands += 1;
         queue.unsubmitted += 1;
         queue.unfenced_launches += 1;
         queue.unfenced_work += work;
@@ -123,16 +128,13 @@ impl Context {
         let runtime = &self.gpu.runtime;
         buffers.extend(epoch.as_ref().and_then(Epoch::flags));
         buffers.extend(runtime.heartbeat.as_ref().map(|it| it.counter.clone()));
+        if buffers.is_empty() {
+            buffers.push(runtime.word.clone());
+        }
         let started = runtime.submit(|client| {
-            let arrival: Arrival = if buffers.is_empty() {
-                let done = client.sync();
-                Box::pin(async { done.await.map(|()| Vec::new()) })
-            } else {
-                let client = client.clone();
-                Box::pin(async move { client.read_async(buffers).await })
-            };
+            let client = client.clone();
+            let mut arrival: Arrival = Box::pin(async move { client.read_async(buffers).await });
             // Until it is first polled, it has no place among the commands.
-            let mut arrival = arrival;
             Ok(match arrival.as_mut().poll(&mut std::task::Context::from_waker(Waker::noop())) {
                 Poll::Ready(outcome) => Box::pin(std::future::ready(outcome)),
                 Poll::Pending => arrival,

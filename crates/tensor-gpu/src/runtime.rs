@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use cubecl::prelude::*;
-use cubecl::server::ServerError;
+use cubecl::server::{Handle, ServerError};
 use cubecl_environment::stream::StreamId;
 use tensor_ir::{Error, ErrorKind, Result, printable};
 
@@ -48,6 +48,8 @@ pub struct Runtime {
     /// Set by a driver that has no memory for a buffer, and makes an invalid one.
     pub ran_out: Arc<AtomicBool>,
     pub heartbeat: Option<Heartbeat>,
+    /// What a fence reads. cubecl's own `sync` leaves writes unsubmitted.
+    pub word: Handle,
     /// The bytes that no program holds, if the driver tells.
     pub free_memory: Box<dyn Fn() -> Option<u64> + Send + Sync>,
 }
@@ -73,6 +75,7 @@ impl Runtime {
         unsafe { client.set_stream(StreamId::current()) };
         Self {
             heartbeat: features.hides_killed_work.then(|| Heartbeat::new(&client)),
+            word: client.create_from_slice(&[0; 4]),
             loss: Loss { device: name.into(), cause: Arc::default() },
             ran_out: Arc::default(),
             free_memory: Box::new(free_memory),

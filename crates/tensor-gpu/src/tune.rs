@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -26,7 +27,7 @@ struct Saved {
     device: String,
     /// The fastest routine of each class.
     fastest: BTreeMap<String, String>,
-    /// The same where a rival lacked memory, which the next process may have.
+    /// The same where the trials were not fair, so that the next process should repeat them.
     #[serde(skip)]
     provisional: BTreeMap<String, String>,
 }
@@ -141,7 +142,7 @@ pub fn choose<R: Copy + Debug, T>(
     Err(failure)
 }
 
-/// The fastest that works, and whether none lacked memory.
+/// The fastest that works, and whether none lacked memory or was timed beside other sessions.
 fn find_fastest<R: Copy, T>(
     cx: &mut Context,
     rivals: &[R],
@@ -150,6 +151,8 @@ fn find_fastest<R: Copy, T>(
     let before = cx.counts;
     let mut times = Vec::new();
     let mut is_fair = true;
+    let of_others = |cx: &Context| cx.gpu.commands.load(Ordering::Relaxed) - cx.queue.commands;
+    let others_before = of_others(cx);
     for (index, routine) in rivals.iter().enumerate() {
         let mut timed = |cx: &mut Context| {
             let start = Instant::now();
@@ -164,6 +167,7 @@ fn find_fastest<R: Copy, T>(
         cx.stop.check()?;
         cx.check_usable()?;
     }
+    is_fair &= of_others(cx) == others_before;
     // Trials are no part of the program.
     cx.counts.launches = before.launches;
     cx.counts.tensor_core_launches = before.tensor_core_launches;

@@ -20,6 +20,8 @@ pub struct Storage {
     pub bytes: usize,
     /// Where its buffers return to, and what counts them; until it is shared.
     pub owner: Cell<Option<(Rc<Pool>, Reservation)>>,
+    /// Set if cubecl has marked it with a failure, which would pass to the next tensor in its buffers.
+    pub is_spoilt: Cell<bool>,
     /// Set if other sessions may read these buffers, with what counts them for this one.
     pub shared: OnceCell<(Arc<SharedStorage>, Option<Arc<Reservation>>)>,
 }
@@ -44,7 +46,7 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if let Some((pool, _counted)) = self.owner.take() {
+        if let Some((pool, _counted)) = self.owner.take().filter(|_| !self.is_spoilt.get()) {
             self.parts.drain(..).for_each(|part| pool.put(part));
         }
     }
@@ -59,6 +61,7 @@ impl SharedStorage {
             part_bytes: self.part_bytes,
             bytes: meta.bytes() as usize,
             owner: Cell::new(None),
+            is_spoilt: Cell::new(false),
             shared: (self, held).into(),
         };
         Ok(View {

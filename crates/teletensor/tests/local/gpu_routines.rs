@@ -140,8 +140,8 @@ fn attentions_gradients_take_memory_in_proportion_to_the_length() -> Result<()> 
     // One matrix of scores is 4 MiB.
     let Some(device) = gpu(GpuOptions::default().memory_limit(3 << 20)) else { return Ok(()) };
     let [got, want] = [&device, &cpu()].map(|device| {
-        let angles = Vec::from_iter((0..1024 * 8u16).map(|i| f32::from(i).sin()));
-        let x = Tensor::from_vec(angles, [1, 1, 1024, 8], device)?.require_grad()?;
+        let angles = Vec::from_iter((0..2 * 1024 * 8u16).map(|i| f32::from(i).sin()));
+        let x = Tensor::from_vec(angles, [1, 2, 1024, 8], device)?.require_grad()?;
         x.attention(&x, &x, AttentionOptions::default().causal())?.sum()?.backward()?;
         x.grad().unwrap().to_vec::<f32>()
     });

@@ -7,6 +7,7 @@ use tensor_ir::{DType, ErrorKind, Result, UnaryOp};
 use super::{adapter, session};
 use crate::cube::operand::Operand;
 use crate::cube::{bits, ops};
+use crate::cubek::Call;
 use crate::gpu::Gpu;
 use crate::kernels::elementwise;
 use crate::kernels::heartbeat::Heartbeat;
@@ -98,4 +99,33 @@ fn the_budget_follows_what_other_programs_leave_free() {
     cx.clear(&kept).and_then(|()| cx.finish()).unwrap();
     free.store(500 << 20, Ordering::Relaxed);
     assert!(cx.allocate(&[100 << 20], DType::U8).is_ok());
+}
+
+#[cube(launch)]
+fn unfinished(out: &mut [u32]) {
+    out[0] = ops::unary(bits::unsigned(UNIT_POS), UnaryOp::Exp, DType::I32).low;
+}
+
+#[test]
+#[allow(unsafe_code, reason = "cubecl leaves a buffer's length to its caller")]
+fn the_failure_of_a_routine_does_not_pass_to_the_next_tensor_in_its_buffer() -> Result<()> {
+    let Some(_) = adapter() else { return Ok(()) };
+    let mut cx = session(GpuOptions::default().open(0)?);
+    let out = cx.allocate(&[5000], DType::U8)?;
+    // SAFETY: the buffer holds more than one word.
+    let argument = unsafe { BufferArg::from_raw_parts(out.place()?.0.clone(), 1) };
+    let call = Call { kernel: "unfinished".into(), out: &out, work: 1, uses_tensor_cores: false };
+    let failure = cx.call_cubek(call, |client| {
+        unfinished::launch(client, CubeCount::new_single(), CubeDim::new_single(), argument);
+        Ok::<_, ()>(())
+    });
+    assert!(failure.is_err_and(|cause| cause.to_string().contains("an integer has no Exp")));
+    drop(out);
+
+    let next = cx.allocate(&[5000], DType::U8)?;
+    cx.upload(&next, 0, &[3; 5000])?;
+    let wide = elementwise::cast(&mut cx, &next, DType::U32)?;
+    let ticket = cx.fetch(vec![wide.place()?.0.clone()])?;
+    assert_eq!(cx.wait(&ticket)?[0][..4], [3, 0, 0, 0]);
+    Ok(())
 }

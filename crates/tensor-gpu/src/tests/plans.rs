@@ -186,3 +186,14 @@ fn a_prompt_fills_the_device_whichever_routine_is_the_fastest() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn the_gradients_of_a_large_batchs_attention_run_on_tensor_cores() -> Result<()> {
+    let Some(llama) = Llama::new(None, 0) else { return Ok(()) };
+    let x = Tensor::zeros([8, HEADS, 2048, 64], DType::BF16, &llama.device)?.require_grad()?;
+    let y = x.attention(&x, &x, AttentionOptions::default().causal())?;
+    let launches = llama.record(|| y.backward_with(&x.detach()))?;
+    assert!(launches.iter().any(|it| it.name() == "softmax_gradient"));
+    assert!(launches.iter().all(|it| it.config::<Tiling>().is_none()));
+    Ok(())
+}

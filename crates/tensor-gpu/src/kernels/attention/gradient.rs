@@ -18,6 +18,8 @@ use crate::view::View;
 
 /// The most scores at a time, where the device has room for them.
 const MOST_SCORES: usize = 1 << 24;
+/// The most rows of a key head among them.
+const BLOCK_ROWS: usize = 512;
 
 /// Copies the keys or the values of each sequence to `out`, which is `[key heads, keys, size]`, with
 /// zeros for those that no query sees: those may hold anything.
@@ -38,7 +40,7 @@ fn gather_cache<F: Float>(id: u32, problem: Problem, out: Operand, #[comptime] t
     out.set_real::<F>(id, select((key >= first) & (key < end), value, zero::<F>()));
 }
 
-/// A team takes one row of a block, which starts at row `first_row` of each key head. From the dot
+/// A team takes one row of a block, which starts at `first_row` of `first_head`. From the dot
 /// `products` and the gradients of the weights, it gives the `weights` and the gradients of the products.
 #[cube]
 #[allow(clippy::too_many_arguments, reason = "a kernel's arguments are its parameters")]
@@ -49,11 +51,12 @@ fn softmax_gradient<F: Float>(
     weight_gradients: Operand,
     weights: Operand,
     product_gradients: Operand,
+    first_head: u32,
     first_row: u32,
     #[comptime] lanes: u32,
 ) {
     let (rows, keys) = (products.size(0usize), products.size(1usize));
-    let key_head = id / lanes / rows;
+    let key_head = first_head + id / lanes / rows;
     let position = problem.slots.position_of(key_head / problem.key_heads);
     let row = problem.row(key_head, position, first_row + id / lanes % rows);
     let start = id / lanes * keys;
@@ -133,7 +136,7 @@ pub fn gradients(
     };
     let (k_rows, v_rows) = (gathered(cx, k, false)?, gathered(cx, v, true)?);
     let multiply = |cx: &mut Context, a: &View, b: &View, dtype: DType| {
-        let out = Meta::new(&[key_heads, a.dims()[1], b.dims()[2]], dtype)?;
+        let out = Meta::new(&[a.dims()[0], a.dims()[1], b.dims()[2]], dtype)?;
         if out.shape.contains(&0) {
             return cx.allocate(&out.shape, dtype);
         }
@@ -148,35 +151,43 @@ pub fn gradients(
     let q_gradient = cx.allocate(q_rows.dims(), dtype)?;
     let k_gradient = zeros(cx, k_rows.dims(), wide)?;
     let v_gradient = zeros(cx, v_rows.dims(), wide)?;
-    let at_once = cx.fitting(MOST_SCORES * wide.size(), key_heads * keys * wide.size());
-    for first in (0..problem.rows()).step_by(at_once) {
+    // Few heads with many rows, since thin matmuls would take no tensor cores.
+    let fitting = cx.fitting(MOST_SCORES * wide.size(), keys * wide.size());
+    let at_once = fitting.min(BLOCK_ROWS).min(problem.rows());
+    let heads_at_once = fitting / at_once;
+    let firsts = (0..problem.rows()).step_by(at_once);
+    let blocks = (0..key_heads).step_by(heads_at_once);
+    for (first_head, first) in blocks.flat_map(|head| firsts.clone().map(move |row| (head, row))) {
+        let heads = heads_at_once.min(key_heads - first_head);
+        let of_heads = |x: &View| x.narrow(0, first_head, heads);
         let count = at_once.min(problem.rows() - first);
         let mut seen = keys;
         if params.causal && !params.positioned {
             seen = seen.min((first + count).div_ceil(group).next_multiple_of(128));
         }
         let [q_block, gradient_block] =
-            [&q_rows, &gradient_rows].map(|x| x.narrow(1, first, count));
-        let [k_block, v_block] = [&k_rows, &v_rows].map(|x| x.narrow(1, 0, seen));
+            [&q_rows, &gradient_rows].map(|x| of_heads(x).narrow(1, first, count));
+        let [k_block, v_block] = [&k_rows, &v_rows].map(|x| of_heads(x).narrow(1, 0, seen));
         let products = multiply(cx, &q_block, &k_block.transposed(), wide)?;
         let weight_gradients = multiply(cx, &gradient_block, &v_block.transposed(), wide)?;
         let weights = cx.allocate(products.dims(), dtype)?;
         let product_gradients = cx.allocate(products.dims(), dtype)?;
         let lanes = cx.gpu.features.subgroup;
         let grid =
-            Grid::threads(key_heads * count * lanes).looping(3 * seen.div_ceil(lanes), 4 * ELEMENT);
+            Grid::threads(heads * count * lanes).looping(3 * seen.div_ceil(lanes), 4 * ELEMENT);
         launch!(cx, grid, softmax_gradient[dtype](
             problem.arguments.clone(), products.input(2)?, weight_gradients.input(0)?,
-            weights.output(0)?, product_gradients.output(0)?, first; lanes as u32
+            weights.output(0)?, product_gradients.output(0)?, first_head, first; lanes as u32
         ))?;
         drop((products, weight_gradients));
 
         let part = multiply(cx, &product_gradients, &k_block, dtype)?;
-        copy::assign(cx, &q_gradient.narrow(1, first, count), &part)?;
+        copy::assign(cx, &of_heads(&q_gradient).narrow(1, first, count), &part)?;
         for (total, a, b) in
             [(&k_gradient, &product_gradients, &q_block), (&v_gradient, &weights, &gradient_block)]
         {
-            let (total, part) = (total.narrow(1, 0, seen), multiply(cx, &a.transposed(), b, wide)?);
+            let (total, part) =
+                (of_heads(total).narrow(1, 0, seen), multiply(cx, &a.transposed(), b, wide)?);
             elementwise::binary_into(cx, BinaryOp::Add, [&total, &part], &total)?;
         }
     }
