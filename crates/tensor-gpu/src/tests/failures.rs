@@ -75,11 +75,11 @@ fn a_session_that_ends_during_a_read_leaves_the_device_whole() -> Result<()> {
 #[test]
 fn the_budget_follows_what_other_programs_leave_free() {
     let Some(adapter) = adapter() else { return };
-    if adapter.api() == "Vulkan" && adapter.is_software() {
-        assert!(adapter.free_memory().is_some_and(|free| free > 0));
-    }
-    let free = Arc::new(AtomicU64::new(1000 << 20));
     let mut runtime = driver::open(adapter).unwrap().0;
+    // A driver that is recent enough for cooperative matrices tells what is free.
+    let tells = (runtime.free_memory)().is_some_and(|free| free > 0);
+    assert!(tells || runtime.features.tensor_cores.is_empty());
+    let free = Arc::new(AtomicU64::new(1000 << 20));
     let told = free.clone();
     runtime.free_memory = Box::new(move || Some(told.load(Ordering::Relaxed)));
     let mut cx = session(Gpu::new(Arc::new(runtime), 8000 << 20, &GpuOptions::default()));
