@@ -133,7 +133,6 @@ fn describe(adapter: &GpuAdapter, client: Client) -> Runtime {
     }
     if !is_spirv {
         features.has_narrow_stores = false;
-        features.has_f16 = adapter.raw.features().contains(wgpu::Features::SHADER_F16);
         features.has_f16_casts = false;
         features.tensor_cores.clear();
     }

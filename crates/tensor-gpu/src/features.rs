@@ -20,8 +20,6 @@ pub struct Features {
     pub subgroup: usize,
     /// Whether a kernel can store one or two bytes. If not, it changes a word with atomics.
     pub has_narrow_stores: bool,
-    /// Whether a buffer can be of `f16`, and whether a word can be taken as two of them.
-    pub has_f16: bool,
     pub has_f16_casts: bool,
     pub has_f64: bool,
     /// The dtypes whose square tiles it multiplies into `f32`, each with the side of a tile.
@@ -65,7 +63,6 @@ impl Features {
         let mut features = Self {
             subgroup: 1,
             has_narrow_stores: stores(u8::elem_type_native()) && stores(u16::elem_type_native()),
-            has_f16: stores(element(DType::F16)),
             has_f16_casts: device.supports_type(element(DType::F16)),
             // Kernels reach the bits of an `f64` through a 64-bit integer.
             has_f64: stores(element(DType::F64)) && stores(u64::elem_type_native()),

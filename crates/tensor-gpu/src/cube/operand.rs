@@ -2,7 +2,6 @@
 
 use cubecl::ir::ExpandValue;
 use cubecl::prelude::*;
-use half::f16;
 use tensor_ir::DType;
 
 use super::bits::{self, Bits};
@@ -20,8 +19,6 @@ pub enum Unit {
     AtomicWord,
     /// Four elements.
     Quad,
-    /// Four `f16` that are only read, as the device's own type.
-    HalfQuad,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,12 +29,6 @@ pub struct OperandKey {
     pub outer: usize,
     pub inner: usize,
     pub has_f16_casts: bool,
-}
-
-impl OperandKey {
-    fn has_quads(&self) -> bool {
-        matches!(self.unit, Unit::Quad | Unit::HalfQuad)
-    }
 }
 
 #[derive(CubeType, Clone)]
@@ -63,7 +54,6 @@ impl OperandExpand {
             (Unit::Narrow, 1) => slice::<u8>(builder),
             (Unit::Narrow, _) => slice::<u16>(builder),
             (Unit::AtomicWord, _) => slice::<Atomic<u32>>(builder),
-            (Unit::HalfQuad, _) => slice::<Quad<f16>>(builder),
             (Unit::Quad, 2) => slice::<Pair>(builder),
             (Unit::Quad, _) => slice::<Quad<u32>>(builder),
         };
@@ -209,17 +199,10 @@ impl Operand {
         dtype::unpack(word, comptime!(self.key.dtype), comptime!(self.key.has_f16_casts))
     }
 
-    /// The four elements among which `at` lies.
-    fn half_quad(&self, at: u32) -> Quad<f32> {
-        Quad::<f32>::cast_from(self.load::<Quad<f16>>(at / 4))
-    }
-
     pub fn get(&self, at: u32) -> Bits {
         let size = comptime!(self.key.dtype.size() as u32);
         let is_narrow = comptime!(self.key.unit == Unit::Narrow);
-        if comptime!(self.key.unit == Unit::HalfQuad) {
-            float::bits_of::<f32>(self.half_quad(at).extract_dynamic((at % 4) as usize))
-        } else if comptime!(size == 8) {
+        if comptime!(size == 8) {
             bits::bits(self.word(2 * at), self.word(2 * at + 1))
         } else if comptime!(size == 4) {
             self.unpack(self.word(at))
@@ -266,20 +249,14 @@ impl Operand {
     }
 
     pub fn has_quads(&self) -> comptime_type!(bool) {
-        comptime!(self.key.has_quads())
+        comptime!(self.key.unit == Unit::Quad)
     }
 
     /// The four elements from `at`, in one load. It must have quads.
     pub fn get_four(&self, at: u32) -> Sequence<Bits> {
         let size = comptime!(self.key.dtype.size());
         let mut four = Sequence::new();
-        if comptime!(self.key.unit == Unit::HalfQuad) {
-            let quad = self.half_quad(at);
-            #[unroll]
-            for lane in 0..4usize {
-                four.push(float::bits_of::<f32>(quad.extract(lane)));
-            }
-        } else if comptime!(size == 4) {
+        if comptime!(size == 4) {
             let words = self.load::<Quad<u32>>(at / 4);
             #[unroll]
             for lane in 0..4usize {
@@ -324,8 +301,6 @@ impl Operand {
     pub fn quad<F: Float>(&self, at: u32, stride: u32, count: u32) -> Quad<F> {
         if comptime!(self.key.unit == Unit::Quad && self.key.dtype == DType::F32) {
             Quad::<F>::reinterpret(self.load::<Quad<u32>>(at / 4))
-        } else if comptime!(self.key.unit == Unit::HalfQuad) {
-            Quad::<F>::cast_from(self.half_quad(at))
         } else if comptime!(self.key.unit == Unit::Quad) {
             let four = self.get_four(at);
             quad_of::<F>(
@@ -348,7 +323,7 @@ impl Operand {
     /// The same, with `fill` for those that do not exist.
     pub fn quad_or<F: Float>(&self, at: u32, stride: u32, count: u32, fill: F) -> Quad<F> {
         let quad = self.quad::<F>(at, stride, count);
-        if comptime!(self.key.has_quads()) { quad } else { first_or::<F>(quad, count, fill) }
+        if comptime!(self.key.unit == Unit::Quad) { quad } else { first_or::<F>(quad, count, fill) }
     }
 
     /// Writes the first `count` of four floats, `stride` apart from `at`.

@@ -36,10 +36,12 @@ enum Routine {
     Cubek { planes: u8 },
 }
 
-const TEAMS: [Routine; 3] = [
+const TEAMS: [Routine; 5] = [
     Routine::Teams { quads: 4, rows: 2 },
     Routine::Teams { quads: 4, rows: 4 },
-    Routine::Teams { quads: 32, rows: 1 },
+    Routine::Teams { quads: 4, rows: 8 },
+    Routine::Teams { quads: 8, rows: 4 },
+    Routine::Teams { quads: 16, rows: 2 },
 ];
 const TENSOR_CORES: [Routine; 4] = [
     Routine::Tiles { rows: 32 },
@@ -76,8 +78,8 @@ pub fn attention(
             &TEAMS[..1],
         )
     } else if problem.work() >= LEAST_TUNED {
-        // Only a CPU has the room for a whole row in each thread.
-        (&TEAMS[..if features.speed == Speed::Software { 3 } else { 2 }], &[][..])
+        // The larger ones hold more than a GPU's registers do, which suits a CPU.
+        (&TEAMS[..if features.speed == Speed::Software { 5 } else { 2 }], &[][..])
     } else {
         (&TEAMS[..1], &[][..])
     };

@@ -38,7 +38,6 @@ pub struct Arguments {
     list: Vec<Argument>,
     largest_number: usize,
     has_narrow_stores: bool,
-    has_f16: bool,
     has_f16_casts: bool,
     is_general: bool,
 }
@@ -111,7 +110,6 @@ impl Arguments {
             list: Vec::with_capacity(16),
             largest_number: 0,
             has_narrow_stores: features.has_narrow_stores,
-            has_f16: features.has_f16,
             has_f16_casts: features.has_f16_casts,
             is_general: false,
         }
@@ -127,12 +125,9 @@ impl Arguments {
     }
 
     fn key_of(&self, binding: &Binding) -> OperandKey {
-        let has_quads = binding.has_quads && !self.is_general;
-        let is_native_half = binding.dtype == DType::F16 && self.has_f16 && !binding.is_written;
         let unit = match binding.dtype.size() {
             _ if binding.is_flag => Unit::AtomicWord,
-            _ if has_quads && is_native_half => Unit::HalfQuad,
-            _ if has_quads => Unit::Quad,
+            _ if binding.has_quads && !self.is_general => Unit::Quad,
             1 | 2 if binding.is_written && self.has_narrow_stores => Unit::Narrow,
             1 | 2 if binding.is_written => Unit::AtomicWord,
             _ => Unit::Word,
