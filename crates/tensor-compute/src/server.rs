@@ -48,6 +48,7 @@ pub trait ComputeServer: 'static {
     fn write(&mut self, tensor: &mut Self::Tensor, offset: u64, data: &[u8]) -> Result<()>;
 
     /// The tensor's bytes. They must not change afterwards, whatever becomes of the tensor.
+    /// [`has_async_reads`](Self::has_async_reads) says who counts their memory.
     fn read(&mut self, tensor: &Self::Tensor) -> Result<Bytes>;
 
     /// Starts a [`read`](Self::read), so that a device with a queue of its own need not drain: the
@@ -61,9 +62,10 @@ pub trait ComputeServer: 'static {
         self.read(tensor).map(StartedRead::Ready)
     }
 
-    /// Whether [`start_read`](Self::start_read) gives pending reads. If so, a read's memory on the
-    /// host is counted before that call, which must not count it again, and a read that finds none
-    /// is never started. Otherwise a pending read is counted only once it has started.
+    /// Whether [`start_read`](Self::start_read) gives pending reads. If so, every read's memory on
+    /// the host is counted before the call of `start_read` or [`read`](Self::read), which must not
+    /// count it again, and a read that finds none is never started. Otherwise only a pending read is
+    /// counted, once it has started.
     #[inline]
     fn has_async_reads(&self) -> bool {
         false

@@ -26,12 +26,6 @@ impl From<View> for TorchTensor {
     }
 }
 
-impl TorchTensor {
-    fn bytes(&self) -> Result<u64> {
-        self.view.as_ref().map_or(Ok(0), |view| view.meta().map(|it| it.bytes()))
-    }
-}
-
 impl Context {
     /// Waits for the queued work, and so resolves every pending error.
     fn fetch_checks(&mut self) -> Result<()> {
@@ -61,7 +55,6 @@ impl ComputeServer for Context {
     }
 
     fn read(&mut self, tensor: &TorchTensor) -> Result<Bytes> {
-        let _counted = self.budget.reserve_on_host(tensor.bytes()?)?;
         self.download(tensor)?.finish(self)
     }
 

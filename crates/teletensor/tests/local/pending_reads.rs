@@ -10,7 +10,10 @@ use teletensor::backend::{
     Backend, Bytes, Capabilities, CheckedOp, ComputeServer, DeviceInfo, MemoryBudget, Meta,
     PendingRead, StartedRead,
 };
-use teletensor::{Device, DeviceKind, Error, ErrorKind, RemoteServer, Result, Tensor};
+use teletensor::{
+    CustomOp, CustomOpClient, Device, DeviceKind, Error, ErrorKind, RemoteServer, Result, Tensor,
+    TensorSpec,
+};
 use tensor_testkit::eventually;
 
 use crate::assert_fails;
@@ -174,6 +177,43 @@ fn pending_reads_share_the_memory_limit() {
         assert_fails(bytes(1, 1001, &device).to_vec::<u8>(), ErrorKind::OutOfMemory, "1001 B");
         assert_eq!(state.pending.load(SeqCst), 0);
     }
+}
+
+#[test]
+fn a_profiled_read_keeps_to_the_memory_limit() {
+    // The recording needs room too.
+    let limit: usize = 8 << 20;
+    let (device, _, _release) = held(limit as u64);
+    let large = bytes(1, limit + 1, &device);
+    let small = bytes(7, 1, &device);
+    let work = || (large.to_vec::<u8>().map(drop), small.to_vec::<u8>());
+    let ((refused, fine), profile) = device.profile(work).unwrap();
+    assert_fails(refused, ErrorKind::OutOfMemory, "read: out of memory");
+    assert_eq!(fine.unwrap(), [7]);
+
+    // The refusal does not cost the next read its place in the trace.
+    let mut trace = Vec::new();
+    profile.write_trace(&mut trace).unwrap();
+    assert!(String::from_utf8(trace).unwrap().contains("wire: answer"));
+}
+
+#[test]
+fn the_inputs_of_a_custom_op_keep_to_the_memory_limit() {
+    let (local, _, _release) = held(1000);
+    let rule = |_: &[TensorSpec], ()| Ok(Vec::new());
+    let handler = |_: &Device, _: &[Tensor], ()| Ok(Vec::new());
+    let server = RemoteServer::new([&local])
+        .with_custom_op(CustomOp::new("ignore", rule, handler))
+        .with_websocket("127.0.0.1:0")
+        .start()
+        .unwrap();
+    let device: Device = server.device_strings()[0].parse().unwrap();
+    let client = CustomOpClient::new(&device);
+    let x = bytes(1, 600, &device);
+    client.call("ignore", &[&x], &(), &[]).unwrap();
+    device.sync().unwrap();
+    client.call("ignore", &[&x, &x], &(), &[]).unwrap();
+    assert_fails(device.sync(), ErrorKind::OutOfMemory, "read: out of memory");
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! Runs a custom op, between its inputs' bytes and its outputs'.
 
+use bytes::Bytes;
 use tensor_ir::{CustomCall, Error, ErrorKind, Meta, Result};
 
+use super::read::counted_bytes;
 use super::{Runner, guarded};
-use crate::ComputeServer;
+use crate::{ComputeServer, MemoryBudget};
 
 impl<S: ComputeServer> Runner<S> {
     /// Takes the runner's inputs, which are `inputs`, and pushes outputs that are `expected`.
@@ -35,7 +37,10 @@ impl<S: ComputeServer> Runner<S> {
             if ruled != expected {
                 return Err(differs("rule", &ruled));
             }
-            let read = |(meta, tensor): (&Meta, S::Tensor)| Ok((*meta, self.server.read(&tensor)?));
+            let budget = self.backend.budget();
+            let read = |(meta, tensor): (&Meta, S::Tensor)| {
+                Ok((*meta, read_input(&mut self.server, &tensor, meta, budget)?))
+            };
             let inputs =
                 inputs.iter().zip(self.inputs.drain(..)).map(read).collect::<Result<_>>()?;
             let (made, bytes): (Vec<_>, Vec<_>) =
@@ -51,4 +56,18 @@ impl<S: ComputeServer> Runner<S> {
         };
         guarded(run).map_err(|cause| cause.context(format_args!("custom op {:?}", call.name)))
     }
+}
+
+/// An input's bytes, which count against `budget` as those of a client's read do.
+fn read_input<S: ComputeServer>(
+    server: &mut S,
+    tensor: &S::Tensor,
+    meta: &Meta,
+    budget: &MemoryBudget,
+) -> Result<Bytes> {
+    if !server.has_async_reads() {
+        return server.read(tensor);
+    }
+    let counted = budget.reserve_on_host(meta.bytes()).map_err(|cause| cause.context("read"))?;
+    Ok(counted_bytes(server.read(tensor)?, counted))
 }

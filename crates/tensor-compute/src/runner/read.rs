@@ -58,9 +58,11 @@ impl<S: ComputeServer> Runner<S> {
         // A profile gives each piece of work a time of its own.
         let is_profiled = self.recording.is_some();
         let mut counted = None;
-        if self.server.has_async_reads() && !is_profiled {
-            let len = self.table.get_mut(id)?.meta.bytes();
-            counted = Some(self.count_read(len, stopped)?);
+        if self.server.has_async_reads() {
+            let len = self.table.get_mut(id).map(|live| live.meta.bytes());
+            let reserved = len.and_then(|len| self.count_read(len, stopped));
+            // A profile pairs each of the client's reads with a span, even one that fails.
+            counted = Some(reserved.inspect_err(|_| self.record(Work::Read(id), Instant::now()))?);
         }
         let start = Instant::now();
         let mut len = 0;
