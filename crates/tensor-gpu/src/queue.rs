@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering;
 use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use cubecl::bytes::Bytes;
+use bytes::Bytes;
 use cubecl::server::{Handle, ServerError};
 use tensor_ir::Result;
 
@@ -23,14 +23,12 @@ use crate::faults::Epoch;
 const BATCH: usize = 32;
 /// After this many launches, or a quantum of work, a fence follows.
 const FENCED_LAUNCHES: usize = 256;
-/// The fences that the device may be behind.
-const FENCES: usize = 2;
 /// How often a wait looks whether the session has stopped or the device is lost.
 const LOOK: Duration = Duration::from_millis(20);
 
 /// The bytes of a fetch's buffers, once they have come.
-pub type Ticket = Rc<OnceCell<Result<Vec<Vec<u8>>>>>;
-type Arrival = Pin<Box<dyn Future<Output = Result<Vec<Bytes>, ServerError>> + Send>>;
+pub type Ticket = Rc<OnceCell<Result<Vec<Bytes>>>>;
+type Arrival = Pin<Box<dyn Future<Output = Result<Vec<cubecl::bytes::Bytes>, ServerError>> + Send>>;
 
 /// A read of some buffers, the flags and the heartbeat, in this order.
 struct Fetch {
@@ -49,7 +47,8 @@ pub struct Queue {
     unfenced_work: u64,
     /// Oldest first.
     fetches: VecDeque<Fetch>,
-    fences: VecDeque<Ticket>,
+    /// The latest fence, which the session waits for once it has queued the next.
+    fence: Option<Ticket>,
 }
 
 struct Unpark(std::thread::Thread);
@@ -80,11 +79,8 @@ impl Context {
         }
         (queue.unfenced_launches, queue.unfenced_work) = (0, 0);
         let fence = self.start_fetch(Vec::new(), None)?;
-        self.queue.fences.push_back(fence);
-        while self.queue.fences.len() >= FENCES
-            && let Some(oldest) = self.queue.fences.pop_front()
-        {
-            self.wait(&oldest)?;
+        if let Some(previous) = self.queue.fence.replace(fence) {
+            self.wait(&previous)?;
         }
         Ok(())
     }
@@ -151,10 +147,18 @@ impl Context {
     }
 
     /// The bytes of a fetch.
-    pub fn wait<'a>(&mut self, ticket: &'a Ticket) -> Result<&'a [Vec<u8>]> {
+    pub fn wait<'a>(&mut self, ticket: &'a Ticket) -> Result<&'a [Bytes]> {
+        self.wait_until(|cx, timeout| cx.wait_for(ticket, timeout))
+    }
+
+    /// Repeats `attempt`, a wait with a timeout, until it gives something or the session stops.
+    pub fn wait_until<T>(
+        &mut self,
+        mut attempt: impl FnMut(&mut Self, Duration) -> Result<Option<T>>,
+    ) -> Result<T> {
         loop {
-            if let Some(bytes) = self.wait_for(ticket, LOOK)? {
-                return Ok(bytes);
+            if let Some(value) = attempt(self, LOOK)? {
+                return Ok(value);
             }
             self.stop.check()?;
         }
@@ -165,7 +169,7 @@ impl Context {
         &mut self,
         ticket: &'a Ticket,
         timeout: Duration,
-    ) -> Result<Option<&'a [Vec<u8>]>> {
+    ) -> Result<Option<&'a [Bytes]>> {
         let deadline = Instant::now() + timeout;
         let waker = waker();
         loop {
@@ -209,8 +213,9 @@ impl Context {
             self.faults.resolve(epoch, flags.as_ref().map(|it| it.as_deref().unwrap_or_default()));
         }
         // The driver's staging buffers are soon needed again, so the bytes are copied out of them.
-        let _ =
-            fetch.ticket.set(outcome.map(|buffers| buffers.iter().map(|it| it.to_vec()).collect()));
+        let copied =
+            outcome.map(|buffers| buffers.iter().map(|it| Bytes::copy_from_slice(it)).collect());
+        let _ = fetch.ticket.set(copied);
         true
     }
 }

@@ -50,15 +50,11 @@ impl ComputeServer for Context {
     }
 
     fn read(&mut self, tensor: &GpuTensor) -> Result<Bytes> {
-        let mut read = match self.start_read(tensor)? {
-            StartedRead::Ready(bytes) => return Ok(bytes),
-            StartedRead::Pending(read) => read,
-        };
-        loop {
-            if let Some(bytes) = read.wait(self, Duration::from_millis(20))? {
-                return Ok(bytes);
+        match self.start_read(tensor)? {
+            StartedRead::Ready(bytes) => Ok(bytes),
+            StartedRead::Pending(mut read) => {
+                self.wait_until(|cx, timeout: Duration| read.wait(cx, timeout))
             }
-            self.stop.check()?;
         }
     }
 

@@ -62,8 +62,7 @@ impl PendingRead<Context> for Read {
     fn wait(&mut self, cx: &mut Context, timeout: Duration) -> Result<Option<Bytes>> {
         let Some(buffers) = cx.wait_for(&self.ticket, timeout)? else { return Ok(None) };
         self.pending.check()?;
-        let bytes = buffers.first().map_or(&[][..], |words| &words[self.range.clone()]);
-        Ok(Some(Bytes::copy_from_slice(bytes)))
+        Ok(Some(buffers.first().map_or_else(Bytes::new, |words| words.slice(self.range.clone()))))
     }
 }
 
