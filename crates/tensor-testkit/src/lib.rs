@@ -10,6 +10,7 @@ mod middlebox;
 mod model;
 mod process;
 mod proxy;
+mod recorder;
 #[cfg(feature = "relay")]
 mod relay;
 mod server;
@@ -24,6 +25,7 @@ pub use middlebox::{LinkFault, Middlebox};
 pub use model::hub_model;
 pub use process::{built, clean_command, error_line, eventually, status_field};
 pub use proxy::DelayProxy;
+pub use recorder::Recorder;
 #[cfg(feature = "relay")]
 pub use relay::{Relay, relay_url};
 pub use server::{Server, Transport};

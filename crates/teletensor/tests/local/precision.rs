@@ -1,51 +1,19 @@
 //! What a backend is asked to run, seen by one that only records its ops.
 
-use std::sync::{Arc, Mutex};
-
-use teletensor::backend::{
-    Backend, Bytes, Capabilities, CheckedOp, ComputeServer, DTypeSet, DeviceInfo, MemoryBudget,
-    Meta, Op,
-};
+use teletensor::backend::{Capabilities, DTypeSet, DeviceInfo, Op};
 use teletensor::{
     AttentionOptions, ConvOptions, DType, Device, DeviceKind, Precision, Quantization, Result,
     Tensor,
 };
-
-#[derive(Clone, Default)]
-struct Recorder(Arc<Mutex<Vec<Op>>>);
-
-impl ComputeServer for Recorder {
-    type Tensor = ();
-
-    fn empty(&mut self, _: &Meta) -> Result<()> {
-        Ok(())
-    }
-
-    fn write(&mut self, _: &mut (), _: u64, _: &[u8]) -> Result<()> {
-        Ok(())
-    }
-
-    fn read(&mut self, _: &()) -> Result<Bytes> {
-        unreachable!("these tests read nothing")
-    }
-
-    fn execute(&mut self, op: &CheckedOp, _: &mut Vec<()>, outputs: &mut Vec<()>) -> Result<()> {
-        self.0.lock().unwrap().push(op.op().clone());
-        outputs.resize(op.outputs().len(), ());
-        Ok(())
-    }
-}
+use tensor_testkit::Recorder;
 
 /// The ops that `program` makes a device with these `capabilities` run.
 fn ops_of(capabilities: Capabilities, program: impl Fn(&Device) -> Result<()>) -> Result<Vec<Op>> {
     let recorder = Recorder::default();
-    let ops = recorder.0.clone();
-    let info = DeviceInfo::new("recorder", DeviceKind::Other, capabilities);
-    let backend = Backend::new(info, MemoryBudget::new(1 << 20), move |_| recorder.clone());
-    let device = Device::from_backend("recorder", backend);
+    let device = recorder.device(DeviceInfo::new("recorder", DeviceKind::Other, capabilities));
     program(&device)?;
     device.sync()?;
-    Ok(std::mem::take(&mut ops.lock().unwrap()))
+    Ok(recorder.ops())
 }
 
 fn precision_of(op: &Op) -> Option<Precision> {

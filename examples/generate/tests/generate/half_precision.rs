@@ -3,16 +3,13 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use teletensor::backend::{
-    Backend, Bytes, Capabilities, CheckedOp, ComputeServer, DTypeSet, DeviceInfo, MemoryBudget,
-    Meta,
-};
+use teletensor::backend::{Capabilities, DTypeSet, DeviceInfo};
 use teletensor::models::unstable::{Checkpoint, Generation, Model, Placement, Tuning, split};
 use teletensor::models::{GenerateOptions, LanguageModel, LoadOptions};
 use teletensor::{
-    CpuOptions, DType, Device, DeviceKind, ErrorKind, Quantization, RemoteServer, Result, Tensor,
+    CpuOptions, DType, Device, DeviceKind, ErrorKind, Quantization, RemoteServer, Tensor,
 };
-use tensor_testkit::{Server, Transport, error_line, has_gpu};
+use tensor_testkit::{Recorder, Server, Transport, error_line, has_gpu};
 
 use crate::tiny::run;
 use crate::variants::{build, edit_tensors, group};
@@ -129,34 +126,10 @@ fn a_gpu_runs_half_precision_that_is_asked_for() {
     }
 }
 
-/// A backend that takes weights, and computes nothing.
-struct Hollow;
-
-impl ComputeServer for Hollow {
-    type Tensor = ();
-
-    fn empty(&mut self, _: &Meta) -> Result<()> {
-        Ok(())
-    }
-
-    fn write(&mut self, _: &mut (), _: u64, _: &[u8]) -> Result<()> {
-        Ok(())
-    }
-
-    fn read(&mut self, _: &()) -> Result<Bytes> {
-        unreachable!("loading reads nothing")
-    }
-
-    fn execute(&mut self, op: &CheckedOp, _: &mut Vec<()>, outputs: &mut Vec<()>) -> Result<()> {
-        outputs.resize(op.outputs().len(), ());
-        Ok(())
-    }
-}
-
 fn with_tensor_cores(dtypes: &[DType]) -> Device {
-    let info = DeviceInfo::new("hollow", DeviceKind::Other, Capabilities::all())
+    let info = DeviceInfo::new("recorder", DeviceKind::Other, Capabilities::all())
         .with_tensor_cores(DTypeSet::of(dtypes));
-    Device::from_backend("hollow", Backend::new(info, MemoryBudget::new(1 << 30), |_| Hollow))
+    Recorder::default().device(info)
 }
 
 #[test]
