@@ -88,6 +88,7 @@ const GRADIENTS: &[Gradient] = &[
     norm::gradient,
     pool::gradient,
     quantized::gradient,
+    resize::gradient,
     rowwise::gradient,
     scatter::gradient,
 ];

@@ -223,6 +223,9 @@ op_table! {
         /// `[x]`: the last two dimensions at another size.
         Resize2d { params: ResizeParams } = 59, "resize2d", FLOAT,
             [x] => windows::resize2d(params, x);
+        /// `[gradient]`: the gradient of that op's input of `size`.
+        Resize2dGrad { params: ResizeParams, size: [usize; 2] } = 68, "resize2d_grad", FLOAT,
+            [gradient] => windows::resize2d_grad(params, *size, gradient);
         /// `[x, grid]`: `[batch, channels, h, w]` at the places `(x, y)`, from -1 to 1, that
         /// `[batch, height, width, 2]` gives.
         GridSample2d { mode: Interpolation, padding: GridPadding, align_corners: bool }

@@ -33,17 +33,38 @@ pub const KERNELS: Table = &[
     ("teletensor::fft", |a| output(a[0].view()?, a[0].tensor()?.apply(Op::Fft { inverse: a[1].flag()? }, &[])?)),
 ];
 
-/// `rest` is `align_corners` where the mode has it, and then a scale or none for each dimension.
-fn resize(x: &Tensor, sizes: &[usize], rest: &[Argument], mode: Interpolation) -> Outcome<Tensor> {
+#[derive(Clone, Copy)]
+enum Pass {
+    Forward,
+    /// From the gradient of a resize's output to that of its input.
+    Backward,
+}
+
+/// Takes `x` to `sizes`. `rest` is `align_corners` where the mode has it, and then a scale or none
+/// for each dimension.
+fn resize(
+    x: &Tensor,
+    sizes: &[usize],
+    rest: &[Argument],
+    mode: Interpolation,
+    pass: Pass,
+) -> Outcome<Tensor> {
     let (align_corners, scales) = match rest {
         [Argument::Bool(align_corners), scales @ ..] => (*align_corners, scales),
         _ => (false, rest),
     };
     require(x.rank() == sizes.len() + 2 && scales.len() == sizes.len() && !sizes.contains(&0))?;
     let scale = |axis: usize| scales[axis].float().ok().filter(|scale| *scale > 0.0);
-    let planes = |x: &Tensor, size, [height_scale, width_scale]: [Option<f64>; 2]| {
+    let planes = |x: &Tensor, size: [usize; 2], [height_scale, width_scale]: [Option<f64>; 2]| {
         let params = ResizeParams { mode, size, height_scale, width_scale, align_corners };
-        x.apply(Op::Resize2d { params }, &[])
+        let op = match pass {
+            Pass::Forward => Op::Resize2d { params },
+            Pass::Backward => {
+                let given = [x.shape()[x.rank() - 2], x.shape()[x.rank() - 1]];
+                Op::Resize2dGrad { params: ResizeParams { size: given, ..params }, size }
+            }
+        };
+        x.apply(op, &[])
     };
     if let [height, width] = *sizes {
         return Ok(planes(x, [height, width], [scale(0), scale(1)])?);
@@ -71,14 +92,19 @@ fn upsample(arguments: &[Argument], mode: Interpolation) -> Outcome<Argument> {
     // Masks are bytes, and their nearest neighbours are exact in a float.
     let is_nearest = matches!(mode, Interpolation::Nearest | Interpolation::NearestExact);
     let dtype = if is_nearest && x.dtype == DType::U8 { DType::F32 } else { x.dtype };
-    let resized = resize(&x.tensor()?.to_dtype(dtype)?, &sizes.sizes()?, &arguments[2..], mode)?;
+    let values = x.tensor()?.to_dtype(dtype)?;
+    let resized = resize(&values, &sizes.sizes()?, &arguments[2..], mode, Pass::Forward)?;
     output(x, resized.to_dtype(x.dtype)?)
 }
 
 fn upsample_backward(arguments: &[Argument], mode: Interpolation) -> Outcome<Argument> {
     let [gradient, sizes, dims] = take(arguments)?;
-    let forward = |x: &Tensor| resize(x, &sizes.sizes()?, &arguments[3..], mode);
-    transposed(gradient.view()?, &dims.sizes()?, forward)
+    let gradient = gradient.view()?;
+    let dims = dims.sizes()?;
+    let (leading, input_sizes) = dims.split_at_checked(2).ok_or(DECLINED)?;
+    require(gradient.dims() == [leading, &sizes.sizes()?[..]].concat())?;
+    let found = resize(&gradient.tensor()?, input_sizes, &arguments[3..], mode, Pass::Backward)?;
+    output(gradient, found)
 }
 
 fn grid_options(arguments: &[Argument]) -> Outcome<GridSampleOptions> {

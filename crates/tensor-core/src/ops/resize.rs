@@ -3,6 +3,8 @@
 use tensor_ir::{Dims, Interpolation, Meta, Op, ResizeAxis, ResizeParams};
 
 use super::Decomposed;
+use super::patches::last_two;
+use crate::autodiff::{Backward, each_input, keeping};
 use crate::{DType, Result, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -96,30 +98,93 @@ impl Tensor {
     }
 }
 
-pub fn decompose(op: &Op, inputs: &[Tensor], _: &Meta) -> Decomposed {
-    let Op::Resize2d { params } = op else { return Ok(None) };
-    let mut x = inputs[0].clone().upcast()?;
-    for axis in params.axes(inputs[0].shape()) {
-        x = resized(&x, params.mode, axis)?;
+pub fn decompose(op: &Op, inputs: &[Tensor], out: &Meta) -> Decomposed {
+    match op {
+        Op::Resize2d { params } => {
+            let mut x = inputs[0].clone().upcast()?;
+            for axis in params.axes(inputs[0].shape()) {
+                x = resized(&x, params.mode, axis)?;
+            }
+            Ok(Some(vec![x]))
+        }
+        Op::Resize2dGrad { params, .. } => {
+            let mut gradient = inputs[0].clone().upcast()?;
+            for axis in params.axes(&out.shape).rev() {
+                gradient = resized_gradient(&gradient, params.mode, axis, out.shape[axis.dim])?;
+            }
+            Ok(Some(vec![gradient]))
+        }
+        _ => Ok(None),
     }
-    Ok(Some(vec![x]))
+}
+
+pub fn gradient(op: &Op, inputs: &[&Tensor], y: &Tensor, _: &[Tensor]) -> Result<Option<Backward>> {
+    let Op::Resize2d { params } = *op else { return Ok(None) };
+    let meta = *inputs[0].0.meta();
+    let size = last_two(&meta.shape, 1);
+    let derivative = |_| {
+        // The gradient op takes no empty plane.
+        Ok(if y.numel() == 0 {
+            keeping!(=> |g| Tensor::zeros(&*meta.shape, meta.dtype, &g.device()))
+        } else {
+            keeping!(=> |g| g.apply(Op::Resize2dGrad { params, size }, &[]))
+        })
+    };
+    each_input(inputs, derivative).map(Some)
 }
 
 fn resized(x: &Tensor, mode: Interpolation, axis: ResizeAxis) -> Result<Tensor> {
+    sum_over_taps(x, mode, axis, x.shape()[axis.dim], |index, weight| {
+        weighted(&x.index_select(axis.dim, index)?, weight)
+    })
+}
+
+/// From the `gradient` of [`resized`]'s output, that of its input, which has `len` along the axis.
+fn resized_gradient(
+    gradient: &Tensor,
+    mode: Interpolation,
+    axis: ResizeAxis,
+    len: usize,
+) -> Result<Tensor> {
+    let mut shape = Dims::from_slice(gradient.shape());
+    shape[axis.dim] = len;
+    sum_over_taps(gradient, mode, axis, len, |index, weight| {
+        let mut sums = Tensor::zeros(&shape[..], gradient.dtype(), &gradient.device())?;
+        sums.index_add_(axis.dim, index, &weighted(gradient, weight)?)?;
+        Ok(sums)
+    })
+}
+
+fn weighted(x: &Tensor, weight: Option<&Tensor>) -> Result<Tensor> {
+    match weight {
+        Some(weight) => x.mul(weight),
+        None => Ok(x.clone()),
+    }
+}
+
+/// The sum of `term(index, weight)` over the taps of `mode`. For each output along `axis`, a tap has
+/// an index below `len`, and a weight that broadcasts to the rank of `like`. A nearest mode's has none.
+fn sum_over_taps(
+    like: &Tensor,
+    mode: Interpolation,
+    axis: ResizeAxis,
+    len: usize,
+    term: impl Fn(&Tensor, Option<&Tensor>) -> Result<Tensor>,
+) -> Result<Tensor> {
     let ResizeAxis { dim, size, shift, step } = axis;
-    let last = x.shape()[dim] - 1;
+    let last = len - 1;
     let to_index = |places: Tensor| places.clamp(0, last)?.to_dtype(DType::I64)?.minimum(last);
     if matches!(mode, Interpolation::Nearest | Interpolation::NearestExact) {
-        let places = x.iota(size)?.to_dtype(DType::F32)?.add(shift)?.mul(step)?;
-        return x.index_select(dim, &to_index(places)?);
+        let places = like.iota(size)?.to_dtype(DType::F32)?.add(shift)?.mul(step)?;
+        return term(&to_index(places)?, None);
     }
-    let mut line = Dims::from_elem(1, x.rank() - dim);
+    let mut line = Dims::from_elem(1, like.rank() - dim);
     line[0] = size;
-    let places = x.iota(size)?.to_dtype(x.dtype())?.mul(step)?.add(shift * (step - 1.0))?;
-    let term = |(place, weight): (Tensor, Tensor)| {
-        x.index_select(dim, &to_index(place)?)?.mul(&weight.reshape(&line[..])?)
+    let places = like.iota(size)?.to_dtype(like.dtype())?.mul(step)?.add(shift * (step - 1.0))?;
+    let of_tap = |(place, weight): (Tensor, Tensor)| {
+        term(&to_index(place)?, Some(&weight.reshape(&line[..])?))
     };
-    sum_of(taps(&places, mode == Interpolation::Cubic)?.into_iter().map(term))
+    sum_of(taps(&places, mode == Interpolation::Cubic)?.into_iter().map(of_tap))
 }
 
 /// The whole places around `places`, each with its weight: four if `cubic`, and else two.

@@ -149,6 +149,11 @@ pub fn resize2d(params: &ResizeParams, x: &Meta) -> Result<Meta> {
     resized(x, |axis, _| Ok(params.size[axis]))
 }
 
+pub fn resize2d_grad(params: &ResizeParams, size: [usize; 2], gradient: &Meta) -> Result<Meta> {
+    let x = resized(gradient, |axis, _| Ok(size[axis]))?;
+    gradient_of(&resize2d(params, &x)?, gradient).map(|()| x)
+}
+
 pub fn grid_sample2d(x: &Meta, grid: &Meta) -> Result<Meta> {
     same_dtype(x, grid)?;
     let [batch, ..] = four_dims(x, IMAGES)?;

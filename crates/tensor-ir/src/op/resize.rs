@@ -20,7 +20,7 @@ pub struct ResizeAxis {
 impl ResizeParams {
     /// The dimensions of an input of `dims` that change, in the order that makes the smaller tensor
     /// in between. The op must have passed [`infer`](crate::infer).
-    pub fn axes(&self, dims: &[usize]) -> impl Iterator<Item = ResizeAxis> + use<> {
+    pub fn axes(&self, dims: &[usize]) -> impl DoubleEndedIterator<Item = ResizeAxis> + use<> {
         let first = dims.len() - 2;
         let mut axes = [0, 1].map(|axis| self.axis(axis, first + axis, dims[first + axis]));
         let growth = |axis: usize| self.size[axis] as f64 / dims[first + axis] as f64;

@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use teletensor::{
     Device, FftNorm, GridPadding, GridSampleOptions, InterpolateOptions, Interpolation, Tensor,
 };
+use tensor_ir::{Op, ResizeParams};
 
 use super::{Args, Case, by_name};
 
@@ -24,6 +25,17 @@ pub fn call(case: &Case, inputs: &[Tensor], _: &Device) -> Result<Option<Vec<Ten
         ("interpolate", 3) => x.interpolate(resizing::<1>(&args)?)?,
         ("interpolate", 4) => x.interpolate(resizing::<2>(&args)?)?,
         ("interpolate", _) => x.interpolate(resizing::<3>(&args)?)?,
+        // The row has two fields named `size`, so it cannot be built from their names.
+        ("resize2d_grad", _) => {
+            let params = ResizeParams {
+                mode: mode(&args)?,
+                size: args.get("size")?,
+                height_scale: args.get("height_scale")?,
+                width_scale: args.get("width_scale")?,
+                align_corners: args.0["align_corners"] == true,
+            };
+            x.apply(Op::Resize2dGrad { params, size: args.get("input_size")? }, &[])?
+        }
         ("grid_sample", _) => {
             let padding = match &*args.get::<String>("padding")? {
                 "zeros" => GridPadding::Zeros,
