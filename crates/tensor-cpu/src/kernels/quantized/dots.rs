@@ -5,6 +5,8 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 use tensor_ir::Quantization;
 
+#[cfg(target_arch = "aarch64")]
+use super::neon;
 #[cfg(target_arch = "x86_64")]
 use super::{avx2, avx512};
 use crate::simd::Isa;
@@ -93,6 +95,10 @@ pub fn dots<F: Tuned>(isa: Isa, x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
             return avx2::dots::<F>(x, blocks, out);
         }
     }
+    #[cfg(target_arch = "aarch64")]
+    if isa != Isa::PORTABLE {
+        return neon::dots::<F>(x, blocks, out);
+    }
     let dot = |(at, block): (usize, &[u8])| {
         let (x, at) = (&x[at / GROUP], at % GROUP);
         let scale = f16::from_le_bytes([block[0], block[1]]).to_f32();
@@ -145,6 +151,13 @@ mod tests {
                 dots::<F>(isa, &rounded, &blocks, &mut got);
                 assert_eq!(got, want, "{}, {len} blocks, {}", F::FORMAT, isa.name());
             }
+            // On a CPU with `sdot`, `dots` never takes this form.
+            #[cfg(target_arch = "aarch64")]
+            {
+                let mut got = vec![f32::NAN; rows];
+                neon::widening_dots::<F>(&rounded, &blocks, &mut got);
+                assert_eq!(got, want, "{}, {len} blocks, NEON without sdot", F::FORMAT);
+            }
         }
     }
 
@@ -152,5 +165,18 @@ mod tests {
     fn every_instruction_set_gives_the_exact_dot_product_for_any_length_of_row() {
         check::<Q8_0>();
         check::<Q4_0>();
+    }
+
+    #[test]
+    fn the_largest_products_do_not_overflow() {
+        let mut block = [i8::MIN as u8; Q8_0::BYTES];
+        block[..2].copy_from_slice(&f16::ONE.to_le_bytes());
+        for x in [127.0, -127.0] {
+            for isa in Isa::available() {
+                let mut got = [f32::NAN];
+                dots::<Q8_0>(isa, &[Rounded::new(&[[x; BLOCK]])], &block, &mut got);
+                assert_eq!(got, [-128.0 * x * BLOCK as f32], "{}", isa.name());
+            }
+        }
     }
 }
