@@ -1,5 +1,6 @@
 //! The project's chores: `cargo xtask <chore>`.
 
+mod arm;
 mod features;
 mod gpu_check;
 mod peers;
@@ -15,9 +16,10 @@ use std::process::{Command, ExitCode};
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "usage: cargo xtask CHORE
-  test [FILTER]          every test but those of the next two chores
+  test [FILTER]          every test but those of the next three chores
   test-browser [FILTER]  the client and both pages, in headless Chromium
   test-features          each of the library's features alone
+  test-arm [--sample]    the CPU backend's tests and the conformance suite for AArch64, under qemu
   test-remote [FILTER]   the conformance suite and the session scenarios, against server processes
   test-python [ARGS]     the Python package's tests, with pytest's arguments
   op-db [ARGS]           all of PyTorch's op_db on the device, of which the tests run a sample
@@ -97,6 +99,7 @@ fn chore(name: &str, rest: &[String]) -> Result {
             build_command()?;
             features::check()
         }
+        "test-arm" => arm::test(rest),
         "test-remote" => run(cargo(&["test", "--workspace", "--test", "remote"]).args(rest)),
         "test-python" => python::run_for_tests(&["-m", "pytest"], rest),
         "op-db" => python::run_for_tests(&["crates/teletensor-python/tests/op_db.py"], rest),
