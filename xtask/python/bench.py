@@ -11,10 +11,12 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from served import clean_variables, served
@@ -38,6 +40,8 @@ class Row:
     # How far any number of a result may be from the peer's.
     tolerance: float
     arguments: dict[str, Any] = field(default_factory=dict)
+    # Whether the peer takes the faster of its two memory formats.
+    chooses_format: bool = False
 
 
 ROWS = {
@@ -45,16 +49,20 @@ ROWS = {
     "torch-generate": Row("generate", PYTORCH, 2, 0),
     "torch-lora": Row("lora_step", PYTORCH, 2, 1e-2),
     "torch-encode": Row("encode", PYTORCH, 3, 1e-3),
-    "torch-resnet": Row("resnet", PYTORCH, 9, 1e-3, {"batch_size": 1}),
-    "torch-resnet-16": Row("resnet", PYTORCH, 3, 1e-3, {"batch_size": 16}),
-    "torch-resnet-train": Row("resnet_step", PYTORCH, 3, 1e-2),
+    "torch-resnet": Row("resnet", PYTORCH, 9, 5e-3, {"batch_size": 1}, chooses_format=True),
+    "torch-resnet-16": Row("resnet", PYTORCH, 3, 5e-3, {"batch_size": 16}, chooses_format=True),
+    "torch-mobilenet": Row("mobilenet", PYTORCH, 5, 1e-3, chooses_format=True),
+    "torch-resnet-train": Row("resnet_step", PYTORCH, 3, 1e-2, chooses_format=True),
+    "torch-cnn-train": Row("cnn_step", PYTORCH, 9, 2e-3, chooses_format=True),
+    "torch-attention": Row("attention", PYTORCH, 3, 1e-4, {"has_backward": False}),
+    "torch-attention-backward": Row("attention", PYTORCH, 3, 1e-4, {"has_backward": True}),
     "torch-compiled": Row("small_ops", UNCOMPILED, 9, 1e-5, {"is_compiled": True}),
     "torch-far-generate": Row("generate", NEAR, 2, 0),
     "torch-far-train": Row("training_loop", NEAR, 2, 1e-5),
 }
-# The same programs on a server of the PyTorch backend.
+# The same programs on a server of the PyTorch backend, with both sides in the default format.
 ROWS |= {
-    f"served-{name}": ROWS[f"torch-{name}"]
+    f"served-{name}": replace(ROWS[f"torch-{name}"], chooses_format=False)
     for name in ["op", "generate", "lora", "encode", "resnet-train"]
 }
 
@@ -69,6 +77,7 @@ class Setting:
 
 
 # In a side's process, what `set_up` has made.
+make_work: Callable[..., Callable[[], list[float]]]
 work: Callable[[], list[float]]
 
 
@@ -80,17 +89,30 @@ def set_up(
 
     import teletensor
 
-    global work
+    global make_work, work
     torch.set_num_threads(THREADS)
     # Our convolutions keep to the precision of matmuls.
     torch.backends.cudnn.allow_tf32 = False
     workloads.has_random_weights = setting.has_random_weights
     device = torch.device(setting.torch_device) if spec is None else teletensor.connect(spec, token)
     torch.manual_seed(0)
-    work = getattr(workloads, workload)(device, **arguments)
+    make_work = partial(getattr(workloads, workload), device, **arguments)
+    work = make_work()
     work()
     if spec is not None and teletensor.stats(device)["cpu_fallbacks"] > 0:
         raise RuntimeError(f"{workload} ran an op on the client's CPU")
+
+
+def choose_memory_format(runs: int) -> None:
+    """Times both formats in turns, and sets the work up again in the faster."""
+    global work
+    works = {False: work, True: make_work(is_channels_last=True)}
+    works[True]()
+    turns = [{key: timeit.timeit(it, number=1) for key, it in works.items()} for _ in range(runs)]
+    is_channels_last = min(works, key=lambda key: statistics.median(it[key] for it in turns))
+    # Training has changed the weights, and must be as far along as the other side's.
+    work = make_work(is_channels_last=is_channels_last)
+    work()
 
 
 def take_turn(runs: int) -> tuple[float, list[float]]:
@@ -140,6 +162,9 @@ def measure(name: str, rounds: int, setting: Setting) -> tuple[float, float]:
             peer.submit(set_up, row.workload, peer_arguments, peer_spec, token, setting),
         ]:
             ready.result()
+        # Our side is idle by now, and does not disturb the timing.
+        if row.chooses_format:
+            peer.submit(choose_memory_format, row.runs).result()
 
         turns = []
         # The sides take turns, so that a machine whose speed drifts treats them alike.
@@ -179,7 +204,7 @@ def main() -> None:
         else:
             unit, versus = ("µs", "a goal") if name == "served-op" else ("ms", ROWS[name].peer)
             figures = f"{ours:9.1f} {unit} {peer:9.1f} {unit} {peer / ours:6.2f}×"
-            print(f"{name:20}{figures}  ({versus})", flush=True)
+            print(f"{name:25}{figures}  ({versus})", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ use teletensor::models::unstable::{self, Checkpoint, Generation, Model};
 use teletensor::nn::Optimizer;
 use tensor_testkit::{Server, Transport};
 
+use crate::hub::locate;
 use crate::machine::{each_way, link};
 use crate::rows::{GOAL, LIMIT, NEAR, OURS};
 use crate::{Figures, Sides, median, median_seconds, ours};
@@ -38,7 +39,7 @@ pub fn measure(workload: &str, transport: Transport) -> Result<Sides> {
 }
 
 fn decode(devices: &[Device]) -> Result<Figures> {
-    let checkpoint = Checkpoint::open(&unstable::locate(ours::MODEL)?)?;
+    let checkpoint = Checkpoint::open(&locate(ours::MODEL)?)?;
     let greedy = ours::greedy(&[100], 256);
     let placements = unstable::split(&checkpoint, &greedy, devices, &[1.0; 2][..devices.len()])?;
     let model = ours::checked(checkpoint.load_split(&placements)?)?;

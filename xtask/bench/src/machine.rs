@@ -6,10 +6,10 @@ pub mod link;
 use std::time::Instant;
 
 use anyhow::Result;
-use teletensor::models::unstable::locate;
 use teletensor::{CpuOptions, Device, Quantization};
 use tensor_testkit::Transport;
 
+use crate::hub::locate;
 use crate::{Figures, ours};
 
 /// A multiplication and an addition for each weight in the layers of [`ours::MODEL`].
@@ -18,9 +18,31 @@ const PREFILL_FLOP: f64 = 2.0 * 106.2e6;
 const CACHE_BYTES: usize = 2 * 2048 * 30 * 3 * 64 * 4;
 /// Three matmuls with each matrix of [`ours::TRAINED_MODEL`], for 4 rows of 128 tokens.
 const FINETUNE_FLOP: f64 = 3.0 * 2.0 * 81.1e6 * 512.0;
+/// MiniLM's 6 layers on 32 sentences of 64 tokens, padding included: the matrices, and attention.
+const ENCODE_FLOP: f64 = 2.0 * 6.0 * (12.0 * 384.0 + 2.0 * 64.0) * 384.0 * 32.0 * 64.0;
+/// The forward pass of one image, with direct convolutions.
+const RESNET_FLOP: f64 = 2.0 * 1814.1e6;
+const MOBILENET_FLOP: f64 = 2.0 * 300.8e6;
+const CNN_FLOP: f64 = 2.0 * 10.34e6;
+/// A step on one image adds two gradients for each layer, but none for the image.
+const RESNET_STEP_FLOP: f64 = 3.0 * RESNET_FLOP - 2.0 * 118.0e6;
+const CNN_STEP_FLOP: f64 = 3.0 * CNN_FLOP - 2.0 * 0.885e6;
+/// Two matmuls for each of 8 heads of 40 over 4,096 positions. The backward pass has four more.
+const ATTENTION_FLOP: f64 = 2.0 * 2.0 * 8.0 * 40.0 * 4096.0 * 4096.0;
 
 pub fn measure(workload: &str, transport: Transport) -> Result<Figures> {
     let figure = match workload {
+        "encode" => return Ok(at_peak(&[(workload, ENCODE_FLOP)])),
+        "resnet" => {
+            return Ok(at_peak(&[("resnet", RESNET_FLOP), ("resnet-16", 16.0 * RESNET_FLOP)]));
+        }
+        "mobilenet" => return Ok(at_peak(&[(workload, 8.0 * MOBILENET_FLOP)])),
+        "resnet-train" => return Ok(at_peak(&[(workload, 8.0 * RESNET_STEP_FLOP)])),
+        "cnn-train" => return Ok(at_peak(&[(workload, 64.0 * CNN_STEP_FLOP)])),
+        "attention" => {
+            let backward = ("attention-backward", 3.0 * ATTENTION_FLOP);
+            return Ok(at_peak(&[("attention", ATTENTION_FLOP), backward]));
+        }
         "rtt" => Some(1e6 * link::exchange(transport, None, 64, 5000)?),
         "bulk" => return Ok(each_way(link::bulk_rate(transport, None)?)),
         "decode" => Some(1.0 / scan(weight_bytes(None)?)?),
@@ -37,6 +59,12 @@ pub fn measure(workload: &str, transport: Transport) -> Result<Figures> {
         _ => None,
     };
     Ok(Vec::from_iter(figure.map(|figure| (workload.into(), figure))))
+}
+
+/// The milliseconds that each row's FLOPs take at the peak rate of multiply-adds.
+fn at_peak(rows: &[(&str, f64)]) -> Figures {
+    let Some(peak) = arithmetic::peak() else { return Vec::new() };
+    rows.iter().map(|&(row, flop)| (row.to_owned(), 1e3 * flop / peak)).collect()
 }
 
 /// One rate for both rows of `bulk`.

@@ -4,7 +4,9 @@ mod chart;
 mod far;
 mod gpu;
 mod gpu_check;
+mod hub;
 mod machine;
+mod models;
 mod ours;
 mod peers;
 mod rows;
@@ -20,10 +22,11 @@ use teletensor::Device;
 use tensor_testkit::{Server, Transport};
 
 use crate::peers::Peers;
-use crate::rows::CPU_ROWS;
+use crate::rows::{CPU_ROWS, Row};
 
-/// Figures, each under its row's name.
-type Figures = Vec<(String, f64)>;
+/// A figure, under its row's name.
+type Figure = (String, f64);
+type Figures = Vec<Figure>;
 /// The figures of each side of a comparison.
 type Sides = Vec<(&'static str, Figures)>;
 
@@ -64,6 +67,50 @@ fn median_seconds(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<f
     (0..runs).map(time).collect::<Result<_>>().map(median)
 }
 
+/// The figures of each side, in each round of the workload that has these `rows`.
+fn run_rounds(rows: &[&Row], rounds: u8, spec: &str, peers: &Peers) -> Result<Sides> {
+    let workload = rows[0].workload;
+    if workload.starts_with("torch-") || workload.starts_with("served-") {
+        eprintln!("{workload}: all rounds");
+        return peers::pytorch_program(workload, rows[0].peers[0], rounds);
+    }
+    let mut sides = Vec::new();
+    // The sides take turns, so that a machine whose speed drifts treats them alike.
+    for round in 1..=rounds {
+        eprintln!("{workload}: round {round} of {rounds}");
+        sides.extend(run_round(rows, spec, peers)?);
+    }
+    Ok(sides)
+}
+
+fn run_round(rows: &[&Row], spec: &str, peers: &Peers) -> Result<Sides> {
+    let workload = rows[0].workload;
+    let (work, transport) = workload
+        .strip_suffix("-iroh")
+        .map_or((workload, Transport::Ws), |work| (work, Transport::Iroh));
+    if work.starts_with("far-") {
+        return far::measure(work, transport);
+    }
+    if work.starts_with("scale-") {
+        return scale::measure(work);
+    }
+    let mut flags = vec!["--device", spec];
+    if work == "gpu-decode" {
+        // A store would write the 16 GB of weights to the disk a second time.
+        flags.push("--no-store");
+    }
+    let server = Server::start(transport, &flags);
+    let ours = if models::WORKLOADS.contains(&work) {
+        models::measure(work, &server)?
+    } else {
+        ours::measure(work, &server.connect())?
+    };
+    drop(server);
+    let limit = if spec == "cpu" { machine::measure(work, transport)? } else { Vec::new() };
+    let theirs = peers.measure(&rows::peers_of(rows), work, transport)?;
+    Ok([vec![(rows::OURS, ours), (rows::LIMIT, limit)], theirs].concat())
+}
+
 fn main() -> Result<()> {
     // The folder for a machine with a GPU holds this program, under that name.
     if std::env::current_exe()?.file_stem().is_some_and(|name| name == "gpu-check") {
@@ -88,46 +135,20 @@ fn main() -> Result<()> {
 
     let (peers, mut results) = (Peers::new(arguments.peers, &spec), Vec::new());
     for workload in workloads {
-        let (rows, mut samples) = (
-            Vec::from_iter(rows.iter().filter(|row| row.workload == workload)),
-            BTreeMap::<_, Vec<f64>>::new(),
-        );
-        let (work, transport) = workload
-            .strip_suffix("-iroh")
-            .map_or((workload, Transport::Ws), |work| (work, Transport::Iroh));
-        // The sides take turns, so that a machine whose speed drifts treats them alike.
-        for round in 1..=arguments.rounds {
-            eprintln!("{workload}: round {round} of {}", arguments.rounds);
-            let sides = if work.starts_with("far-") {
-                far::measure(work, transport)?
-            } else if work.starts_with("scale-") {
-                scale::measure(work)?
-            } else if work.starts_with("torch-") || work.starts_with("served-") {
-                peers::pytorch_program(work, rows[0].peers[0])?
-            } else {
-                let mut flags = vec!["--device", spec.as_str()];
-                if work == "gpu-decode" {
-                    // A store would write the 16 GB of weights to the disk a second time.
-                    flags.push("--no-store");
-                }
-                let server = Server::start(transport, &flags);
-                let ours = ours::measure(work, &server.connect())?;
-                drop(server);
-                let limit =
-                    if spec == "cpu" { machine::measure(work, transport)? } else { Vec::new() };
-                let theirs = peers.measure(&rows::peers_of(&rows), work, transport)?;
-                [vec![(rows::OURS, ours), (rows::LIMIT, limit)], theirs].concat()
-            };
-            for (side, figures) in sides {
-                figures
-                    .into_iter()
-                    .for_each(|(row, figure)| samples.entry((row, side)).or_default().push(figure));
+        let rows = Vec::from_iter(rows.iter().filter(|row| row.workload == workload));
+        let mut samples = BTreeMap::<_, Vec<f64>>::new();
+        for (side, figures) in run_rounds(&rows, arguments.rounds, &spec, &peers)? {
+            for (row, figure) in figures {
+                samples.entry((row, side)).or_default().push(figure);
             }
         }
         let figure = |row: &str, side: &'static str| {
             samples.get(&(row.to_owned(), side)).cloned().map(median)
         };
-        results.extend(rows.iter().map(|row| row.result(&name, figure)));
+        let finished = Vec::from_iter(rows.iter().map(|row| row.result(&name, figure)));
+        // A later workload may fail, and then no table is printed.
+        eprint!("{}", rows::table_rows(&finished));
+        results.extend(finished);
     }
     if arguments.json {
         println!("{}", serde_json::to_string_pretty(&results)?);

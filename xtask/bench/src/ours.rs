@@ -2,10 +2,11 @@
 
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
-use teletensor::models::unstable::{Checkpoint, Generation, Model, Tuning, locate};
+use teletensor::models::unstable::{Checkpoint, Generation, Model, Tuning};
 use teletensor::nn::{AdamW, Module, Optimizer, Parameter, Sgd, mse_loss};
 use teletensor::{DType, Device, Quantization, Tensor};
 
+use crate::hub::locate;
 use crate::{Figures, gpu, median, median_seconds};
 
 pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";

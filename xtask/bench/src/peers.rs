@@ -7,11 +7,11 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use teletensor::GpuAdapter;
-use teletensor::models::unstable::locate;
 use tensor_testkit::Transport;
 
+use crate::hub::locate;
 use crate::rows::OURS;
-use crate::{Figures, Sides, ours};
+use crate::{Figures, Sides, models, ours};
 
 pub const BURN: &str = "Burn";
 pub const BURN_FUSION: &str = "Burn with fusion";
@@ -62,6 +62,9 @@ impl Peers {
                     Some(torch) => torch.measure(peer, workload),
                     None => Ok(Vec::new()),
                 },
+                TORCH if models::WORKLOADS.contains(&workload) => {
+                    self.python("torchvision", "torch_model_peer.py", workload)
+                }
                 TORCH => self.python("torch", "torch_peer.py", workload),
                 LLAMA => self.python("llama_cpp", "llama_peer.py", workload),
                 _ => Ok(Vec::new()),
@@ -100,14 +103,17 @@ impl Peers {
             return Ok(Vec::new());
         }
         let model = match workload {
-            "matmul" => None,
+            "encode" => Some(locate(models::ENCODER)?),
             "finetune" => Some(locate(ours::TRAINED_MODEL)?),
-            _ => Some(locate(ours::MODEL)?),
+            _ if workload == "prefill" || workload.starts_with("decode") => {
+                Some(locate(ours::MODEL)?)
+            }
+            _ => None,
         };
         let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../peers").join(script);
         // These pin old kernels on some machines, which would slow a peer down.
         figures(
-            Command::new(python)
+            cache_bytecode(&mut Command::new(python))?
                 .arg(script)
                 .arg(workload)
                 .args(model)
@@ -146,11 +152,19 @@ fn has_module(python: &Path, module: &str) -> bool {
     Command::new(python).args(["-c", &probe]).output().is_ok_and(|output| output.status.success())
 }
 
-/// One round of a PyTorch program. Its script times both sides, and compares their results.
-pub fn pytorch_program(workload: &str, peer: &'static str) -> Result<Sides> {
+/// Keeps Python's bytecode beside this program. Without any, importing PyTorch takes several times
+/// as long, and the tests' environment is installed with none.
+fn cache_bytecode(command: &mut Command) -> Result<&mut Command> {
+    let folder = std::env::current_exe()?.with_file_name("pycache");
+    Ok(command.env("PYTHONPYCACHEPREFIX", folder).env_remove("PYTHONDONTWRITEBYTECODE"))
+}
+
+/// All rounds of a PyTorch program. Its script times both sides, and compares their results.
+pub fn pytorch_program(workload: &str, peer: &'static str, rounds: u8) -> Result<Sides> {
     let mut chore = Command::new("cargo");
-    chore.args(["xtask", "bench-torch", workload, "--rounds", "1", "--figures"]);
-    let figures = figures(chore.current_dir(env!("CARGO_MANIFEST_DIR")).stderr(Stdio::inherit()));
+    chore.args(["xtask", "bench-torch", workload, "--figures", "--rounds"]).arg(rounds.to_string());
+    chore.current_dir(env!("CARGO_MANIFEST_DIR")).stderr(Stdio::inherit());
+    let figures = figures(cache_bytecode(&mut chore)?);
     let side = |(name, figure): (String, f64)| {
         (if name == OURS { OURS } else { peer }, vec![(workload.to_owned(), figure)])
     };
