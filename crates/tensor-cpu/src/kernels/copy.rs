@@ -1,14 +1,19 @@
 //! Moves elements without looking at them.
 
+mod tiles;
+
 use std::sync::atomic::Ordering;
 
 use bytemuck::{Pod, cast_slice_mut};
-use tensor_ir::{Dims, Error, ErrorKind, Layout, Meta, Result};
+use tensor_ir::{DType, Dims, Error, ErrorKind, Layout, MAX_RANK, Meta, Result};
 
-use super::index;
+use super::{elementwise, index};
 use crate::compute_type::{gather_run, with_word};
 use crate::context::{Context, SLICE};
 use crate::tensor::CpuTensor;
+
+/// The fewest elements that repay planning tiles.
+const TILED: usize = 512;
 
 /// Fills `out` with the elements of the view `layout` of `source`, from place `start`.
 #[inline]
@@ -21,48 +26,28 @@ pub fn read_words<T: Pod>(source: &[T], layout: &Layout, start: usize, out: &mut
 /// A row-major copy in a new buffer.
 pub fn pack(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
     let mut buffer = cx.buffer(x.layout.numel(), x.dtype)?;
-    with_word!(x.dtype, T => pack_words::<T>(cx, x.storage(), &x.layout.merged(), buffer.as_mut()))?;
+    if x.layout.numel() < TILED {
+        let layout = x.layout.merged();
+        with_word!(x.dtype, T => read_words::<T>(x.storage(), &layout, 0, buffer.as_mut()));
+    } else {
+        write_at(cx, buffer.bytes_mut(), x.dims(), &[0; MAX_RANK], x)?;
+    }
     Ok(CpuTensor::new(buffer, x.dims(), x.dtype))
-}
-
-fn pack_words<T: Pod + Send + Sync>(
-    cx: &Context,
-    source: &[T],
-    layout: &Layout,
-    out: &mut [T],
-) -> Result<()> {
-    const BAND: usize = 16;
-    let ([.., height, width], [.., 1, stride]) = (layout.dims(), layout.strides()) else {
-        return cx.share(out, 1, 1, &|start, share| {
-            read_words(source, layout, start, share);
-            Ok(())
-        });
-    };
-    // A transposition goes a band of rows at a time, which uses all of each cache line it reads.
-    cx.share(out, BAND * width, 2 * BAND * width, &|band, mut share| {
-        let mut row = band * BAND;
-        while !share.is_empty() {
-            let rows = BAND.min(height - row % height).min(share.len() / width);
-            let (origin, part);
-            (origin, (part, share)) =
-                (layout.offset_of(row * width), share.split_at_mut(rows * width));
-            for first in (0..*width).step_by(SLICE) {
-                cx.stop.check()?;
-                for column in first..(first + SLICE).min(*width) {
-                    for (i, word) in source[origin + column * stride..][..rows].iter().enumerate() {
-                        part[i * width + column] = *word;
-                    }
-                }
-            }
-            row += rows;
-        }
-        Ok(())
-    })
 }
 
 /// `x` if its elements lie in order, side by side; or else a copy whose do.
 pub fn contiguous(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
     if x.layout.is_contiguous() { Ok(x.clone()) } else { pack(cx, x) }
+}
+
+/// `x`, or if it is channels-last a row-major copy, for a kernel that reads whole planes or rows.
+pub fn channels_first(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
+    if x.is_channels_last() { pack(cx, x) } else { Ok(x.clone()) }
+}
+
+/// `[batch, channels, ...]` as a contiguous `[batch, ..., channels]` of `dtype`.
+pub fn channels_last(cx: &Context, x: &CpuTensor, dtype: DType) -> Result<CpuTensor> {
+    elementwise::cast(cx, &contiguous(cx, &x.channels_to_last())?, dtype)
 }
 
 pub fn reshape(cx: &Context, x: &CpuTensor, dims: &[usize]) -> Result<CpuTensor> {
@@ -80,13 +65,19 @@ pub fn bitcast(cx: &Context, x: &CpuTensor, out: &Meta) -> Result<CpuTensor> {
     Ok(CpuTensor::new(packed.buffer.clone(), &out.shape, out.dtype))
 }
 
-/// The packed bytes of `x`, to be changed in place. If anything else holds them, `x` becomes a copy.
+/// The packed bytes of `x`, to change in place. If anything else holds them, `x` becomes a copy.
 pub fn make_exclusive<'a>(cx: &Context, x: &'a mut CpuTensor) -> Result<&'a mut [u8]> {
     if x.exclusive().is_none() {
         cx.copies.fetch_add(1, Ordering::Relaxed);
         *x = pack(cx, x)?;
     }
     x.exclusive().ok_or_else(|| Error::new(ErrorKind::Internal, "a new buffer is shared"))
+}
+
+/// The view of a packed tensor of `dims` that has `sizes`, from `starts`.
+fn region(dims: &[usize], starts: &[usize], sizes: &[usize]) -> Layout {
+    let narrowed = |layout: Layout, dim: usize| layout.slice(dim, starts[dim], sizes[dim], 1);
+    (0..dims.len()).fold(Layout::packed(dims), narrowed)
 }
 
 /// Writes `source` into the packed tensor of `dims` that `bytes` holds, at `starts`.
@@ -97,9 +88,12 @@ fn write_at(
     starts: &[usize],
     source: &CpuTensor,
 ) -> Result<()> {
-    let narrowed =
-        |layout: Layout, dim: usize| layout.slice(dim, starts[dim], source.dims()[dim], 1);
-    write_view(cx, bytes, &(0..dims.len()).fold(Layout::packed(dims), narrowed), source)
+    if source.layout.numel() < TILED {
+        return write_view(cx, bytes, &region(dims, starts, source.dims()), source);
+    }
+    with_word!(source.dtype, T => {
+        tiles::write::<T>(cx, source.storage(), &source.layout, cast_slice_mut(bytes), dims, starts)
+    })
 }
 
 /// Writes `source` over the view `target` of `bytes`.
@@ -171,12 +165,35 @@ pub fn assign_at(
     slice_assign(cx, x, source, &starts)
 }
 
+/// The result is channels-last if some part is.
 pub fn concat(cx: &Context, parts: &[CpuTensor], dim: usize, out: &Meta) -> Result<CpuTensor> {
-    let mut buffer = cx.buffer(out.shape.numel(), out.dtype)?;
-    let mut starts = Dims::from_elem(0, out.shape.len());
+    if !parts.iter().any(CpuTensor::is_channels_last) {
+        return join(cx, parts, dim, &out.shape, out.dtype);
+    }
+    let last = out.shape.len() - 1;
+    let parts = Vec::from_iter(parts.iter().map(CpuTensor::channels_to_last));
+    let moved = Layout::packed(&out.shape).move_dim(1, last);
+    let dim = match dim {
+        0 => 0,
+        1 => last,
+        _ => dim - 1,
+    };
+    Ok(join(cx, &parts, dim, moved.dims(), out.dtype)?.channels_to_second())
+}
+
+/// A row-major tensor of `dims` that holds `parts` one after another along `dim`.
+fn join(
+    cx: &Context,
+    parts: &[CpuTensor],
+    dim: usize,
+    dims: &[usize],
+    dtype: DType,
+) -> Result<CpuTensor> {
+    let mut buffer = cx.buffer(dims.iter().product(), dtype)?;
+    let mut starts = [0; MAX_RANK];
     for part in parts {
-        write_at(cx, buffer.bytes_mut(), &out.shape, &starts, part)?;
+        write_at(cx, buffer.bytes_mut(), dims, &starts, part)?;
         starts[dim] += part.dims()[dim];
     }
-    Ok(CpuTensor::new(buffer, &out.shape, out.dtype))
+    Ok(CpuTensor::new(buffer, dims, dtype))
 }

@@ -1,8 +1,12 @@
 //! Folds along dimensions.
 
-use tensor_compute::StopFlag;
-use tensor_ir::{ArgReduceOp, BinaryOp, Meta, ReduceOp, Result};
+pub mod columns;
+pub mod lanes;
 
+use tensor_compute::StopFlag;
+use tensor_ir::{ArgReduceOp, BinaryOp, Layout, Meta, ReduceOp, Result};
+
+use self::lanes::MIN_LANES;
 use super::functions::Functions;
 use crate::compute_type::ComputeType;
 use crate::context::{BLOCK, Context};
@@ -78,6 +82,20 @@ impl<C: Functions> Fold<'_, C> {
     }
 }
 
+/// `[..., rows, columns]`, if the `folded` dimensions make one, whose rows are so many and so short
+/// that a call for each would show. `kept` is merged.
+fn as_matrices(kept: &Layout, folded: &Layout) -> Option<Layout> {
+    const MIN_ROWS: usize = 8;
+    const MAX_COLUMNS: usize = 4096;
+    let folded = folded.merged();
+    let &[rows] = folded.dims() else { return None };
+    let (&columns, outer) = kept.dims().split_last()?;
+    let all_rows = rows * outer.iter().product::<usize>();
+    let suits = columns <= MAX_COLUMNS && rows >= MIN_ROWS && all_rows >= ROWS;
+    let axes = kept.axes().take(outer.len()).chain(folded.axes()).chain([(columns, 1)]);
+    suits.then(|| Layout::of(kept.offset, axes))
+}
+
 pub fn reduce<C: Functions>(
     cx: &Context,
     op: ReduceOp,
@@ -96,7 +114,23 @@ pub fn reduce<C: Functions>(
     let dims = |folded: u8| (0..x.dims().len()).filter(move |dim| mask >> dim & 1 == folded);
     let (results, len) = (out.shape.numel(), x.layout.numel() / out.shape.numel());
     // Walk the buffer the way it lies: by whole rows if the kept elements are side by side.
-    let by_rows = matches!(x.layout.permute(dims(0)).merged().axes().next_back(), Some((8.., 1)));
+    let kept = x.layout.permute(dims(0)).merged();
+    let by_rows = matches!(kept.axes().next_back(), Some((MIN_LANES.., 1)));
+    if by_rows
+        && join == BinaryOp::Add
+        && x.dtype.is_float()
+        && let Some(matrices) = as_matrices(&kept, &x.layout.permute(dims(1)))
+    {
+        let sums = columns::sum_rows(cx, x, &matrices)?;
+        let sums = sums.elements::<f64>();
+        let divisor = if op == ReduceOp::Mean { len as f64 } else { 1.0 };
+        return cx.generate::<C>(out, 4, &|start, block, _| {
+            for (result, sum) in block.iter_mut().zip(&sums[start..]) {
+                *result = C::from_f64(sum / divisor);
+            }
+            Ok(())
+        });
+    }
     let order = if by_rows { dims(1).chain(dims(0)) } else { dims(0).chain(dims(1)) };
     let source = x.reader_of(&x.layout.permute(order));
     let fold = Fold { isa: cx.isa, stop: &cx.stop, join, identity, source };

@@ -1,11 +1,14 @@
 //! Batch norm and its gradients: sums over each channel, and then a pass over the elements.
 
+mod channels_last;
+
 use std::ops::Range;
 
 use tensor_ir::{Meta, Result};
 
-use super::{both_rows, elements, empty_grad, sum_pairs, widened};
+use super::{both_rows, empty_grad, sum_pairs, widened};
 use crate::context::Context;
+use crate::kernels::copy;
 use crate::math::Real;
 use crate::tensor::{CpuTensor, MAX_SPARE, Reader};
 
@@ -65,6 +68,24 @@ fn scales<C: Real>(cx: &Context, variance: &CpuTensor, eps: f64) -> Result<CpuTe
     })
 }
 
+/// The packed vector that [`batch_norm`] multiplies each channel's deviations by.
+pub fn factors<C: Real>(
+    cx: &Context,
+    weight: &CpuTensor,
+    variance: &CpuTensor,
+    eps: f64,
+) -> Result<CpuTensor> {
+    let [weights, variances] = [weight, variance].map(CpuTensor::reader);
+    cx.generate::<C>(&Meta::new(weight.dims(), C::DTYPE)?, 4, &|start, block, spare| {
+        variances.read(start, block);
+        let weights = weights.slice(start, block.len(), spare);
+        for (value, weight) in block.iter_mut().zip(weights) {
+            *value = (*value + C::from_f64(eps)).sqrt().recip() * *weight;
+        }
+        Ok(())
+    })
+}
+
 pub fn batch_norm<C: Real>(
     cx: &Context,
     x: &CpuTensor,
@@ -72,12 +93,11 @@ pub fn batch_norm<C: Real>(
     eps: f64,
 ) -> Result<CpuTensor> {
     let vectors = [
-        widened::<C>(cx, weight)?,
+        factors::<C>(cx, weight, variance, eps)?,
         widened::<C>(cx, bias)?,
         widened::<C>(cx, mean)?,
-        scales::<C>(cx, variance, eps)?,
     ];
-    let [weight, bias, mean, scale] = vectors.each_ref().map(elements::<C>);
+    let [factor, bias, mean] = vectors.each_ref().map(CpuTensor::elements::<C>);
     let source = x.reader();
     cx.generate::<C>(&Meta::new(x.dims(), x.dtype)?, 2, &|start, block, _| {
         source.read(start, block);
@@ -85,7 +105,7 @@ pub fn batch_norm<C: Real>(
             #[inline(always)]
             || {
                 for (channel, run) in runs(x, start, block.len()) {
-                    let factor = scale[channel] * weight[channel];
+                    let factor = factor[channel];
                     let mean = mean[channel];
                     let bias = bias[channel];
                     for value in &mut block[run] {
@@ -107,6 +127,16 @@ pub fn batch_norm_train<C: Real>(
 ) -> Result<[CpuTensor; 3]> {
     // An expanded input whose output cannot fit is refused before its sums, and not hours later.
     cx.buffer(x.layout.numel(), x.dtype)?;
+    let [mean, variance] = batch_statistics::<C>(cx, x)?;
+    Ok([batch_norm::<C>(cx, x, [weight, bias, &mean, &variance], eps)?, mean, variance])
+}
+
+/// Each channel's mean and biased variance, as packed vectors of the compute type.
+pub fn batch_statistics<C: Real>(cx: &Context, x: &CpuTensor) -> Result<[CpuTensor; 2]> {
+    if channels_last::suits(x) {
+        return channels_last::statistics::<C>(cx, x);
+    }
+    let x = &copy::channels_first(cx, x)?;
     let source = by_channel(x);
     let len = channel_len(x);
     let statistics = channel_sums(cx, x, &|channel| {
@@ -130,24 +160,30 @@ pub fn batch_norm_train<C: Real>(
         )
     })?;
     let [mean, variance] = both_rows(&statistics);
-    Ok([batch_norm::<C>(cx, x, [weight, bias, &mean, &variance], eps)?, mean, variance])
+    Ok([widened::<C>(cx, &mean)?, widened::<C>(cx, &variance)?])
 }
 
+/// The input's gradient may take over `gradient`'s buffer.
 pub fn batch_norm_grad<C: Real>(
     cx: &Context,
     x: &CpuTensor,
     [weight, mean, variance]: [&CpuTensor; 3],
-    gradient: &CpuTensor,
+    gradient: &mut CpuTensor,
     eps: f64,
     training: bool,
 ) -> Result<[CpuTensor; 3]> {
     if x.layout.numel() == 0 {
         return empty_grad(cx, x, weight);
     }
-    let mut of_input = cx.buffer(x.layout.numel(), x.dtype)?;
     let vectors =
         [widened::<C>(cx, weight)?, widened::<C>(cx, mean)?, scales::<C>(cx, variance, eps)?];
-    let [weight, mean, scale] = vectors.each_ref().map(elements::<C>);
+    let [weight, mean, scale] = vectors.each_ref().map(CpuTensor::elements::<C>);
+    if channels_last::suits(x) || channels_last::suits(gradient) {
+        return channels_last::gradients(cx, x, [weight, mean, scale], gradient, training);
+    }
+    let mut of_input = cx.buffer(x.layout.numel(), x.dtype)?;
+    let x = &copy::channels_first(cx, x)?;
+    let gradient = &copy::channels_first(cx, gradient)?;
     let len = channel_len(x);
 
     let [source, given] = [x, gradient].map(by_channel);
