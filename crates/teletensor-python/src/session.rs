@@ -181,6 +181,7 @@ pub fn stats(py: Python<'_>, device: usize) -> PyResult<HashMap<&'static str, u6
         ("bytes_sent", stats.bytes_sent),
         ("copies", stats.copies),
         ("kernel_compilations", stats.kernel_compilations),
+        ("fused_ops", stats.fused_ops),
         ("kernel_launches", stats.kernel_launches),
         ("moves_direct", stats.moves_direct),
         ("moves_in_server", stats.moves_in_server),

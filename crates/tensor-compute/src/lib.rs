@@ -14,6 +14,9 @@ mod channel;
 mod custom;
 #[cfg(feature = "runner")]
 #[doc(hidden)]
+pub mod fusion;
+#[cfg(feature = "runner")]
+#[doc(hidden)]
 pub mod heap;
 #[cfg(feature = "runner")]
 mod kernel_table;

@@ -125,6 +125,8 @@ impl Counters {
     pub const OPS: &str = "ops";
     /// Times that an update in place had to copy its tensor first, because the buffer was shared.
     pub const COPIES: &str = "copies";
+    /// Ops that a CPU ran inside another op's kernel.
+    pub const FUSED_OPS: &str = "fused_ops";
 
     /// Kernels that this session has launched on a GPU.
     pub const LAUNCHES: &str = "launches";

@@ -1,16 +1,18 @@
 //! Tensor memory. It comes from the system and never from the heap, so that what is counted against
 //! the budget is what the process holds.
 
+mod packings;
 mod pool;
 mod slab;
 
 use std::io;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use bytemuck::Pod;
+pub use packings::{Kept, Lookup, PackingKey, Packings};
 use parking_lot::Mutex;
 pub use pool::Pools;
-use tensor_compute::{MemoryBudget, Reservation, SharedReservation};
+use tensor_compute::{Cache, MemoryBudget, Reservation, SharedReservation};
 use tensor_ir::{Error, ErrorKind, Result};
 
 use self::pool::Pool;
@@ -42,6 +44,20 @@ pub struct Buffer {
     len: usize,
     /// None once it is shared.
     counted: Mutex<Option<Reservation>>,
+    /// What kernels have made of the bytes as they are now.
+    packings: OnceLock<Arc<packings::Entries>>,
+}
+
+/// What a device keeps in the part of its budget that nothing needs. Freed buffers make way first.
+#[derive(Debug)]
+pub struct Spare(pub Arc<Packings>, pub Arc<Pools>);
+
+impl Cache for Spare {
+    #[inline]
+    fn shrink_to(&self, bytes: u64) {
+        self.0.shrink_to(bytes);
+        self.1.shrink_to(bytes.saturating_sub(self.0.bytes()));
+    }
 }
 
 enum Memory {
@@ -90,7 +106,7 @@ impl Allocator {
         if Slabs::holds(len) {
             let slot = self.arena.lock().take_slot(len).map_err(|e| refused(&e))?;
             let memory = Memory::Slot(slot, self.arena.clone());
-            let mut buffer = Buffer { memory, len, counted: Mutex::new(None) };
+            let mut buffer = Buffer::new(memory, len, None);
             // Its slot has stopped counting as padding, so a full budget gives a freed one out again.
             *buffer.counted.get_mut() = Some(self.reserve(bytes)?);
             buffer.bytes_mut().fill(0);
@@ -105,7 +121,7 @@ impl Allocator {
             map[..len].fill(0);
         }
         let memory = Memory::Mapped(map, self.arena.clone());
-        Ok(Buffer { memory, len, counted: Mutex::new(Some(counted)) })
+        Ok(Buffer::new(memory, len, Some(counted)))
     }
 
     #[inline]
@@ -188,19 +204,20 @@ impl SharedBuffer {
     }
 
     fn held(self: Arc<Self>, counted: Arc<Reservation>) -> Arc<Buffer> {
-        Arc::new_cyclic(|pin| Buffer {
-            len: self.buffer.len,
-            memory: Memory::Shared(Box::new(Holding {
-                shared: self,
-                _counted: counted,
-                _pin: pin.clone(),
-            })),
-            counted: Mutex::new(None),
+        let len = self.buffer.len;
+        Arc::new_cyclic(|pin| {
+            let holding = Holding { shared: self, _counted: counted, _pin: pin.clone() };
+            Buffer::new(Memory::Shared(Box::new(holding)), len, None)
         })
     }
 }
 
 impl Buffer {
+    #[inline]
+    fn new(memory: Memory, len: usize, counted: Option<Reservation>) -> Self {
+        Self { memory, len, counted: Mutex::new(counted), packings: OnceLock::new() }
+    }
+
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         let memory = match &self.memory {
@@ -216,6 +233,7 @@ impl Buffer {
 
     #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.packings.take();
         match &mut self.memory {
             Memory::Slot(slot, _) => &mut slot[..self.len],
             Memory::Mapped(map, _) => &mut map[..self.len],

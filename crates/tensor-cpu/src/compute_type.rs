@@ -3,6 +3,7 @@
 use std::ops::{Add, Mul};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use tensor_ir::{DType, Run, Scalar};
 
@@ -180,6 +181,10 @@ pub fn load<C: ComputeType>(dtype: DType, bytes: &[u8], run: Run, out: &mut [C])
     match dtype {
         DType::F64 => gather_run(cast_slice(bytes), run, out, C::from_f64),
         DType::F32 => gather_run(cast_slice(bytes), run, out, C::from_f32),
+        DType::F16 if C::DTYPE == DType::F32 && run.stride == 1 => {
+            let stored = &cast_slice::<u8, f16>(bytes)[run.offset..][..run.len];
+            stored.convert_to_f32_slice(cast_slice_mut(out));
+        }
         DType::F16 => gather_run(cast_slice(bytes), run, out, |x: f16| C::from_f32(x.to_f32())),
         DType::BF16 => gather_run(cast_slice(bytes), run, out, |x| C::from_f32(widen_bf16(x))),
         DType::I64 => gather_run(cast_slice(bytes), run, out, C::from_i64),
@@ -197,6 +202,9 @@ pub fn store<C: ComputeType>(values: &[C], dtype: DType, bytes: &mut [u8]) {
     match dtype {
         DType::F64 => gather_run(values, all, cast_slice_mut(bytes), C::into_f64),
         DType::F32 => gather_run(values, all, cast_slice_mut(bytes), C::into_f32),
+        DType::F16 if C::DTYPE == DType::F32 => {
+            cast_slice_mut::<u8, f16>(bytes).convert_from_f32_slice(cast_slice(values));
+        }
         DType::F16 => {
             gather_run(values, all, cast_slice_mut(bytes), |x| f16::from_f32(x.into_f32()))
         }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tensor_compute::{Reservation, StopFlag};
 use tensor_ir::{DType, Meta, Result, Run};
 
-use crate::buffer::{Allocator, Buffer};
+use crate::buffer::{Allocator, Buffer, Packings};
 use crate::compute_type::{self, ComputeType};
 use crate::simd::Isa;
 use crate::tensor::CpuTensor;
@@ -31,6 +31,7 @@ pub struct Context {
     /// Looked at before each task. A task whose size follows its input also has to look by itself.
     pub stop: StopFlag,
     pub allocator: Allocator,
+    pub packings: Arc<Packings>,
     /// Counts the packed block that the session's thread keeps from its first blocked matmul on.
     pub panels: OnceLock<Reservation>,
     /// Updates in place that had to copy first.
@@ -38,15 +39,28 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(isa: Isa, threads: Arc<ThreadPool>, allocator: Allocator) -> Self {
+    pub fn new(
+        isa: Isa,
+        threads: Arc<ThreadPool>,
+        allocator: Allocator,
+        packings: Arc<Packings>,
+    ) -> Self {
         Self {
             isa,
             threads,
             stop: StopFlag::default(),
             allocator,
+            packings,
             panels: OnceLock::new(),
             copies: AtomicU64::new(0),
         }
+    }
+
+    /// One on two threads, for a kernel's own tests.
+    #[cfg(test)]
+    pub fn for_tests(isa: Isa, budget: &tensor_compute::MemoryBudget) -> Self {
+        let allocator = Allocator::new(budget.clone(), &crate::buffer::Pools::new(0));
+        Self::new(isa, Arc::new(ThreadPool::new(2)), allocator, Packings::new(1 << 30))
     }
 
     /// Room for `count` elements, which the caller overwrites.

@@ -1,17 +1,21 @@
 //! Hands each op to its kernel. `dtype` is that of the first input, and `out` the first output.
 
-use tensor_compute::kernel_table;
+use smallvec::SmallVec;
+use tensor_compute::{kernel_table, unlisted};
 use tensor_ir::{CoreOp, DType, Meta, Op, Quantization, Result};
 
 use crate::compute_type::{with_compute_type, with_real};
 use crate::context::Context;
 use crate::kernels::elementwise::Operand;
+use crate::kernels::program::Epilogue;
 use crate::kernels::{
     attention, cache, conv, copy, create, elementwise, experts, index, matmul, norm, optimizer,
     pool, quantized, reduce, rowwise, sort,
 };
 use crate::kernels::{fft, resample, search};
 use crate::tensor::CpuTensor;
+
+pub type Outputs = SmallVec<[CpuTensor; 3]>;
 
 #[inline]
 fn exactly<const N: usize>(inputs: &mut [CpuTensor]) -> &mut [CpuTensor; N] {
@@ -23,7 +27,7 @@ pub fn run_core(
     cx: &Context,
     op: CoreOp,
     inputs: &mut [CpuTensor],
-    outputs: &mut Vec<CpuTensor>,
+    outputs: &mut Outputs,
     dtype: DType,
     out: &Meta,
 ) -> Result<()> {
@@ -66,7 +70,9 @@ pub fn run_core(
             outputs.push(index::gather(cx, x, &order, *dim, out)?);
             Ok(order)
         }
-        CoreOp::Matmul { .. } => matmul::matmul(cx, &inputs[0], &inputs[1], out),
+        CoreOp::Matmul { precision } => {
+            matmul::matmul(cx, [&inputs[0], &inputs[1]], *precision, out, Epilogue::NONE)
+        }
 
         CoreOp::Reshape { dims } => copy::reshape(cx, &inputs[0], dims),
         CoreOp::AsStrided { dims, strides, offset } => {
@@ -84,6 +90,24 @@ pub fn run_core(
     };
     outputs.push(made?);
     Ok(())
+}
+
+/// Runs a matmul or a convolution, and `epilogue` on its result.
+pub fn run_with_epilogue(
+    cx: &Context,
+    op: &Op,
+    inputs: &[CpuTensor],
+    out: &Meta,
+    epilogue: Epilogue,
+) -> Result<CpuTensor> {
+    match (op, inputs) {
+        (Op::Matmul { precision }, [a, b]) => matmul::matmul(cx, [a, b], *precision, out, epilogue),
+        (Op::Conv2d { params }, [x, weight, bias @ ..]) => with_real!(x.dtype, C =>
+            conv::conv2d::<C>(cx, [x, weight], bias.first(), params, out, epilogue)),
+        (Op::ConvTranspose2d { params, .. }, [x, weight, bias @ ..]) => with_real!(x.dtype, C =>
+            conv::conv_transpose2d::<C>(cx, [x, weight], bias.first(), params, out, epilogue)),
+        _ => Err(unlisted(op)),
+    }
 }
 
 kernel_table! {
@@ -120,6 +144,8 @@ kernel_table! {
         Op::SearchSorted { right }, [sorted, values] =>
             with_compute_type!(dtype, C => search::search_sorted::<C>(cx, sorted, values, *right, out)),
         Op::Resize2d { params }, [x] => with_real!(dtype, C => resample::resize2d::<C>(cx, x, params)),
+        Op::Resize2dGrad { params, .. }, [g] =>
+            with_real!(dtype, C => resample::resize2d_grad::<C>(cx, g, params, out)),
         Op::GridSample2d { mode, padding, align_corners }, [x, grid] => with_real!(dtype, C =>
             resample::grid_sample2d::<C>(cx, [x, grid], *mode, *padding, *align_corners, out)),
         Op::Fft { inverse }, [x] => with_real!(dtype, C => fft::fft::<C>(cx, x, *inverse)),
@@ -147,10 +173,8 @@ kernel_table! {
             with_real!(dtype, C => norm::batch_norm_train::<C>(cx, x, weight, bias, *eps)),
         Op::BatchNormGrad { eps, training }, [x, weight, mean, var, g] => with_real!(dtype, C =>
             norm::batch_norm_grad::<C>(cx, x, [weight, mean, var], g, *eps, *training)),
-        Op::Conv2d { params }, [x, weight, bias @ ..] =>
-            with_real!(dtype, C => conv::conv2d::<C>(cx, x, weight, bias.first(), params, out)),
-        Op::ConvTranspose2d { params, .. }, [x, weight, bias @ ..] =>
-            conv::conv_transpose2d(cx, x, weight, bias.first(), params, out),
+        op @ (Op::Conv2d { .. } | Op::ConvTranspose2d { .. }), inputs =>
+            run_with_epilogue(cx, op, inputs, out, Epilogue::NONE),
         Op::Conv2dWeightGrad { params, .. }, [x, g] =>
             with_real!(dtype, C => conv::weight_grad::<C>(cx, x, g, params, out)),
         Op::Pool2d { op, window }, [x] =>
@@ -167,9 +191,11 @@ kernel_table! {
             with_real!(dtype, C => rowwise::rope::<C>(cx, x, cos, sin, *interleaved)),
         Op::Attention { params }, [q, k, v, rest @ ..] =>
             attention::attention(cx, [q, k, v], rest, params, out),
+        Op::AttentionGrad { params }, [q, k, v, g, rest @ ..] =>
+            with_real!(dtype, C => attention::gradients::<C>(cx, [q, k, v], g, rest, params)),
         Op::CacheWrite, [x, source, at, table @ ..] => cache::write(cx, x, source, at, table.first()),
-        Op::ExpertMatmul { .. }, [x, weights, index] =>
-            with_real!(dtype, C => experts::matmul::<C>(cx, x, weights, index, out)),
+        Op::ExpertMatmul { precision }, [x, weights, index] =>
+            with_real!(dtype, C => experts::matmul::<C>(cx, x, weights, index, *precision, out)),
         Op::Quantize { format }, [x] => quantized::quantize(cx, x, *format, out),
         Op::Dequantize { format }, [x] => quantized::dequantize(cx, x, *format, out),
         Op::QuantizedMatmul { format: Quantization::Q8_0 }, [a, blocks] =>

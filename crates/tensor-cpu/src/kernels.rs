@@ -14,6 +14,7 @@ pub mod matmul;
 pub mod norm;
 pub mod optimizer;
 pub mod pool;
+pub mod program;
 pub mod quantized;
 pub mod reduce;
 pub mod resample;

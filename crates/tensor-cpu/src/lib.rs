@@ -8,6 +8,7 @@ mod cgroup;
 mod compute_type;
 mod context;
 mod dispatch;
+mod fusion;
 mod kernels;
 mod mapping;
 mod math;

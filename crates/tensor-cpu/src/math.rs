@@ -9,6 +9,8 @@ use crate::compute_type::ComputeType;
 /// A compute type that is a float.
 pub trait Real: ComputeType + Float {
     fn fast_exp(self) -> Self;
+    /// As `fast_exp`, for a value that is not positive. `FMA` says whether `mul_add` is quick.
+    fn exp_of_negative<const FMA: bool>(self) -> Self;
     fn fast_ln(self) -> Self;
     fn fast_tanh(self) -> Self;
     fn fast_erf(self) -> Self;
@@ -22,6 +24,10 @@ pub trait Real: ComputeType + Float {
 
 impl Real for f64 {
     fn fast_exp(self) -> Self {
+        self.exp()
+    }
+
+    fn exp_of_negative<const FMA: bool>(self) -> Self {
         self.exp()
     }
 
@@ -52,17 +58,18 @@ fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
     sum
 }
 
+/// Below this, `exp` is no normal number.
+const LOWEST: f32 = -87.3;
+/// Adding this rounds to an integer, and leaves that number in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
+/// ln(2) in two parts, the first so short that its product with an exponent is exact.
+const HIGH: f32 = 355.0 / 512.0;
+const LOW: f32 = (std::f64::consts::LN_2 - HIGH as f64) as f32;
+
 impl Real for f32 {
     /// `2^n * e^r` with `|r| <= ln(2) / 2`. Results below the least normal number are zero.
     #[inline(always)]
     fn fast_exp(self) -> Self {
-        const LOWEST: f32 = -87.3;
-        // Adding this rounds to an integer, and leaves that number in the low bits.
-        const ROUNDER: f32 = 12_582_912.0;
-        // ln(2) in two parts, the first so short that its product with `n` is exact.
-        const HIGH: f32 = 355.0 / 512.0;
-        const LOW: f32 = (std::f64::consts::LN_2 - HIGH as f64) as f32;
-
         let x = self.clamp(LOWEST, 89.0);
         let rounded = x * LOG2_E + ROUNDER;
         let n = rounded - ROUNDER;
@@ -73,6 +80,20 @@ impl Real for f32 {
         let power = |n: i32| f32::from_bits((n.wrapping_add(127) as u32) << 23);
         let result = polynomial(r, series) * power(n >> 1) * power(n.wrapping_sub(n >> 1));
         if self < LOWEST { 0.0 } else { result }
+    }
+
+    /// The same way, with a shorter polynomial that is fitted to that range.
+    #[inline(always)]
+    fn exp_of_negative<const FMA: bool>(self) -> Self {
+        let mul_add = |a: f32, b: f32, c: f32| if FMA { a.mul_add(b, c) } else { a * b + c };
+        let rounded = mul_add(self, LOG2_E, ROUNDER + 127.0);
+        let n = rounded - (ROUNDER + 127.0);
+        let r = mul_add(n, -LOW, mul_add(n, -HIGH, self));
+        let mut sum = 0.001_375_115;
+        for coefficient in [0.008_368_988, 0.041_669_544, 0.166_665_18, 0.499_999_88, 1.0, 1.0] {
+            sum = mul_add(sum, r, coefficient);
+        }
+        if self < LOWEST { 0.0 } else { sum * f32::from_bits(rounded.to_bits() << 23) }
     }
 
     /// `n ln(2) + 2 atanh((m - 1) / (m + 1))` for `2^n * m`, with `m` near 1.
@@ -203,7 +224,9 @@ mod tests {
     #[test]
     fn the_vector_forms_are_within_a_few_units_in_the_last_place() {
         type Pair = (&'static str, fn(f32) -> f32, fn(f64) -> f64);
-        let pairs: [Pair; 4] = [
+        let pairs: [Pair; 6] = [
+            ("fused exp", |x| (-x.abs()).exp_of_negative::<true>(), |x| (-x.abs()).exp()),
+            ("plain exp", |x| (-x.abs()).exp_of_negative::<false>(), |x| (-x.abs()).exp()),
             ("exp", f32::fast_exp, f64::exp),
             ("ln", f32::fast_ln, f64::ln),
             ("tanh", f32::fast_tanh, f64::tanh),

@@ -7,11 +7,12 @@ use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 use tensor_compute::{Backend, MemoryBudget};
 use tensor_ir::{Capabilities, DTypeSet, DeviceInfo, DeviceKind};
 
-use crate::buffer::{Allocator, Pools};
-use crate::cgroup;
+use crate::buffer::{Allocator, Packings, Pools, Spare};
 use crate::context::Context;
+use crate::server::Session;
 use crate::simd::Isa;
 use crate::threads::ThreadPool;
+use crate::{cgroup, fusion};
 
 /// What a server takes beside its limit. In a small cgroup, a tenth would not hold that.
 const PROCESS_OVERHEAD: u64 = 128 << 20;
@@ -22,6 +23,8 @@ pub struct CpuOptions {
     threads: Option<usize>,
     memory_limit: Option<u64>,
     portable: bool,
+    is_unfused: bool,
+    large: Option<usize>,
 }
 
 impl CpuOptions {
@@ -47,6 +50,20 @@ impl CpuOptions {
         self
     }
 
+    /// Whether chains of ops run as one kernel, as they do by default. Results have the same bits
+    /// either way.
+    pub fn fusion(mut self, fusion: bool) -> Self {
+        self.is_unfused = !fusion;
+        self
+    }
+
+    /// Treats ops as large from so many elements on, so that small test cases reach their kernels.
+    #[doc(hidden)]
+    pub fn large_from(mut self, elements: usize) -> Self {
+        self.large = Some(elements);
+        self
+    }
+
     /// Makes the backend. Its threads start with the first kernel that is worth sharing out.
     #[doc(hidden)]
     pub fn build(&self) -> Backend {
@@ -60,7 +77,9 @@ impl CpuOptions {
             default_limit(system.total_memory(), cgroup::memory_limit(Path::new("/")))
         });
         let pools = Pools::new(limit / 16);
-        let budget = MemoryBudget::with_cache(limit, pools.clone());
+        let packings = Packings::new(limit / 16);
+        let budget =
+            MemoryBudget::with_cache(limit, Arc::new(Spare(packings.clone(), pools.clone())));
 
         let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|b| !b.is_empty());
         let plural = if threads == 1 { "" } else { "s" };
@@ -68,8 +87,10 @@ impl CpuOptions {
         let capabilities = Capabilities::core_and(DTypeSet::ALL, crate::dispatch::has_kernel);
         let info = DeviceInfo::new(&name, DeviceKind::Cpu, capabilities);
         let pool = Arc::new(ThreadPool::new(threads));
+        let (fuses, large) = (!self.is_unfused, self.large.unwrap_or(fusion::LARGE));
         Backend::new(info, budget, move |budget| {
-            Context::new(isa, pool.clone(), Allocator::new(budget, &pools))
+            let allocator = Allocator::new(budget, &pools);
+            Session::new(Context::new(isa, pool.clone(), allocator, packings.clone()), fuses, large)
         })
     }
 }

@@ -2,6 +2,10 @@
 #![allow(unsafe_code, reason = "vector loads and stores take raw pointers")]
 
 #[cfg(target_arch = "x86_64")]
+pub mod amx;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
+#[cfg(target_arch = "x86_64")]
 pub mod x86;
 
 use bytemuck::Pod;
@@ -20,6 +24,14 @@ pub enum Level {
     Avx2,
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    /// AVX-512 with dot products of `bf16`.
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16,
+    /// AVX-512 with AMX's tiles of `bf16`.
+    #[cfg(target_arch = "x86_64")]
+    Amx,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
 }
 
 impl Isa {
@@ -29,7 +41,9 @@ impl Isa {
     pub fn available() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         let wider = x86::detect();
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        let wider = [Level::Neon];
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let wider = [];
         [Level::Portable].into_iter().chain(wider).map(Self)
     }
@@ -50,7 +64,24 @@ impl Isa {
             Level::Avx2 => "AVX2",
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512Bf16 => "AVX-512 BF16",
+            #[cfg(target_arch = "x86_64")]
+            Level::Amx => "AMX",
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => "NEON",
         }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub fn has_avx512(self) -> bool {
+        matches!(self.0, Level::Avx512 | Level::Avx512Bf16 | Level::Amx)
+    }
+
+    /// Whether `mul_add` is one instruction inside [`vectorize`](Self::vectorize), and no slow call.
+    #[inline(always)]
+    pub fn has_fma(self) -> bool {
+        self != Self::PORTABLE
     }
 
     /// Runs `work` compiled for this set. Mark it and all that it calls `#[inline(always)]`.
@@ -63,7 +94,9 @@ impl Isa {
             Level::Avx2 => unsafe { x86::with_avx2(work) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => unsafe { x86::with_avx512(work) },
+            Level::Avx512 | Level::Avx512Bf16 | Level::Amx => unsafe { x86::with_avx512(work) },
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => work(),
         }
     }
 }
@@ -74,7 +107,7 @@ macro_rules! with_simd {
     ($isa:expr, $simd:ident => $body:expr) => {
         match $isa.level() {
             $crate::simd::Level::Portable => {
-                type $simd = $crate::simd::Portable<4, { $crate::simd::PORTABLE_TILE }>;
+                type $simd = $crate::simd::Portable<4, 2>;
                 $body
             }
             #[cfg(target_arch = "x86_64")]
@@ -86,17 +119,27 @@ macro_rules! with_simd {
                 )
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Level::Avx512 => {
+            $crate::simd::Level::Avx512
+            | $crate::simd::Level::Avx512Bf16
+            | $crate::simd::Level::Amx => {
                 type $simd = $crate::simd::x86::Avx512;
                 $crate::simd::x86::with_avx512(
                     #[inline(always)]
                     || $body,
                 )
             }
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Level::Neon => {
+                type $simd = $crate::simd::neon::Neon;
+                $body
+            }
         }
     };
 }
 pub(crate) use with_simd;
+
+/// The lanes of the widest vector.
+pub const MAX_LANES: usize = 16;
 
 /// A vector of `f32`.
 ///
@@ -116,6 +159,34 @@ pub trait Simd: Copy {
     /// `self + a * b`.
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
     unsafe fn sum(self) -> f32;
+
+    #[inline(always)]
+    unsafe fn sub(self, other: Self) -> Self {
+        // SAFETY: the contract is the same.
+        unsafe { self.add_product(other, Self::splat(-1.0)) }
+    }
+
+    /// The first `count` lanes, and zeros.
+    #[inline(always)]
+    unsafe fn load_first(from: *const f32, count: usize) -> Self {
+        let mut lanes = [0.0; MAX_LANES];
+        // SAFETY: the caller vouches for `count` elements, which are at most a vector's.
+        unsafe {
+            from.copy_to_nonoverlapping(lanes.as_mut_ptr(), count);
+            Self::load(lanes.as_ptr())
+        }
+    }
+
+    /// Stores the first `count` lanes.
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut f32, count: usize) {
+        let mut lanes = [0.0; MAX_LANES];
+        // SAFETY: the caller vouches for `count` elements, which are at most a vector's.
+        unsafe {
+            self.store(lanes.as_mut_ptr());
+            to.copy_from_nonoverlapping(lanes.as_ptr(), count);
+        }
+    }
 
     /// Widens and transposes a block of 8 by 8.
     #[inline(always)]
@@ -145,6 +216,8 @@ pub fn prefetch<T>(address: *const T) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
+    #[cfg(target_arch = "aarch64")]
+    neon::prefetch(address.cast());
     let _ = address;
 }
 
@@ -175,8 +248,8 @@ weight!(f32, load, std::convert::identity);
 weight!(f16, load_f16, f16::to_f32);
 weight!(bf16, load_bf16, widen_bf16);
 
-/// AArch64 has twice the vector registers of baseline x86-64.
-pub const PORTABLE_TILE: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
+/// One element, for what whole vectors leave over.
+pub type Scalar = Portable<1, 1>;
 
 /// Plain arrays, which the compiler turns into the target's baseline vectors.
 #[derive(Clone, Copy)]
@@ -231,11 +304,7 @@ impl<const N: usize, const TILE: usize> Simd for Portable<N, TILE> {
 
     #[inline(always)]
     unsafe fn add_product(self, a: Self, b: Self) -> Self {
-        // Without the instruction, `mul_add` is a slow library call.
-        Self(std::array::from_fn(|i| match cfg!(target_arch = "aarch64") {
-            true => a.0[i].mul_add(b.0[i], self.0[i]),
-            false => a.0[i] * b.0[i] + self.0[i],
-        }))
+        Self(std::array::from_fn(|i| a.0[i] * b.0[i] + self.0[i]))
     }
 
     #[inline(always)]
@@ -261,6 +330,7 @@ pub fn prefetch_stream<T>(at: *const T) {
         use std::arch::x86_64::*;
         _mm_prefetch::<_MM_HINT_T2>(at.cast::<i8>().wrapping_add(1024));
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    neon::prefetch_stream(at.cast::<u8>().wrapping_add(1024));
     let _ = at;
 }

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use tensor_ir::{DType, Layout};
+use tensor_ir::{DType, Layout, Meta};
 
 use crate::buffer::Buffer;
 use crate::compute_type::{self, ComputeType};
@@ -43,6 +43,10 @@ impl CpuTensor {
         self.layout.dims()
     }
 
+    pub fn meta(&self) -> Meta {
+        Meta::new(self.dims(), self.dtype).expect("`infer` has checked its shape")
+    }
+
     /// Another view of the same buffer.
     #[inline]
     pub fn view(&self, layout: Layout) -> Self {
@@ -62,6 +66,33 @@ impl CpuTensor {
             && self.layout.is_contiguous()
     }
 
+    /// The elements of a contiguous tensor.
+    #[inline]
+    pub fn elements<T: Pod>(&self) -> &[T] {
+        debug_assert!(self.layout.is_contiguous());
+        &self.storage()[self.layout.offset..][..self.layout.numel()]
+    }
+
+    /// Whether this is `[batch, channels, ...]` with the channels innermost in memory, no gaps, and
+    /// not row-major too. A convolution gives such a result, and the ops after it keep to that.
+    #[inline]
+    pub fn is_channels_last(&self) -> bool {
+        let rank = self.dims().len();
+        rank > 2
+            && !self.layout.is_contiguous()
+            && self.layout.move_dim(1, rank - 1).is_contiguous()
+    }
+
+    /// `[batch, channels, ...]` seen as `[batch, ..., channels]`.
+    pub fn channels_to_last(&self) -> Self {
+        self.view(self.layout.move_dim(1, self.dims().len() - 1))
+    }
+
+    /// The inverse of [`channels_to_last`](Self::channels_to_last).
+    pub fn channels_to_second(&self) -> Self {
+        self.view(self.layout.move_dim(self.dims().len() - 1, 1))
+    }
+
     /// The bytes, if they are packed and nothing else can see them change.
     #[inline]
     pub fn exclusive(&mut self) -> Option<&mut [u8]> {
@@ -69,6 +100,11 @@ impl CpuTensor {
             return None;
         }
         Arc::get_mut(&mut Arc::get_mut(&mut self.0)?.buffer).map(Buffer::bytes_mut)
+    }
+
+    /// Whether nothing else can see its buffer change.
+    pub fn is_sole_holder(&mut self) -> bool {
+        Arc::get_mut(&mut self.0).is_some_and(|view| Arc::get_mut(&mut view.buffer).is_some())
     }
 
     /// Whether [`exclusive`](Self::exclusive) is likely to give the bytes. This locks nothing.

@@ -3,11 +3,11 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use tensor_compute::fusion::Deferred;
 use tensor_compute::{MemoryBudget, StopFlag};
 use tensor_ir::{Error, Result};
 
 use crate::faults::{BUFFER_BYTES, Faults, Flag};
-use crate::fusion::Deferred;
 use crate::gpu::Gpu;
 use crate::kernels::token_writes::Held;
 use crate::pool::Pool;
@@ -21,7 +21,7 @@ pub struct Context {
     pub pool: Rc<Pool>,
     pub queue: Queue,
     pub faults: Faults,
-    pub deferred: Deferred,
+    pub deferred: Deferred<Self>,
     pub held: Held,
     pub counts: Counts,
     /// Set when work has failed whose results were given out. Nothing can be trusted after that.

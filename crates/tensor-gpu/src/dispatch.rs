@@ -7,7 +7,7 @@ use tensor_compute::kernel_table;
 use tensor_ir::{CoreOp, Meta, Op, Quantization, Result};
 
 use crate::context::Context;
-use crate::fusion::{Inputs, Node};
+use crate::fusion::{self, Inputs, Node};
 use crate::kernels::conv::{self, Convolution};
 use crate::kernels::matmul::{self, Product};
 use crate::kernels::quantized::{self, Format};
@@ -27,21 +27,21 @@ pub fn run(
     if metas.iter().all(|meta| meta.shape.contains(&0)) {
         return metas
             .iter()
-            .map(|meta| Ok(Node::stored(*meta, cx.allocate(&meta.shape, meta.dtype)?)))
+            .map(|meta| Ok(fusion::stored(*meta, cx.allocate(&meta.shape, meta.dtype)?)))
             .collect();
     } else if matches!(op, Op::Full { value, .. } if value.to_f64().to_bits() == 0)
         && out.bytes() > cx.gpu.features.buffer_limit
     {
         // A loader fills such a weight a slab at a time.
-        return Ok(smallvec![Node::blank(out, cx.allocate_parts(&out.shape, out.dtype)?)]);
+        return Ok(smallvec![fusion::blank(out, cx.allocate_parts(&out.shape, out.dtype)?)]);
     } else if elementwise::is_fusible(op, out.dtype) {
-        return Ok(smallvec![cx.defer(op.clone(), inputs, out)?]);
+        return Ok(smallvec![cx.defer_op(op, inputs, out)?]);
     }
     let views =
-        inputs.iter().map(|input| cx.materialize(input)).collect::<Result<SmallVec<[_; 4]>>>()?;
+        inputs.iter().map(|input| cx.view_of(input)).collect::<Result<SmallVec<[_; 4]>>>()?;
     // A bias and a residual are likely to follow, and can join its kernel.
     if matmul::is_matmul(op) && matmul::is_thin(&out) {
-        return Ok(smallvec![cx.defer(op.clone(), inputs, out)?]);
+        return Ok(smallvec![cx.defer_op(op, inputs, out)?]);
     }
     // An input in its last use is now held by its view alone.
     drop(inputs);
@@ -50,7 +50,7 @@ pub fn run(
         Some(core) => run_core(cx, op, core, &views, &mut made, &out)?,
         None => run_other(op, &views, &mut made, cx, &out)?,
     }
-    Ok(metas.iter().zip(made).map(|(meta, view)| Node::stored(*meta, view)).collect())
+    Ok(metas.iter().zip(made).map(|(meta, view)| fusion::stored(*meta, view)).collect())
 }
 
 fn run_core(

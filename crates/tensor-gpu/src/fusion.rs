@@ -1,107 +1,45 @@
-//! Defers element-wise ops until their result is needed, and then runs each chain as one kernel.
+//! Runs a chain of element-wise ops, or a thin matmul with what is added to it, as one kernel.
 //!
-//! What joins a kernel depends on which tensors are still held at that moment, and not on where
-//! the client's batches ended. So a step that is repeated compiles nothing new.
+//! Ops stay deferred past the end of a batch, so a step that is repeated compiles nothing new.
 
-use std::cell::RefCell;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 
 use smallvec::SmallVec;
-use tensor_ir::{BinaryOp, Layout, Meta, Op, Result};
+use tensor_compute::fusion::{self, Deferred, Fuser, Link};
+use tensor_ir::{BinaryOp, Error, Layout, Meta, Op, Result};
 
 use crate::context::Context;
 use crate::kernels::elementwise::{self, Step};
 use crate::kernels::matmul::{self, Product};
 use crate::view::View;
 
-/// The most [`elementwise::weight`] in one kernel.
-const MAX_WEIGHT: usize = 64;
-/// The most tensors that one kernel reads. With its output and its flags, any adapter binds them.
-const MAX_LEAVES: usize = 6;
+pub type Node = fusion::Node<Context>;
+pub type Inputs = fusion::Inputs<Context>;
 
-pub type Inputs = SmallVec<[Rc<Node>; 3]>;
-
-/// A tensor's values, or how to get them.
-pub struct Node {
-    pub meta: Meta,
-    state: RefCell<State>,
+#[derive(Clone)]
+pub struct Stored {
+    view: View,
+    /// It stands for zeros, and its buffers have not been cleared. An upload that fills them spares that.
+    is_blank: bool,
 }
 
-enum State {
-    Done(Result<View>),
-    /// Zeros, in buffers that have not been cleared. An upload that fills them spares that.
-    Blank(View),
-    Deferred {
-        op: Op,
-        inputs: Inputs,
-        /// Of this op and the deferred ones behind it.
-        weight: usize,
-        /// The stored tensors that those hold on to. The pointers only tell them apart.
-        leaves: SmallVec<[*const Node; MAX_LEAVES]>,
-    },
+pub fn stored(meta: Meta, view: View) -> Rc<Node> {
+    Node::stored(meta, Stored { view, is_blank: false })
 }
 
-/// The nodes that may still be deferred, oldest first.
-#[derive(Default)]
-pub struct Deferred(Vec<Weak<Node>>);
-
-impl Node {
-    pub fn stored(meta: Meta, view: View) -> Rc<Self> {
-        Rc::new(Self { meta, state: RefCell::new(State::Done(Ok(view))) })
-    }
-
-    pub fn blank(meta: Meta, view: View) -> Rc<Self> {
-        Rc::new(Self { meta, state: RefCell::new(State::Blank(view)) })
-    }
-
-    /// Its buffers, while nothing has cleared or written them.
-    pub fn if_blank(&self) -> Option<View> {
-        if let State::Blank(view) = &*self.state.borrow() { Some(view.clone()) } else { None }
-    }
-
-    fn weight(&self) -> usize {
-        if let State::Deferred { weight, .. } = *self.state.borrow() { weight } else { 0 }
-    }
-
-    /// Its op, while it is deferred.
-    fn deferred_op(&self) -> Option<std::cell::Ref<'_, Op>> {
-        std::cell::Ref::filter_map(self.state.borrow(), |state| {
-            if let State::Deferred { op, .. } = state { Some(op) } else { None }
-        })
-        .ok()
-    }
-
-    fn inputs(&self) -> std::cell::Ref<'_, [Rc<Node>]> {
-        std::cell::Ref::map(self.state.borrow(), |state| {
-            if let State::Deferred { inputs, .. } = state { &inputs[..] } else { &[] }
-        })
-    }
+pub fn blank(meta: Meta, view: View) -> Rc<Node> {
+    Node::stored(meta, Stored { view, is_blank: true })
 }
 
-/// A node that a chain reaches.
-struct Reached {
-    node: Rc<Node>,
-    /// Where its inputs are in the list.
-    inputs: SmallVec<[usize; 3]>,
-    /// How many of its holders are outside the chain.
-    outside: usize,
-}
-
-/// Adds `node` to `list`, after what it is computed from, and gives its place.
-fn reach(node: &Rc<Node>, list: &mut Vec<Reached>) -> usize {
-    if let Some(at) = list.iter().position(|known| Rc::ptr_eq(&known.node, node)) {
-        list[at].outside -= 1;
-        return at;
-    }
-    let inputs = node.inputs().iter().map(|input| reach(input, list)).collect();
-    list.push(Reached { outside: Rc::strong_count(node) - 1, node: node.clone(), inputs });
-    list.len() - 1
+/// The buffers of `node`, while nothing has cleared or written them.
+pub fn if_blank(node: &Node) -> Option<View> {
+    node.outcome()?.as_ref().ok().filter(|it| it.is_blank).map(|it| it.view.clone())
 }
 
 /// If `node` is a deferred matmul with at most `depth` tensors added to it: its op, and its two
 /// sides followed by those.
 fn as_matmul(node: &Rc<Node>, depth: usize) -> Option<(Op, SmallVec<[Rc<Node>; 4]>)> {
-    match (&*node.deferred_op()?, &*node.inputs()) {
+    match (&*node.step()?, &*node.inputs()) {
         (op, sides) if matmul::is_matmul(op) => Some((op.clone(), sides.iter().cloned().collect())),
         (Op::Binary { op: BinaryOp::Add }, [a, b]) if depth > 0 => {
             [(a, b), (b, a)].into_iter().find_map(|(inner, addend)| {
@@ -116,146 +54,95 @@ fn as_matmul(node: &Rc<Node>, depth: usize) -> Option<(Op, SmallVec<[Rc<Node>; 4
 }
 
 impl Context {
+    /// The values of `node`, which are computed or cleared now if they were not.
+    pub fn view_of(&mut self, node: &Rc<Node>) -> Result<View> {
+        if let Some(view) = if_blank(node) {
+            let cleared = self.clear(&view).inspect_err(|cause| self.note_failure(cause));
+            node.set(cleared.map(|()| Stored { view, is_blank: false }));
+        }
+        Ok(self.materialize(node)?.view)
+    }
+
     /// The result of an element-wise op or of a thin matmul, without running it yet.
-    pub fn defer(&mut self, op: Op, inputs: Inputs, meta: Meta) -> Result<Rc<Node>> {
-        for input in inputs.iter().filter(|input| input.if_blank().is_some()) {
-            self.materialize(input)?;
+    pub fn defer_op(&mut self, op: &Op, inputs: Inputs, meta: Meta) -> Result<Rc<Node>> {
+        for input in inputs.iter().filter(|input| if_blank(input).is_some()) {
+            self.view_of(input)?;
         }
-        let (weight, leaves) = loop {
-            let (mut weight, mut leaves) =
-                (elementwise::weight(&op), SmallVec::<[_; MAX_LEAVES]>::new());
-            for input in &inputs {
-                let mut add = |leaf| leaves.extend((!leaves.contains(&leaf)).then_some(leaf));
-                match &*input.state.borrow() {
-                    State::Done(Err(cause)) => return Err(cause.clone()),
-                    State::Done(Ok(_)) | State::Blank(_) => add(Rc::as_ptr(input)),
-                    State::Deferred { weight: more, leaves: theirs, .. } => {
-                        weight += more;
-                        theirs.iter().copied().for_each(add);
-                    }
-                }
-            }
-            if weight <= MAX_WEIGHT && leaves.len() <= MAX_LEAVES {
-                break (weight, leaves);
-            }
-            self.materialize_heaviest(&inputs)?;
-        };
-        let node = Rc::new(Node {
-            meta,
-            state: RefCell::new(State::Deferred { op, inputs, weight, leaves }),
-        });
-        let list = &mut self.deferred.0;
-        if list.len() == list.capacity() {
-            list.retain(|node| node.upgrade().is_some_and(|node| node.weight() > 0));
-            list.reserve(list.len() + MAX_WEIGHT);
-        }
-        list.push(Rc::downgrade(&node));
-        Ok(node)
+        self.defer(op.clone(), inputs, meta)
     }
 
-    fn materialize_heaviest(&mut self, inputs: &[Rc<Node>]) -> Result<()> {
-        inputs
-            .iter()
-            .max_by_key(|input| input.weight())
-            .map_or(Ok(()), |input| self.materialize(input).map(drop))
+    fn run_matmul(&mut self, op: &Op, operands: &[Rc<Node>], out: &Meta) -> Result<Stored> {
+        let views = operands.iter().map(|node| self.view_of(node));
+        let views = views.collect::<Result<SmallVec<[_; 4]>>>()?;
+        let view = matmul::matmul(self, Product::of(op, &views[0], &views[1]), &views[2..], out)
+            .map_err(|cause| cause.context(op.spec()))?;
+        Ok(Stored { view, is_blank: false })
+    }
+}
+
+impl Fuser for Context {
+    type Value = Stored;
+    type Step = Op;
+
+    const MAX_WEIGHT: usize = 64;
+    /// With a kernel's output and its flags, any adapter binds these.
+    const MAX_LEAVES: usize = 6;
+
+    fn deferred(&mut self) -> &mut Deferred<Self> {
+        &mut self.deferred
     }
 
-    /// Runs every deferred op whose result is still held. Failures stay with those results.
-    pub fn materialize_all(&mut self) {
-        // The latest first, since they take in those that only they hold.
-        while let Some(node) = self.deferred.0.pop() {
-            let _ = node.upgrade().map(|node| self.materialize(&node));
+    fn weight(op: &Op) -> usize {
+        elementwise::weight(op)
+    }
+
+    fn joins(node: &Node, root: &Node) -> bool {
+        match node.step().as_deref() {
+            Some(op) if matmul::is_matmul(op) => false,
+            Some(Op::Full { .. }) => true,
+            // What is broadcast would be computed more than once.
+            _ => node.meta.shape.numel() == root.meta.shape.numel(),
         }
     }
 
-    /// The values of `node`, which are computed now if they were deferred.
-    pub fn materialize(&mut self, node: &Rc<Node>) -> Result<View> {
-        if let State::Done(outcome) = &*node.state.borrow() {
-            return outcome.clone();
-        }
-        let outcome = self.compute(node);
-        if let Err(cause) = &outcome {
-            self.faults.first_failure.get_or_insert_with(|| cause.clone());
-        }
-        node.state.replace(State::Done(outcome.clone()));
-        outcome
+    fn run_pattern(&mut self, root: &Rc<Node>) -> Option<Result<Stored>> {
+        as_matmul(root, 2).map(|(op, operands)| self.run_matmul(&op, &operands, &root.meta))
     }
 
-    fn compute(&mut self, root: &Rc<Node>) -> Result<View> {
-        if let Some(view) = root.if_blank() {
-            return self.clear(&view).map(|()| view);
-        } else if let Some((op, operands)) = as_matmul(root, 2) {
-            let views = operands
-                .iter()
-                .map(|node| self.materialize(node))
-                .collect::<Result<SmallVec<[_; 4]>>>()?;
-            let product = Product::of(&op, &views[0], &views[1]);
-            return matmul::matmul(self, product, &views[2..], &root.meta)
-                .map_err(|cause| cause.context(op.spec()));
-        }
-        loop {
-            let mut chain = Vec::with_capacity(root.weight() + MAX_LEAVES);
-            reach(root, &mut chain);
-            // What is held elsewhere, or is broadcast, would be computed more than once.
-            let apart = |it: &&Reached| match it.node.deferred_op().as_deref() {
-                None => false,
-                Some(op) if matmul::is_matmul(op) => true,
-                Some(Op::Full { .. }) => it.outside > 0,
-                Some(_) => it.outside > 0 || it.node.meta.shape.numel() != root.meta.shape.numel(),
-            };
-            let first: Inputs =
-                chain[..chain.len() - 1].iter().filter(apart).map(|it| it.node.clone()).collect();
-            if first.is_empty()
-                && chain.iter().filter(|it| it.node.weight() == 0).count() <= MAX_LEAVES
-            {
-                if let Some(made) = self.run(&chain, &root.meta)? {
-                    return Ok(made);
-                }
-                // The device has no room for this chain's kernel, so each op runs alone.
-                let earlier = Vec::from_iter(chain.drain(..).map(|it| it.node));
-                for node in earlier.into_iter().filter(|node| !Rc::ptr_eq(node, root)) {
-                    self.materialize(&node)?;
-                }
-                continue;
-            }
-            drop(chain);
-            if first.is_empty() {
-                self.materialize_heaviest(&root.inputs())?;
-            }
-            first.iter().try_for_each(|node| self.materialize(node).map(drop))?;
-        }
-    }
-
-    /// None if the chain needs a new kernel, and there may be no more.
-    fn run(&mut self, chain: &[Reached], out: &Meta) -> Result<Option<View>> {
-        let (states, mut reused) =
-            (Vec::from_iter(chain.iter().map(|it| it.node.state.borrow())), None);
+    /// None if the chain needs a new kernel, and the device has no room for more.
+    fn run(&mut self, chain: &[Link<Self>]) -> Result<Option<Stored>> {
+        let out = &chain[chain.len() - 1].node.meta;
+        let states = Vec::from_iter(chain.iter().map(|it| (it.node.step(), it.node.outcome())));
+        let mut reused = None;
         let mut steps = Vec::with_capacity(chain.len());
-        for (it, state) in chain.iter().zip(&states) {
-            steps.push(match &**state {
-                State::Done(Err(cause)) => return Err(cause.clone()),
-                State::Done(Ok(view)) | State::Blank(view) => {
-                    // A thread reads its own elements before it writes them, but narrow ones may share
-                    // a word that is changed in two steps.
-                    let fits = view.dtype == out.dtype
-                        && (view.dtype.size() >= 4 || self.gpu.features.has_narrow_stores)
-                        && view.numel() == out.shape.numel();
-                    if reused.is_none() && fits && it.outside == 0 && view.is_exclusive() {
-                        reused = Some(view.with(Layout::packed(&out.shape)));
-                    }
-                    Step::Load(view)
+        for (it, (op, outcome)) in chain.iter().zip(&states) {
+            if let Some(op) = op {
+                steps.push(Step::Apply { op, inputs: &it.inputs, dtype: it.node.meta.dtype });
+            } else if let Some(outcome) = outcome {
+                let view = &outcome.as_ref().map_err(Error::clone)?.view;
+                // A thread reads its own elements before it writes them, but narrow ones may share
+                // a word that is changed in two steps.
+                let fits = view.dtype == out.dtype
+                    && (view.dtype.size() >= 4 || self.gpu.features.has_narrow_stores)
+                    && view.numel() == out.shape.numel();
+                if reused.is_none() && fits && it.outside == 0 && view.is_exclusive() {
+                    reused = Some(view.with(Layout::packed(&out.shape)));
                 }
-                State::Deferred { op, .. } => {
-                    Step::Apply { op, inputs: &it.inputs, dtype: it.node.meta.dtype }
-                }
-            });
+                steps.push(Step::Load(view));
+            }
         }
-        let made = reused
-            .map_or_else(|| self.allocate(&out.shape, out.dtype), Ok)
-            .and_then(|out| Ok(elementwise::run(self, &steps, &out, None)?.then_some(out)));
+        let made =
+            reused.map_or_else(|| self.allocate(&out.shape, out.dtype), Ok).and_then(|view| {
+                let has_run = elementwise::run(self, &steps, &view, None)?;
+                Ok(has_run.then_some(Stored { view, is_blank: false }))
+            });
         made.map_err(|cause| match steps.last() {
             Some(Step::Apply { op, .. }) => cause.context(op.spec()),
             _ => cause,
         })
+    }
+
+    fn note_failure(&mut self, cause: &Error) {
+        self.faults.first_failure.get_or_insert_with(|| cause.clone());
     }
 }

@@ -6,13 +6,14 @@ use std::task::Waker;
 use std::time::Duration;
 
 use bytes::Bytes;
+use tensor_compute::fusion::Fuser;
 use tensor_compute::{ComputeServer, Counters, SharedData, StartedRead, StopFlag};
 use tensor_ir::{CheckedOp, Meta, Result};
 
 use crate::context::Context;
 use crate::dispatch;
 use crate::faults::PendingError;
-use crate::fusion::Node;
+use crate::fusion::{self, Node};
 use crate::view::SharedStorage;
 
 #[derive(Clone)]
@@ -30,20 +31,20 @@ impl ComputeServer for Context {
 
     fn empty(&mut self, meta: &Meta) -> Result<GpuTensor> {
         self.check_usable()?;
-        let node = Node::blank(*meta, self.allocate_parts(&meta.shape, meta.dtype)?);
+        let node = fusion::blank(*meta, self.allocate_parts(&meta.shape, meta.dtype)?);
         Ok(GpuTensor { node, pending: PendingError::default() })
     }
 
     fn write(&mut self, tensor: &mut GpuTensor, offset: u64, data: &[u8]) -> Result<()> {
         let meta = tensor.node.meta;
-        match tensor.node.if_blank().filter(|_| data.len() as u64 == meta.bytes()) {
+        match fusion::if_blank(&tensor.node).filter(|_| data.len() as u64 == meta.bytes()) {
             Some(view) => {
                 self.upload(&view, 0, data)?;
-                tensor.node = Node::stored(meta, view);
+                tensor.node = fusion::stored(meta, view);
                 Ok(())
             }
             None => {
-                let view = self.materialize(&tensor.node)?;
+                let view = self.view_of(&tensor.node)?;
                 self.upload(&view, offset, data)
             }
         }
@@ -65,7 +66,7 @@ impl ComputeServer for Context {
     fn start_read(&mut self, tensor: &GpuTensor) -> Result<StartedRead<Self>> {
         self.check_usable()?;
         tensor.pending.check()?;
-        let view = self.materialize(&tensor.node)?;
+        let view = self.view_of(&tensor.node)?;
         self.download(&view, &tensor.pending)
     }
 
@@ -90,13 +91,13 @@ impl ComputeServer for Context {
 
     fn share(&mut self, tensor: &mut GpuTensor) -> Option<Arc<SharedData>> {
         // All sessions have one stream, so their commands come after the writes.
-        Some(self.materialize(&tensor.node).ok()?.storage.share())
+        Some(self.view_of(&tensor.node).ok()?.storage.share())
     }
 
     fn adopt(&mut self, shared: Arc<SharedData>, meta: &Meta) -> Option<GpuTensor> {
         self.check_usable().ok()?;
         let view = shared.downcast::<SharedStorage>().ok()?.view(meta, &self.budget).ok()?;
-        Some(GpuTensor { node: Node::stored(*meta, view), pending: PendingError::default() })
+        Some(GpuTensor { node: fusion::stored(*meta, view), pending: PendingError::default() })
     }
 
     fn flush(&mut self) {

@@ -21,6 +21,18 @@ fn the_cpu_passes_the_conformance_suite() {
     assert_eq!(conformance::run(&device).unwrap(), conformance::count(&device).unwrap());
 }
 
+/// The suite's cases are too small to be fused by default.
+#[test]
+fn the_cpu_passes_the_conformance_suite_with_and_without_vectors_and_fusion() {
+    for (portable, fusion) in [(false, true), (false, false), (true, true), (true, false)] {
+        let options = CpuOptions::default().portable(portable).fusion(fusion).threads(3);
+        let device = Device::cpu_with(&options.large_from(0));
+        assert_eq!(device.name().unwrap().contains("portable"), portable);
+        assert_eq!(conformance::run(&device).unwrap(), conformance::count(&cpu()).unwrap());
+        assert_eq!(device.stats().unwrap().fused_ops > 0, fusion);
+    }
+}
+
 #[test]
 fn the_portable_kernels_pass_the_conformance_suite() {
     let device = Device::cpu_with(&CpuOptions::default().portable(true).threads(3));

@@ -1,12 +1,15 @@
 //! The library in one process.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod attention_tiles;
 mod autodiff;
+mod channels_last;
 mod composite_values;
 mod composites;
 mod decompositions;
 mod derive;
 mod devices;
+mod fusion;
 mod gpu;
 mod gpu_bits;
 mod gpu_caches;
@@ -23,6 +26,7 @@ mod pending_reads;
 mod precision;
 mod random_calls;
 mod reference;
+mod resize;
 mod sampling;
 mod sequences;
 mod state_dict;

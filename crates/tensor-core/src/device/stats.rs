@@ -38,6 +38,8 @@ pub struct DeviceStats {
     /// Times that a slice-assign or a scatter had to copy its tensor first, because something
     /// else still held it.
     pub copies: u64,
+    /// Ops that a CPU ran inside another op's kernel.
+    pub fused_ops: u64,
     /// Kernels that a GPU has launched.
     pub kernel_launches: u64,
     /// Those of them that ran on its tensor cores.
@@ -95,6 +97,7 @@ impl Device {
             tensors: count(Counters::TENSORS),
             ops: count(Counters::OPS),
             copies: count(Counters::COPIES),
+            fused_ops: count(Counters::FUSED_OPS),
             kernel_launches: count(Counters::LAUNCHES),
             tensor_core_launches: count(Counters::TENSOR_CORE_LAUNCHES),
             kernel_compilations: count(Counters::COMPILATIONS),

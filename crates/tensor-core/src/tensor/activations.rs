@@ -46,6 +46,9 @@ impl Tensor {
         if min > max {
             return Err(self.misuse("hardtanh", format_args!("min {min} is above max {max}")));
         }
+        if !self.requires_grad() && self.dtype().is_float() {
+            return self.clamp(min, max);
+        }
         self.masked_fill(&self.le(min)?, min)?.masked_fill(&self.ge(max)?, max)
     }
 

@@ -1,20 +1,83 @@
-//! Scaled dot-product attention, a tile of queries at a time and over visible keys only.
+//! Scaled dot-product attention and its gradients, over visible keys only. The matrix of scores never
+//! exists whole.
+#![allow(unsafe_code, reason = "threads write disjoint rows of one result")]
+
+mod gradient;
+mod rows;
+mod tile;
 
 use std::ops::Range;
 
 use half::{bf16, f16};
-use tensor_ir::{AttentionParams, DType, Meta, Result};
+use tensor_ir::{AttentionParams, DType, Layout, Meta, Result};
 
-use super::cache::{Sequences, Span};
-use super::matmul::{Factor, Matrix, MatrixMut, Tiles, as_right, as_rows, gemm, sum_of};
-use super::rowwise::softmax_row;
-use crate::compute_type::ComputeType;
-use crate::context::{BLOCK, Context};
+pub use self::gradient::gradients;
+use self::tile::{KEYS, QUERIES, Softmax, Tile};
+use super::cache::Sequences;
+use super::matmul::{Disjoint, Element, as_right, as_rows};
+use crate::compute_type::with_real;
+use crate::context::Context;
 use crate::math::Real;
 use crate::tensor::{CpuTensor, Reader};
 
-/// How many queries share one pass over the keys.
-const QUERIES: usize = 48;
+/// From this many queries on, they fill enough of a vector to go in tiles.
+const MANY_QUERIES: usize = 10;
+
+struct Problem<'a> {
+    /// In the compute type, with contiguous rows.
+    q: CpuTensor,
+    k: CpuTensor,
+    v: CpuTensor,
+    params: &'a AttentionParams,
+    mask: Option<Mask<'a>>,
+    sequences: Sequences,
+    /// How many query heads share a key head.
+    group: usize,
+}
+
+impl<'a> Problem<'a> {
+    fn new<C: Real>(
+        cx: &Context,
+        [q, k, v]: [&CpuTensor; 3],
+        rest: &'a [CpuTensor],
+        params: &'a AttentionParams,
+    ) -> Result<Self> {
+        let [mask, positions, table] = params.optional(rest);
+        let sequences = Sequences::new(cx, k, q.dims()[2], positions, table)?;
+        let scores = [q.dims()[0], q.dims()[1], q.dims()[2], sequences.capacity];
+        let mask = mask.map(|mask| Mask {
+            is_bool: mask.dtype == DType::Bool,
+            is_shared: mask.layout.expand(&scores).strides()[2] == 0,
+            entries: mask.broadcast(&scores),
+        });
+        let group = q.dims()[1] / k.dims()[1].max(1);
+        let (q, k, v) = (as_rows::<C>(cx, q)?, as_right(cx, k)?, as_right(cx, v)?);
+        Ok(Self { q, k, v, params, mask, sequences, group })
+    }
+
+    /// The batch, the heads, the queries and their size.
+    fn dims(&self) -> [usize; 4] {
+        std::array::from_fn(|dim| self.q.dims()[dim])
+    }
+
+    /// The keys that the query at `position` sees.
+    fn visible(&self, position: usize) -> Range<usize> {
+        let keys = self.sequences.capacity;
+        if !self.params.causal {
+            return 0..keys;
+        }
+        let start = self.params.window.map_or(0, |window| (position + 1).saturating_sub(window));
+        start.min(keys)..(position + 1).min(keys)
+    }
+
+    /// About the multiplications of the forward pass.
+    fn work(&self) -> usize {
+        let [batch, heads, queries, size] = self.dims();
+        let last = queries.min(self.sequences.capacity).saturating_sub(1);
+        let seen = self.visible(self.sequences.largest_position() + last).len();
+        (batch * heads * queries * seen).saturating_mul(size + self.v.dims()[3])
+    }
+}
 
 pub fn attention(
     cx: &Context,
@@ -23,134 +86,67 @@ pub fn attention(
     params: &AttentionParams,
     out: &Meta,
 ) -> Result<CpuTensor> {
-    match qkv[1].dtype {
-        DType::F64 => attend::<f64>(cx, qkv, rest, params, out),
-        DType::F16 => attend::<f16>(cx, qkv, rest, params, out),
-        DType::BF16 => attend::<bf16>(cx, qkv, rest, params, out),
-        _ => attend::<f32>(cx, qkv, rest, params, out),
+    let problem = &with_real!(out.dtype, C => Problem::new::<C>(cx, qkv, rest, params))?;
+    match problem.k.dtype {
+        _ if out.shape[2] >= MANY_QUERIES => {
+            with_real!(out.dtype, C => in_tiles::<C>(cx, problem, out))
+        }
+        DType::F64 => rows::attend::<f64>(cx, problem, out),
+        DType::F16 => rows::attend::<f16>(cx, problem, out),
+        DType::BF16 => rows::attend::<bf16>(cx, problem, out),
+        _ => rows::attend::<f32>(cx, problem, out),
     }
 }
 
-/// The keys, out of `keys`, that the query at `position` sees.
-fn visible(params: &AttentionParams, keys: usize, position: usize) -> Range<usize> {
-    if !params.causal {
-        return 0..keys;
+/// A buffer's layout for `dims`. Heads lie inside positions if they do in `like`, since the next op is
+/// then likely to join them again.
+fn layout_like(like: &CpuTensor, dims: &[usize]) -> Layout {
+    match like.layout.strides() {
+        [_, heads, positions, _] if heads < positions => {
+            Layout::packed(&[dims[0], dims[2], dims[1], dims[3]]).permute([0, 2, 1, 3])
+        }
+        _ => Layout::packed(dims),
     }
-    let start = params.window.map_or(0, |window| (position + 1).saturating_sub(window));
-    start.min(keys)..(position + 1).min(keys)
 }
 
-/// The keys or values of one head in `span`, where they lie.
-fn stored<'a, W: Factor>(cache: &'a CpuTensor, head: usize, span: &Span) -> Matrix<'a, W> {
-    let strides = cache.layout.strides();
-    let start = cache.layout.offset + span.block * strides[0] + head * strides[1];
-    Matrix::of(cache, start).rows(span.start, span.len)
-}
-
-fn attend<W: Factor<Compute: Real>>(
-    cx: &Context,
-    [q, k, v]: [&CpuTensor; 3],
-    rest: &[CpuTensor],
-    params: &AttentionParams,
-    out: &Meta,
-) -> Result<CpuTensor> {
-    let (batch, heads, queries, size) = (q.dims()[0], q.dims()[1], q.dims()[2], q.dims()[3]);
-    let (key_heads, value_size) = (v.dims()[1], v.dims()[3]);
-    let [mask, positions, table] = params.optional(rest);
-    let sequences = Sequences::new(cx, k, queries, positions, table)?;
-    let keys = sequences.capacity;
-    let q = as_rows::<W::Compute>(cx, q)?;
-    let k = as_right(cx, k)?;
-    let v = as_right(cx, v)?;
-    let mask = mask.map(|mask| Mask {
-        is_bool: mask.dtype == DType::Bool,
-        entries: mask.broadcast(&[batch, heads, queries, keys]),
-    });
-    let group = heads / key_heads;
-    // With one query, the heads that share a key head are the rows of one matmul.
-    let (rows, row_stride) = if queries == 1 {
-        (group, q.layout.strides()[1])
-    } else {
-        (queries, q.layout.strides()[2])
-    };
-
-    let mut buffer = cx.buffer(out.shape.numel(), W::Compute::DTYPE)?;
-    let tiles =
-        Tiles::new(buffer.as_mut::<W::Compute>(), [rows, value_size], [QUERIES, value_size]);
-    let last = sequences.largest_position() + queries.min(keys).saturating_sub(1);
-    let scores = batch * heads * queries * visible(params, keys, last).len();
-    cx.tasks(tiles.len(), scores.saturating_mul(size + value_size), &|_| {
-        let Some(mut tile) = tiles.next() else { return Ok(()) };
-        // The first row's place among all of `[batch, heads, queries]`.
-        let first = tile.matrix * rows + tile.row;
-        let count = tile.out.rows();
-        let sequence = first / queries / heads;
-        let key_head = first / queries % heads / group;
-        let position = sequences.position(sequence);
-        let visible_to = |query: usize| visible(params, keys, position + query % queries);
-        let seen = visible_to(first).start..visible_to(first + count - 1).end;
-
-        let start = q.layout.only(0..3).offset_of(first);
-        let q = Matrix::at(q.storage(), start, [count, size], [row_stride, 1]);
-        let mut scores = cx.buffer(count.saturating_mul(seen.len()), W::Compute::DTYPE)?;
-        let scores = scores.as_mut::<W::Compute>();
-        let mut all = MatrixMut::new(scores, [count, seen.len()]);
-        for span in sequences.spans(sequence, seen.clone()) {
-            let part = &mut all.columns_mut(span.done, span.len);
-            gemm(cx, q, stored::<W>(&k, key_head, &span).transposed(), part)?;
+/// Each task has a tile of queries, and goes through their keys a block at a time.
+fn in_tiles<C: Element>(cx: &Context, problem: &Problem, out: &Meta) -> Result<CpuTensor> {
+    let [batch, heads, queries, _] = problem.dims();
+    let (size, per_head) = (out.shape[3], queries.div_ceil(QUERIES));
+    let layout = layout_like(&problem.q, &out.shape);
+    let mut buffer = cx.buffer(out.shape.numel(), C::DTYPE)?;
+    let results = Disjoint::new(buffer.as_mut::<C>());
+    cx.tasks(batch * heads * per_head, problem.work() / 8, &|index| {
+        // In causal attention the last tiles are the longest, so they go first.
+        let mut tile =
+            Tile::<C>::new(cx, problem, index / per_head, per_head - 1 - index % per_head)?;
+        let lanes = tile.lanes;
+        let mut room = cx.buffer((KEYS + size) * lanes, C::DTYPE)?;
+        let (scores, part) = room.as_mut::<C>().split_at_mut(KEYS * lanes);
+        let mut totals = cx.buffer(size * lanes, DType::F64)?;
+        let totals = totals.as_mut::<f64>();
+        totals.fill(0.0);
+        let mut softmax = Softmax::<C>::new();
+        for block in tile.blocks() {
+            let scores = &mut scores[..block.span.len * lanes];
+            tile.scores(&block, scores, None)?;
+            let kept = softmax.update(cx.isa, scores, lanes);
+            tile.weigh(&problem.v, &block, scores, part)?;
+            tile::accumulate(cx.isa, totals, &kept[..lanes], part);
         }
-
-        let mut spare = Vec::new();
-        for (query, row) in (first..).zip(scores.chunks_mut(seen.len().max(1))) {
-            let own = visible_to(query);
-            let (before, row) = row.split_at_mut(own.start - seen.start);
-            let (row, after) = row.split_at_mut(own.len());
-            before.fill(ComputeType::ZERO);
-            after.fill(ComputeType::ZERO);
-            for (start, part) in own.step_by(BLOCK).zip(row.chunks_mut(BLOCK)) {
-                cx.stop.check()?;
-                scale(cx, params, part);
-                if let Some(mask) = &mask {
-                    mask.apply(query * keys + start, part, &mut spare);
-                }
-            }
-            softmax_row(cx, row, ComputeType::ZERO)?;
-        }
-
-        let weights = Matrix::new(scores, [count, seen.len()], [seen.len(), 1]);
-        let weigh = |span: Span, out: &mut MatrixMut<W::Compute>| {
-            gemm(cx, weights.columns(span.done, span.len), stored::<W>(&v, key_head, &span), out)
-        };
-        let mut spans = sequences.spans(sequence, seen);
-        if spans.len() == 1 {
-            spans.try_for_each(|span| weigh(span, &mut tile.out))
-        } else {
-            sum_of(cx, spans, &mut tile.out, weigh)
-        }
+        // SAFETY: each task has rows of its own.
+        let mut rows = unsafe { tile.rows_of(&results, &layout) };
+        tile.finish(totals, &softmax.reciprocals(), part, &mut rows);
+        Ok(())
     })?;
-    Ok(CpuTensor::new(buffer, &out.shape, W::Compute::DTYPE))
-}
-
-/// Applies the scale and the soft cap.
-#[inline]
-fn scale<C: Real>(cx: &Context, params: &AttentionParams, scores: &mut [C]) {
-    let scale = C::from_f64(params.scale);
-    match params.softcap.map(C::from_f64) {
-        None => scores.iter_mut().for_each(|score| *score = *score * scale),
-        Some(cap) => cx.isa.vectorize(
-            #[inline(always)]
-            || {
-                for score in scores {
-                    *score = (*score * scale / cap).fast_tanh() * cap;
-                }
-            },
-        ),
-    }
+    Ok(CpuTensor::new(buffer, &out.shape, C::DTYPE).view(layout))
 }
 
 /// A mask, broadcast to the scores.
 struct Mask<'a> {
     is_bool: bool,
+    /// Whether all queries have the same entries.
+    is_shared: bool,
     entries: Reader<'a>,
 }
 
@@ -159,11 +155,16 @@ impl Mask<'_> {
     fn apply<C: Real>(&self, start: usize, scores: &mut [C], spare: &mut Vec<C>) {
         let entries = self.entries.slice(start, scores.len(), spare);
         for (score, &entry) in scores.iter_mut().zip(entries) {
-            *score = match self.is_bool {
-                true if entry == C::ZERO => C::LEAST,
-                true => *score,
-                false => *score + entry,
-            };
+            *score = self.masked(*score, entry);
+        }
+    }
+
+    #[inline(always)]
+    fn masked<C: Real>(&self, score: C, entry: C) -> C {
+        match self.is_bool {
+            true if entry == C::ZERO => C::LEAST,
+            true => score,
+            false => score + entry,
         }
     }
 }

@@ -148,25 +148,27 @@ pub fn compare(
     out: &Meta,
 ) -> Result<CpuTensor> {
     with_compute_type!(a.dtype, C => match b {
-        Operand::Tensor(b) => {
-            let b = b.broadcast(&out.shape);
-            transform::<C>(cx, a, out, 2, &|start, block, spare| {
-                functions::compare(op, block, b.slice(start, block.len(), spare))
-            })
-        }
-        Operand::Scalar(scalar) => {
-            // A half-precision tensor made from 0.1 has to equal 0.1.
-            let value = if a.dtype.is_float() { rounded::<C>(scalar, a.dtype) } else { C::from_scalar(scalar) };
-            transform::<C>(cx, a, out, 2, &|_, block, other| {
-                other.resize(block.len(), value);
-                functions::compare(op, block, other)
-            })
-        }
-    })
+            Operand::Tensor(b) => {
+                let b = b.broadcast(&out.shape);
+                transform::<C>(cx, a, out, 2, &|start, block, spare| {
+                    functions::compare(cx.isa, op, block, b.slice(start, block.len(), spare));
+    Ok(())
+                })
+            }
+            Operand::Scalar(scalar) => {
+                // A half-precision tensor made from 0.1 has to equal 0.1.
+                let value = if a.dtype.is_float() { rounded::<C>(scalar, a.dtype) } else { C::from_scalar(scalar) };
+                transform::<C>(cx, a, out, 2, &|_, block, other| {
+                    other.resize(block.len(), value);
+                    functions::compare(cx.isa, op, block, other);
+    Ok(())
+                })
+            }
+        })
 }
 
 /// `scalar` as it is after being stored as `dtype`.
-fn rounded<C: ComputeType>(scalar: Scalar, dtype: DType) -> C {
+pub fn rounded<C: ComputeType>(scalar: Scalar, dtype: DType) -> C {
     let (mut value, mut word) = ([C::from_scalar(scalar)], [0u64]);
     let bytes = &mut bytemuck::cast_slice_mut(&mut word)[..dtype.size()];
     compute_type::store(&value, dtype, bytes);
@@ -188,14 +190,7 @@ pub fn select<C: ComputeType>(
         let (others, keeps) = spare.split_at_mut(len);
         b.read(start, others);
         condition.read(start, keeps);
-        cx.isa.vectorize(
-            #[inline(always)]
-            || {
-                for ((value, &mut other), &mut keep) in block.iter_mut().zip(others).zip(keeps) {
-                    *value = std::hint::select_unpredictable(keep == C::ZERO, other, *value);
-                }
-            },
-        );
+        functions::select(cx.isa, block, others, keeps);
         Ok(())
     })
 }
@@ -203,6 +198,9 @@ pub fn select<C: ComputeType>(
 pub fn cast(cx: &Context, x: &CpuTensor, dtype: DType) -> Result<CpuTensor> {
     if x.dtype == dtype {
         return Ok(x.clone());
+    }
+    if x.is_channels_last() {
+        return Ok(cast(cx, &x.channels_to_last(), dtype)?.channels_to_second());
     }
     let (out, source) = (Meta::new(x.dims(), dtype)?, x.reader());
     with_compute_type!(x.dtype, C => cx.generate::<C>(&out, 2, &|start, block, _| {

@@ -1,7 +1,8 @@
 //! The matmul indexed by expert. Rows are grouped, so that each expert's weights are read once.
 
-use tensor_ir::{Layout, Meta, RangeSubject, Result, Shape};
+use tensor_ir::{Layout, Meta, Precision, RangeSubject, Result, Shape};
 
+use super::program::Epilogue;
 use super::{cache, matmul, sort};
 use crate::context::Context;
 use crate::math::Real;
@@ -12,6 +13,7 @@ pub fn matmul<C: Real>(
     x: &CpuTensor,
     weights: &CpuTensor,
     index: &CpuTensor,
+    precision: Precision,
     out: &Meta,
 ) -> Result<CpuTensor> {
     let (k, n) = (weights.dims()[1], weights.dims()[2]);
@@ -35,7 +37,8 @@ pub fn matmul<C: Real>(
             Ok(())
         })?;
         let matrix = weights.view(weights.layout.slice(0, expert_of(&group[0]), 1, 1).only(1..3));
-        let made = matmul::matmul(cx, &rows, &matrix, &Meta::new(&[group.len(), n], C::DTYPE)?)?;
+        let meta = Meta::new(&[group.len(), n], C::DTYPE)?;
+        let made = matmul::matmul(cx, [&rows, &matrix], precision, &meta, Epilogue::NONE)?;
         for (values, &row) in made.storage::<C>().chunks(n).zip(group) {
             cx.slices(&mut results[row as usize * n..][..n], |start, part| {
                 part.copy_from_slice(&values[start..][..part.len()]);

@@ -171,7 +171,8 @@ fn real_binary<C: Real>(op: BinaryOp, x: &mut [C], y: &[C]) -> Result<()> {
         BinaryOp::Minimum => zip!(x, y, |a, b| a.smaller(b)),
         BinaryOp::Div => zip!(x, y, |a, b| a / b),
         BinaryOp::Pow if y.iter().all(|b| *b == two) => map!(x, |a| a * a),
-        BinaryOp::Pow => zip!(x, y, |a, b| a.powf(b)),
+        // A square is the same wherever its block begins.
+        BinaryOp::Pow => zip!(x, y, |a, b| if b == two { a * a } else { a.powf(b) }),
         BinaryOp::Remainder => zip!(x, y, |a, b| match a % b {
             rest if rest != C::ZERO && (rest < C::ZERO) != (b < C::ZERO) => rest + b,
             rest => rest,
@@ -190,16 +191,30 @@ fn real_binary<C: Real>(op: BinaryOp, x: &mut [C], y: &[C]) -> Result<()> {
 }
 
 /// Replaces `x` with one where `x op y` holds, and zero elsewhere.
-pub fn compare<C: ComputeType>(op: CompareOp, x: &mut [C], y: &[C]) -> Result<()> {
-    match op {
-        CompareOp::Eq => zip!(x, y, |a, b| C::from_bool(a == b)),
-        CompareOp::Ne => zip!(x, y, |a, b| C::from_bool(a != b)),
-        CompareOp::Lt => zip!(x, y, |a, b| C::from_bool(a < b)),
-        CompareOp::Le => zip!(x, y, |a, b| C::from_bool(a <= b)),
-        CompareOp::Gt => zip!(x, y, |a, b| C::from_bool(a > b)),
-        CompareOp::Ge => zip!(x, y, |a, b| C::from_bool(a >= b)),
-    }
-    Ok(())
+pub fn compare<C: ComputeType>(isa: Isa, op: CompareOp, x: &mut [C], y: &[C]) {
+    isa.vectorize(
+        #[inline(always)]
+        || match op {
+            CompareOp::Eq => zip!(x, y, |a, b| C::from_bool(a == b)),
+            CompareOp::Ne => zip!(x, y, |a, b| C::from_bool(a != b)),
+            CompareOp::Lt => zip!(x, y, |a, b| C::from_bool(a < b)),
+            CompareOp::Le => zip!(x, y, |a, b| C::from_bool(a <= b)),
+            CompareOp::Gt => zip!(x, y, |a, b| C::from_bool(a > b)),
+            CompareOp::Ge => zip!(x, y, |a, b| C::from_bool(a >= b)),
+        },
+    );
+}
+
+/// Replaces `x` with `others` where `keeps` is zero.
+pub fn select<C: ComputeType>(isa: Isa, x: &mut [C], others: &[C], keeps: &[C]) {
+    isa.vectorize(
+        #[inline(always)]
+        || {
+            for ((value, &other), &keep) in x.iter_mut().zip(others).zip(keeps) {
+                *value = std::hint::select_unpredictable(keep == C::ZERO, other, *value);
+            }
+        },
+    );
 }
 
 fn floor_divide(a: i64, b: i64) -> i64 {

@@ -10,12 +10,12 @@ mod neon;
 mod tuned;
 
 use bytemuck::Pod;
-use tensor_ir::{DType, Meta, Quantization, Result};
+use tensor_ir::{DType, Meta, Precision, Quantization, Result};
 
 pub use self::dots::{Q4_0, Q8_0};
 pub use self::tuned::tuned_matmul;
 use super::copy;
-use super::matmul::{Matrix, Tiles, gemm};
+use super::matmul::{Format, Matrix, Tiles, gemm};
 use crate::context::{Context, SLICE};
 use crate::tensor::CpuTensor;
 
@@ -87,15 +87,18 @@ pub fn matmul(
     let m = out.shape.numel() / n;
     let k = a.layout.numel() / m;
     let a = Matrix::new(elements::<f32>(&a), [m, k], [k, 1]);
+    let packing = Format::choose(cx.isa, [DType::F32; 2], Precision::Highest, [m, k, n]);
+    // Each task splits the left side again, which more columns have to repay.
+    let strip = if packing == Format::Floats { STRIP } else { 4 * STRIP };
 
     let mut buffer = cx.buffer(m * n, DType::F32)?;
-    let tiles = Tiles::new(buffer.as_mut::<f32>(), [m, n], [m, STRIP]);
+    let tiles = Tiles::new(buffer.as_mut::<f32>(), [m, n], [m, strip]);
     cx.tasks(tiles.len(), (m * n).saturating_mul(k) / 8, &|_| {
         let Some(mut tile) = tiles.next() else { return Ok(()) };
         let mut strip = cx.buffer(tile.out.columns() * k, DType::F32)?;
         unpack(cx, format, &elements(&weight)[tile.column * row_bytes..], strip.as_mut())?;
         let b = Matrix::new(strip.as_mut::<f32>(), [k, tile.out.columns()], [1, k]);
-        gemm(cx, a, b, &mut tile.out)
+        gemm(cx, packing, a, b, &mut tile.out)
     })?;
     Ok(CpuTensor::new(buffer, &out.shape, DType::F32))
 }

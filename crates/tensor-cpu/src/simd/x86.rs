@@ -15,7 +15,15 @@ pub fn detect() -> impl Iterator<Item = Level> {
         && is_x86_feature_detected!("avx512bw")
         && is_x86_feature_detected!("avx512dq")
         && is_x86_feature_detected!("avx512vl");
-    [avx2.then_some(Level::Avx2), avx512.then_some(Level::Avx512)].into_iter().flatten()
+    let bf16 = avx512 && is_x86_feature_detected!("avx512bf16");
+    let amx = avx512 && super::amx::is_usable();
+    let levels = [
+        (avx2, Level::Avx2),
+        (avx512, Level::Avx512),
+        (bf16, Level::Avx512Bf16),
+        (amx, Level::Amx),
+    ];
+    levels.into_iter().filter_map(|(is_there, level)| is_there.then_some(level))
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -39,6 +47,18 @@ macro_rules! intrinsics {
     )*};
 }
 
+/// The mask of the first `count` lanes.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn first_of_8(count: usize) -> __m256i {
+    _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+}
+
+#[inline(always)]
+fn first_of_16(count: usize) -> __mmask16 {
+    ((1u32 << count) - 1) as u16
+}
+
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256);
 
@@ -57,6 +77,8 @@ impl Simd for Avx2 {
         fn store(self, to: *mut f32) { _mm256_storeu_ps(to, self.0) }
         fn add(self, other: Self) -> Self { Self(_mm256_add_ps(self.0, other.0)) }
         fn add_product(self, a: Self, b: Self) -> Self { Self(_mm256_fmadd_ps(a.0, b.0, self.0)) }
+        fn load_first(from: *const f32, count: usize) -> Self { Self(_mm256_maskload_ps(from, first_of_8(count))) }
+        fn store_first(self, to: *mut f32, count: usize) { _mm256_maskstore_ps(to, first_of_8(count), self.0) }
         fn sum(self) -> f32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
@@ -90,7 +112,7 @@ impl Simd for Avx2 {
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx512(__m512);
+pub struct Avx512(pub __m512);
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
@@ -107,6 +129,8 @@ impl Simd for Avx512 {
         fn store(self, to: *mut f32) { _mm512_storeu_ps(to, self.0) }
         fn add(self, other: Self) -> Self { Self(_mm512_add_ps(self.0, other.0)) }
         fn add_product(self, a: Self, b: Self) -> Self { Self(_mm512_fmadd_ps(a.0, b.0, self.0)) }
+        fn load_first(from: *const f32, count: usize) -> Self { Self(_mm512_maskz_loadu_ps(first_of_16(count), from)) }
+        fn store_first(self, to: *mut f32, count: usize) { _mm512_mask_storeu_ps(to, first_of_16(count), self.0) }
         fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
         fn transpose<W>(from: *const W, from_stride: usize, to: *mut f32, to_stride: usize) {
             Avx2::transpose(from, from_stride, to, to_stride)

@@ -1,244 +1,244 @@
-//! Matmuls with many rows, which arithmetic bounds.
-//!
-//! A block of the right side is widened to `f32` and packed into panels that stay in the
-//! second-level cache. Six rows of the left side at a time, read where they lie, then pass along
-//! the panels with their sums in registers.
+//! Matmuls with many rows, which arithmetic bounds. They go a packed block of the right side at a
+//! time, in the [`Format`] of the instructions that multiply it.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
-use tensor_compute::StopFlag;
-use tensor_ir::Result;
+use tensor_ir::{DType, Precision, Result};
 
-use super::{Matrix, MatrixMut};
-use crate::simd::{Simd, Weight, prefetch};
+use super::panels::{self, Floats, Right};
+#[cfg(target_arch = "x86_64")]
+use super::split::Split;
+use super::{Matrix, MatrixMut, THIN};
+use crate::context::Context;
+use crate::simd::{Isa, MAX_LANES, Weight, with_simd};
 
-/// The rows of a register tile.
-pub const ROWS: usize = 6;
-/// The most columns of a packed block: a multiple of every panel width.
-pub const WIDTH: usize = 192;
-/// The most rows of a packed block.
-const DEPTH: usize = 384;
 /// The elements of a side that is small enough to be read as it lies.
 pub const SMALL: usize = 8 << 10;
-/// The elements of the widest panel. A tile that is half as wide takes half the work.
-pub const MAX_PANEL: usize = 64;
-/// The bytes of a packed block.
-pub const PANEL_BYTES: u64 = (DEPTH * WIDTH * size_of::<f32>()) as u64;
+/// A packed block can be cut at multiples of this many columns.
+pub const PANEL: usize = 64;
 
 thread_local! {
     /// This thread's packed block.
-    pub static PANELS: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+    static ROOM: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
-/// `out = a * b`.
-///
+/// How a right side is packed and multiplied.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    /// As vectors of the compute type.
+    Floats,
+    /// As `bf16` parts.
+    #[cfg(target_arch = "x86_64")]
+    Split(Split),
+}
+
+impl Format {
+    /// The fastest for factors whose values are of `dtypes`, and the sizes `[m, k, n]`.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables, reason = "there is only one"))]
+    #[inline]
+    pub fn choose(isa: Isa, dtypes: [DType; 2], precision: Precision, sizes: [usize; 3]) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(split) = Split::choose(isa, dtypes, precision, sizes) {
+            return Self::Split(split);
+        }
+        Self::Floats
+    }
+
+    /// The most rows and columns of a block, with which it stays in the second-level cache.
+    pub fn max_block(self) -> [usize; 2] {
+        match self {
+            Self::Floats => [384, 192],
+            #[cfg(target_arch = "x86_64")]
+            Self::Split(_) => Split::MAX_BLOCK,
+        }
+    }
+
+    /// Whether it keeps all the bits of two `f32` factors.
+    pub fn is_for_f32(self) -> bool {
+        match self {
+            Self::Floats => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Split(split) => split.is_for_f32(),
+        }
+    }
+
+    /// The rows of each block of a right side of `depth` rows. They fix the order of the sums.
+    pub fn blocks(self, depth: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+        let count = depth.div_ceil(self.max_block()[0]).max(1);
+        let step = depth.div_ceil(count).next_multiple_of(32).max(1);
+        (0..depth.div_ceil(step)).map(move |index| index * step..depth.min((index + 1) * step))
+    }
+
+    /// The words that [`Block::pack`] needs.
+    pub fn room(self, [depth, width]: [usize; 2]) -> usize {
+        let floats = depth * width.next_multiple_of(MAX_LANES);
+        match self {
+            Self::Floats => floats,
+            #[cfg(target_arch = "x86_64")]
+            Self::Split(split) => floats.max(split.words(depth, width)),
+        }
+    }
+}
+
+/// The bytes that a thread keeps once it has run a blocked matmul.
+pub fn room_bytes(isa: Isa) -> u64 {
+    let widest = Format::choose(isa, [DType::F32; 2], Precision::Highest, [usize::MAX; 3]);
+    (widest.room(widest.max_block()) * size_of::<f32>()) as u64
+}
+
+/// A packed block of a right side.
+#[derive(Clone, Copy)]
+pub struct Block<'a> {
+    format: Format,
+    words: &'a [f32],
+    dims: [usize; 2],
+}
+
+impl<'a> Block<'a> {
+    /// Packs `b`, which has contiguous rows or columns, into `room`. Values that `format` cannot
+    /// hold make it a block of [`Format::Floats`].
+    pub fn pack<W: Weight>(isa: Isa, format: Format, b: Matrix<W>, room: &'a mut [f32]) -> Self {
+        assert!(b.has_rows() || b.transposed().has_rows());
+        let is_packed = match format {
+            Format::Floats => false,
+            #[cfg(target_arch = "x86_64")]
+            Format::Split(split) => split.pack(b, room),
+        };
+        if is_packed {
+            return Self::packed(format, room, b.dims());
+        }
+        // SAFETY: `with_simd` gives a vector type that this CPU has.
+        unsafe { with_simd!(isa, S => panels::pack::<S, W>(b, room)) };
+        Self::packed(Format::Floats, room, b.dims())
+    }
+
+    /// The block that [`pack`](Self::pack) has left in `words`.
+    pub fn packed(format: Format, words: &'a [f32], dims: [usize; 2]) -> Self {
+        assert!(format.room(dims) <= words.len() && dims[0] > 0);
+        Self { format, words, dims }
+    }
+
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Sets `out` to `a` times the columns from `first`, or if `add`, adds that to it. Both ends of
+    /// the columns are multiples of [`PANEL`], or the block's end.
+    pub fn multiply(
+        &self,
+        cx: &Context,
+        a: Matrix<f32>,
+        first: usize,
+        out: &mut MatrixMut<f32>,
+        add: bool,
+    ) -> Result<()> {
+        let [depth, width] = self.dims;
+        let end = first + out.columns();
+        assert!(a.dims() == [out.rows(), depth] && first.is_multiple_of(PANEL));
+        assert!(end == width || (end < width && end.is_multiple_of(PANEL)));
+        match self.format {
+            Format::Floats => {
+                // SAFETY: the assertions put these panels within the block.
+                unsafe {
+                    floats(cx, a, Right::Packed(self.words[first * depth..].as_ptr()), out, add)
+                }
+            }
+            #[cfg(target_arch = "x86_64")]
+            Format::Split(split) => {
+                split.multiply(&cx.stop, a, &self.words[split.words(depth, first)..], out, add)
+            }
+        }
+    }
+}
+
 /// # Safety
-/// The CPU has `S`'s instructions. The sizes agree and the inner one is not zero. `b` has
-/// contiguous rows or columns.
-#[inline(always)]
-pub unsafe fn matmul<S: Simd, W: Weight>(
-    stop: &StopFlag,
+/// As for [`panels::multiply`], but for the instructions.
+unsafe fn floats(
+    cx: &Context,
+    a: Matrix<f32>,
+    b: Right,
+    out: &mut MatrixMut<f32>,
+    add: bool,
+) -> Result<()> {
+    // SAFETY: `with_simd` gives a vector type that this CPU has.
+    unsafe { with_simd!(cx.isa, S => panels::multiply::<S, Floats>(&cx.stop, a, b, out, add)) }
+}
+
+/// Sets `out` to `a * b`, or if `add`, adds that to it. The inner size is not zero.
+pub fn matmul<W: Weight>(
+    cx: &Context,
+    format: Format,
     a: Matrix<f32>,
     b: Matrix<W>,
     out: &mut MatrixMut<f32>,
-    panels: &mut Vec<f32>,
-) -> Result<()> {
-    let ([m, k], n, panel) = (a.dims(), out.columns(), S::LANES * S::TILE);
-    panels.resize(DEPTH * WIDTH + 16, 0.0);
-    let skip = panels.as_ptr().align_offset(64).min(16);
-    let panels = &mut panels[skip..][..DEPTH * WIDTH];
-    let (step, [a_pitch, a_step]) =
-        (k.div_ceil(k.div_ceil(DEPTH)).next_multiple_of(8), a.strides());
-    // Whole panels of `f32` that fit the first-level cache are read where they lie.
-    let b_pitch = b.strides()[0];
-    let in_place =
-        size_of::<W>() == 4 && b.has_rows() && n.is_multiple_of(panel) && k * b_pitch <= SMALL;
-    let (c, c_pitch) = out.raw();
-
-    for column in (0..n).step_by(WIDTH) {
-        let width = WIDTH.min(n - column);
-        for start in (0..k).step_by(step) {
-            let depth = step.min(k - start);
-            // SAFETY: the block is at most DEPTH by WIDTH. Each tile lies within `a`, the packed
-            // block and `out`, by the bounds of these loops.
-            unsafe {
-                let block = b.rows(start, depth).columns(column, width);
-                if !in_place {
-                    pack::<S, W>(block, panels);
-                }
-                for row in (0..m).step_by(ROWS) {
-                    stop.check()?;
-                    for j in (0..width).step_by(panel) {
-                        let (first, panel_pitch) = match in_place {
-                            true => (block.as_ptr().cast::<f32>().add(j), b_pitch),
-                            false => (panels.as_ptr().add(j * depth), panel),
-                        };
-                        let tile = RegisterTile {
-                            a: a.as_ptr().add(row * a_pitch + start * a_step),
-                            a_pitch,
-                            a_step,
-                            panel: first,
-                            panel_pitch,
-                            depth,
-                            c: c.add(row * c_pitch + column + j),
-                            c_pitch,
-                            width: panel.min(width - j),
-                            add: start > 0,
-                        };
-                        match (S::TILE, 2 * tile.width <= panel) {
-                            (4, false) => tile.run_rows::<S, 4>(m - row),
-                            (4, true) | (2, false) => tile.run_rows::<S, 2>(m - row),
-                            (2, true) => tile.run_rows::<S, 1>(m - row),
-                            _ => unreachable!("a tile is two or four vectors wide"),
-                        }
-                    }
-                }
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Lays `b` out as panels of one tile's width, each row-major, with zeros past the last column.
-#[inline(always)]
-unsafe fn pack<S: Simd, W: Weight>(b: Matrix<W>, panels: &mut [f32]) {
-    let ([depth, width], [down, across], panel) = (b.dims(), b.strides(), S::LANES * S::TILE);
-    let panels = &mut panels[..depth * width.next_multiple_of(panel)];
-    let place = |k: usize, j: usize| j / panel * panel * depth + k * panel + j % panel;
-    let (from, to) = (b.as_ptr(), panels.as_mut_ptr());
-
-    // The part that whole vectors cover.
-    let (rows, columns) =
-        if b.has_rows() { (depth, width - width % S::LANES) } else { (depth & !7, width & !7) };
-    // SAFETY: the loads stay within `rows` by `columns` of `b`, and `place` within `panels`.
-    unsafe {
-        if b.has_rows() {
-            for k in 0..rows {
-                for j in (0..columns).step_by(S::LANES) {
-                    prefetch(from.wrapping_add((k + 4) * down + j));
-                    W::load::<S>(from.add(k * down + j)).store(to.add(place(k, j)));
-                }
-            }
-        } else {
-            for j in (0..columns).step_by(8) {
-                for k in (0..rows).step_by(8) {
-                    // Over eight steps, this asks for all that the next columns will read in them.
-                    for line in 0..size_of::<W>() / 2 * 2 {
-                        prefetch(from.wrapping_add(
-                            (j + 8 + k / 8 % 8) * across + (k & !63) + line * 64 / size_of::<W>(),
-                        ));
-                    }
-                    S::transpose(from.add(j * across + k), across, to.add(place(k, j)), panel);
-                }
-            }
-        }
-    }
-    let used = width.next_multiple_of(panel / 2);
-    for k in 0..depth {
-        for j in if k < rows { columns } else { 0 }..used {
-            panels[place(k, j)] = if j < width { b.get(k, j).widen() } else { 0.0 };
-        }
-    }
-}
-
-/// Some rows of the left side times one panel.
-struct RegisterTile {
-    a: *const f32,
-    a_pitch: usize,
-    a_step: usize,
-    panel: *const f32,
-    panel_pitch: usize,
-    depth: usize,
-    c: *mut f32,
-    c_pitch: usize,
-    /// How many of the panel's columns are real.
-    width: usize,
-    /// Whether `c` holds the sums of earlier blocks.
     add: bool,
+) -> Result<()> {
+    let ([k, n], pitch) = (b.dims(), b.strides()[0]);
+    // Whole vectors of `f32` that fit the first-level cache are read where they lie.
+    let has_vectors = b.reach() >= (k - 1) * pitch + n.next_multiple_of(MAX_LANES);
+    let is_small = size_of::<W>() == 4 && has_vectors && k * pitch <= SMALL;
+    if format == Format::Floats && is_small && b.has_rows() {
+        return format.blocks(k).try_for_each(|rows| {
+            let b = Right::InPlace(b.rows(rows.start, rows.len()).as_ptr().cast(), pitch);
+            let a = a.columns(rows.start, rows.len());
+            // SAFETY: the caller has checked the sizes.
+            unsafe { floats(cx, a, b, out, add || rows.start > 0) }
+        });
+    }
+    cx.panels.get_or_init(|| cx.allocator.count_overhead(room_bytes(cx.isa)));
+    let [max_depth, max_width] = format.max_block();
+    ROOM.with_borrow_mut(|room| {
+        let len = format.room([k.min(max_depth), n.min(max_width)]) + MAX_LANES;
+        if room.len() < len {
+            *room = vec![0.0; len];
+        }
+        let skip = room.as_ptr().align_offset(64).min(MAX_LANES);
+        for column in (0..n).step_by(max_width) {
+            let width = max_width.min(n - column);
+            for rows in format.blocks(k) {
+                let b = b.rows(rows.start, rows.len()).columns(column, width);
+                let a = a.columns(rows.start, rows.len());
+                let out = &mut out.columns_mut(column, width);
+                let block = Block::pack(cx.isa, format, b, &mut room[skip..]);
+                block.multiply(cx, a, 0, out, add || rows.start > 0)?;
+            }
+        }
+        Ok(())
+    })
 }
 
-#[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-impl RegisterTile {
-    /// Runs up to [`ROWS`] of the `rows` that are left, on the first `V` vectors of the panel.
-    #[inline(always)]
-    unsafe fn run_rows<S: Simd, const V: usize>(&self, rows: usize) {
-        // SAFETY: the caller keeps the contract of `run` for that many rows.
-        unsafe {
-            match rows {
-                1 => self.run::<S, 1, V>(),
-                2 => self.run::<S, 2, V>(),
-                3 => self.run::<S, 3, V>(),
-                4 => self.run::<S, 4, V>(),
-                5 => self.run::<S, 5, V>(),
-                _ => self.run::<S, ROWS, V>(),
+/// The rows and columns of each task, for `[m, n]` that `threads` threads share. The columns are a
+/// multiple of `grain`. They do not change any sum.
+pub fn task_size(format: Format, [m, n]: [usize; 2], threads: usize, grain: usize) -> [usize; 2] {
+    /// With these, a task's sums stay in the second-level cache too.
+    const MAX_ROWS: usize = 512;
+    // Each task prepares its own part of both sides, which takes as long as so many more rows and columns.
+    let [more_rows, more_columns] = if format == Format::Floats { [24, 6] } else { [64, 32] };
+    let height = if format == Format::Floats { 6 } else { 32 };
+    let widest = format.max_block()[1].min(n.next_multiple_of(grain));
+    if threads == 1 && m <= MAX_ROWS && n <= widest {
+        return [m, n];
+    }
+    let mut best = ([m, n], usize::MAX);
+    for columns in (1..=widest / grain).rev().map(|count| count * grain) {
+        let across = n.div_ceil(columns);
+        let fewest = m.div_ceil(MAX_ROWS);
+        let evenly = (1..=3).map(|turns| (turns * threads).div_ceil(across).max(fewest));
+        for down in evenly.chain([fewest, fewest + 1]) {
+            let mut rows = m.div_ceil(down).next_multiple_of(height).min(m);
+            // A last task of few rows would take another kernel, which sums in another order.
+            while rows < m && (1..=THIN).contains(&(m % rows)) {
+                rows = (rows + height).min(m);
+            }
+            let task = (rows + more_rows) * (columns.min(n) + more_columns);
+            // Threads differ in speed, so the others wait for a part of the last task.
+            let quarters =
+                4 * (m.div_ceil(rows) * across).div_ceil(threads) + usize::from(threads > 1);
+            if task.saturating_mul(quarters) < best.1 {
+                best = ([rows, columns], task.saturating_mul(quarters));
             }
         }
     }
-
-    /// # Safety
-    /// `a` and `c` have `M` rows, of `depth` and `width` elements, and the panel `depth` rows.
-    #[inline(always)]
-    unsafe fn run<S: Simd, const M: usize, const V: usize>(&self) {
-        // SAFETY: the contract covers each access.
-        unsafe {
-            for i in 0..M {
-                prefetch(self.c.add(i * self.c_pitch));
-                prefetch(self.c.add(i * self.c_pitch + self.width - 1));
-            }
-            let mut sums = [[S::splat(0.0); V]; M];
-            let mut k = 0;
-            while k + 4 <= self.depth {
-                for unrolled in 0..4 {
-                    self.step::<S, M, V>(k + unrolled, &mut sums);
-                }
-                k += 4;
-            }
-            for k in k..self.depth {
-                self.step::<S, M, V>(k, &mut sums);
-            }
-
-            if self.width == S::LANES * V {
-                for i in 0..M {
-                    for v in 0..V {
-                        let at = self.c.add(i * self.c_pitch + v * S::LANES);
-                        if self.add { sums[i][v].add(S::load(at)) } else { sums[i][v] }.store(at);
-                    }
-                }
-                return;
-            }
-            let mut edge = [[0.0; MAX_PANEL]; M];
-            for i in 0..M {
-                for v in 0..V {
-                    sums[i][v].store(edge[i].as_mut_ptr().add(v * S::LANES));
-                }
-            }
-            for i in 0..M {
-                for j in 0..self.width {
-                    let at = self.c.add(i * self.c_pitch + j);
-                    *at = if self.add { *at + edge[i][j] } else { edge[i][j] };
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn step<S: Simd, const M: usize, const V: usize>(
-        &self,
-        k: usize,
-        sums: &mut [[S; V]; M],
-    ) {
-        // SAFETY: `k` is below `depth`.
-        unsafe {
-            let mut b = [S::splat(0.0); V];
-            for v in 0..V {
-                b[v] = S::load(self.panel.add(k * self.panel_pitch + v * S::LANES));
-            }
-            for i in 0..M {
-                let a = S::splat(*self.a.add(i * self.a_pitch + k * self.a_step));
-                for v in 0..V {
-                    sums[i][v] = sums[i][v].add_product(a, b[v]);
-                }
-            }
-        }
-    }
+    best.0
 }

@@ -1,13 +1,16 @@
 //! Views of matrices whose bounds are checked once, when they are made.
 
+use std::alloc::Layout;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytemuck::Pod;
+use tensor_ir::Result;
 
+use crate::simd::{Isa, Simd, with_simd};
 use crate::tensor::CpuTensor;
 
-/// A matrix to read. `data` starts at its first element and reaches its last.
+/// A matrix to read. `data` starts at its first element and reaches at least its last.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a, T> {
     data: &'a [T],
@@ -28,7 +31,8 @@ impl<'a, T: Pod> Matrix<'a, T> {
             return Self { data: &[], dims, strides: [0; 2] };
         }
         let last = (dims[0] - 1) * strides[0] + (dims[1] - 1) * strides[1];
-        Self { data: &data[start..=start + last], dims, strides }
+        assert!(start + last < data.len());
+        Self { data: &data[start..], dims, strides }
     }
 
     /// The last two dimensions of `x`, from buffer offset `start`.
@@ -86,6 +90,43 @@ impl<'a, T: Pod> Matrix<'a, T> {
     pub fn as_ptr(&self) -> *const T {
         self.data.as_ptr()
     }
+
+    /// How many elements from the first on may be read, whether they are its own or not.
+    #[inline]
+    pub fn reach(&self) -> usize {
+        self.data.len()
+    }
+
+    /// For generic code that has found out that `T` is `U`.
+    #[inline]
+    pub fn cast<U: Pod>(self) -> Matrix<'a, U> {
+        assert!(size_of::<T>() == size_of::<U>());
+        Matrix { data: bytemuck::cast_slice(self.data), dims: self.dims, strides: self.strides }
+    }
+
+    /// Sets the first rows and columns of `out` to the transpose of this, which has contiguous rows.
+    pub fn transpose_to(self, isa: Isa, out: &mut MatrixMut<T>) {
+        let [rows, columns] = self.dims;
+        assert!(self.has_rows() && columns <= out.dims[0] && rows <= out.dims[1]);
+        let whole = if size_of::<T>() == 4 { [rows & !7, columns & !7] } else { [0; 2] };
+        let (from, to) = (self.as_ptr().cast::<f32>(), out.first.cast::<f32>());
+        let (down, pitch) = (self.strides[0], out.pitch);
+        // SAFETY: `with_simd` gives a vector type that this CPU has. The blocks lie within both
+        // matrices, whose elements have four bytes if there are any blocks.
+        unsafe {
+            with_simd!(isa, S => for i in (0..whole[0]).step_by(8) {
+                for j in (0..whole[1]).step_by(8) {
+                    S::transpose(from.add(i * down + j), down, to.add(j * pitch + i), pitch);
+                }
+            });
+        }
+        for j in 0..columns {
+            let done = if j < whole[1] { whole[0] } else { 0 };
+            for (i, value) in (done..rows).zip(&mut out.row(j)[done..]) {
+                *value = self.get(i, j);
+            }
+        }
+    }
 }
 
 /// A matrix to write, with contiguous rows that may have other tiles between them.
@@ -131,10 +172,69 @@ impl<'a, T> MatrixMut<'a, T> {
         }
     }
 
+    /// `count` of its rows, from `first`.
+    #[inline]
+    pub fn rows_mut(&mut self, first: usize, count: usize) -> MatrixMut<'_, T> {
+        assert!(first + count <= self.dims[0]);
+        let Self { dims: [_, columns], pitch, .. } = *self;
+        let first = self.first.wrapping_add(first * pitch);
+        MatrixMut { first, dims: [count, columns], pitch, borrowed: PhantomData }
+    }
+
+    /// As [`Matrix::cast`].
+    #[inline]
+    pub fn cast<U: Pod>(&mut self) -> MatrixMut<'_, U>
+    where
+        T: Pod,
+    {
+        assert!(Layout::new::<T>() == Layout::new::<U>());
+        let Self { first, dims, pitch, .. } = *self;
+        MatrixMut { first: first.cast(), dims, pitch, borrowed: PhantomData }
+    }
+
+    /// Calls `visit(row, elements)` for each row, or once for all if they have no gaps.
+    pub fn runs(&mut self, mut visit: impl FnMut(usize, &mut [T]) -> Result<()>) -> Result<()> {
+        let [rows, columns] = self.dims;
+        if columns != self.pitch {
+            return (0..rows).try_for_each(|row| visit(row, self.row(row)));
+        }
+        // SAFETY: these are all of its rows.
+        visit(0, unsafe { std::slice::from_raw_parts_mut(self.first, rows * columns) })
+    }
+
     /// The first element, and the distance from one row to the next.
     #[inline]
     pub fn raw(&mut self) -> (*mut T, usize) {
         (self.first, self.pitch)
+    }
+}
+
+/// A result whose tasks each write parts that are no tiles of it.
+pub struct Disjoint<'a, T> {
+    first: *mut T,
+    len: usize,
+    borrowed: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: threads get at the elements only through `matrix`, whose callers keep them apart.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(data: &'a mut [T]) -> Self {
+        Self { first: data.as_mut_ptr(), len: data.len(), borrowed: PhantomData }
+    }
+
+    /// The matrix whose first element is number `start`.
+    ///
+    /// # Safety
+    /// While it is used, nothing else uses its elements.
+    #[inline]
+    pub unsafe fn matrix(&self, start: usize, dims: [usize; 2], pitch: usize) -> MatrixMut<'a, T> {
+        let [rows, columns] = dims;
+        assert!(
+            columns <= pitch && (rows == 0 || start + (rows - 1) * pitch + columns <= self.len)
+        );
+        MatrixMut { first: self.first.wrapping_add(start), dims, pitch, borrowed: PhantomData }
     }
 }
 

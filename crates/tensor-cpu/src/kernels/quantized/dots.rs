@@ -10,8 +10,6 @@ use super::neon;
 #[cfg(target_arch = "x86_64")]
 use super::{avx2, avx512};
 use crate::simd::Isa;
-#[cfg(target_arch = "x86_64")]
-use crate::simd::Level;
 
 /// The values in a block of each [`Tuned`] format.
 pub const BLOCK: usize = 32;
@@ -89,7 +87,7 @@ pub fn dots<F: Tuned>(isa: Isa, x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: an `Isa` names only what this CPU has, and each level includes AVX2.
     unsafe {
-        if isa.level() == Level::Avx512 && is_x86_feature_detected!("avx512vnni") {
+        if isa.has_avx512() && is_x86_feature_detected!("avx512vnni") {
             return avx512::dots::<F>(x, blocks, out);
         } else if isa != Isa::PORTABLE {
             return avx2::dots::<F>(x, blocks, out);

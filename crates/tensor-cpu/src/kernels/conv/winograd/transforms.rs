@@ -1,0 +1,268 @@
+//! The transforms of Winograd's F(2×2, 3×3), as Lavin and Gray give them. Along one axis:
+//!
+//! ```text
+//! input    d0 - d2,  d1 + d2,             d2 - d1,             d1 - d3
+//! weight   g0,       (g0 + g1 + g2) / 2,  (g0 - g1 + g2) / 2,  g2
+//! output   m0 + m1 + m2,  m1 - m2 - m3
+//! ```
+//!
+//! The weight's gradient takes the transposes of the last two.
+
+use std::ops::Range;
+
+use tensor_ir::Result;
+
+use crate::context::Context;
+use crate::kernels::conv::image::{Image, Output, coordinates};
+use crate::kernels::matmul::{Element, MAX_TERMS};
+use crate::simd::{Scalar, Simd, with_simd};
+use crate::tensor::CpuTensor;
+
+/// A pixel of the padding.
+static ZEROS: [f32; MAX_TERMS] = [0.0; MAX_TERMS];
+
+/// For each of the four, the two inputs that it takes, and the second one's sign.
+const INPUT: [(usize, usize, f32); 4] = [(0, 2, -1.0), (1, 2, 1.0), (2, 1, -1.0), (1, 3, -1.0)];
+const WEIGHT: [[f32; 3]; 4] = [[1.0, 0.0, 0.0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0.0, 0.0, 1.0]];
+const OUTPUT: [[f32; 2]; 4] = [[1.0, 0.0], [1.0, 1.0], [1.0, -1.0], [0.0, -1.0]];
+
+/// Runs `$body` for each vector of `$len` elements, and then for each element that is left.
+macro_rules! for_lanes {
+    ($vector:ident, $len:expr, |$lanes:ident, $at:ident| $body:block) => {{
+        let whole = $len - $len % $vector::LANES;
+        for $at in (0..whole).step_by($vector::LANES) {
+            type $lanes = $vector;
+            $body
+        }
+        for $at in whole..$len {
+            type $lanes = Scalar;
+            $body
+        }
+    }};
+}
+
+/// The tiles of all images.
+pub struct Grid<'a> {
+    image: Image<'a, f32>,
+    size: [usize; 2],
+}
+
+impl<'a> Grid<'a> {
+    pub fn new(image: Image<'a, f32>) -> Self {
+        Self { image, size: image.size().map(|places| places.div_ceil(2)) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.image.batch * self.size[0] * self.size[1]
+    }
+
+    /// Pixel `i` of the four along `axis` that tile `place` reads, unless it is in the padding.
+    #[inline(always)]
+    fn pixel(&self, axis: usize, place: usize, i: usize) -> Option<usize> {
+        let axis = &self.image.axes[axis];
+        let at = 2 * place as i64 + axis.origin.min(axis.origin + 2 * axis.step) + i as i64;
+        ((at as u64) < axis.len as u64).then_some(at as usize)
+    }
+
+    /// Sets `to`, as `[4, tiles, channels]`, to one `row` of the input's transform.
+    pub fn transform_input(
+        &self,
+        cx: &Context,
+        row: usize,
+        tiles: Range<usize>,
+        channels: Range<usize>,
+        to: &mut [f32],
+    ) {
+        let (len, plane, all) = (channels.len(), tiles.len() * channels.len(), self.image.channels);
+        assert!(to.len() >= 4 * plane && channels.end <= all && len <= ZEROS.len());
+        let (first, second, sign) = INPUT[row];
+        let (mut to, pixels) = (to.as_mut_ptr(), self.image.pixels.as_ptr());
+        let [height, width] = self.image.axes.map(|axis| axis.len);
+        // SAFETY: `with_simd` gives a vector type that this CPU has. `pixel` gives only pixels of the
+        // image, and the assertion bounds the rest.
+        unsafe {
+            with_simd!(cx.isa, S => for [image, y, x] in coordinates(tiles, self.size) {
+                let mut from = [[ZEROS.as_ptr(); 4]; 2];
+                for (from, i) in from.iter_mut().zip([first, second]) {
+                    let Some(y) = self.pixel(0, y, i) else { continue };
+                    for (j, from) in from.iter_mut().enumerate() {
+                        if let Some(x) = self.pixel(1, x, j) {
+                            *from = pixels.add(((image * height + y) * width + x) * all + channels.start);
+                        }
+                    }
+                }
+                for_lanes!(S, len, |V, at| {
+                    let mut d = [V::splat(0.0); 4];
+                    for (j, d) in d.iter_mut().enumerate() {
+                        *d = V::load(from[0][j].add(at)).add_product(V::load(from[1][j].add(at)), V::splat(sign));
+                    }
+                    d[0].sub(d[2]).store(to.add(at));
+                    d[1].add(d[2]).store(to.add(plane + at));
+                    d[2].sub(d[1]).store(to.add(2 * plane + at));
+                    d[1].sub(d[3]).store(to.add(3 * plane + at));
+                });
+                to = to.add(len);
+            });
+        }
+    }
+
+    /// Adds what one `row` of `products`, as `[4, tiles, filters]`, gives to each tile's outputs. The
+    /// rows come in order, and an output's first term replaces what it has.
+    ///
+    /// # Safety
+    /// Nothing else uses those outputs meanwhile.
+    pub unsafe fn add_to_output<C: Element>(
+        &self,
+        cx: &Context,
+        row: usize,
+        tiles: Range<usize>,
+        filters: &Range<usize>,
+        products: &[f32],
+        out: &Output<C>,
+    ) {
+        let (len, plane) = (filters.len(), tiles.len() * filters.len());
+        assert!(products.len() >= 4 * plane);
+        let mut from = products.as_ptr();
+        // SAFETY: `with_simd` gives a vector type that this CPU has, and `part` checks its bounds.
+        unsafe {
+            with_simd!(cx.isa, S => for [image, y, x] in coordinates(tiles, self.size) {
+                let count = (out.size[1] - 2 * x).min(2);
+                for (i, sign) in OUTPUT[row].into_iter().enumerate() {
+                    if sign == 0.0 || 2 * y + i == out.size[0] {
+                        continue;
+                    }
+                    let (to, pitch) = out.part([image, 2 * y + i, 2 * x], count, filters).cast::<f32>().raw();
+                    for_lanes!(S, len, |V, at| {
+                        let (m0, m1) = (V::load(from.add(at)), V::load(from.add(plane + at)));
+                        let (m2, m3) = (V::load(from.add(2 * plane + at)), V::load(from.add(3 * plane + at)));
+                        for (j, term) in [m0.add(m1).add(m2), m1.sub(m2).sub(m3)].into_iter().enumerate() {
+                            if j < count {
+                                let to = to.add(j * pitch + at);
+                                if row == i { term } else { V::load(to).add_product(term, V::splat(sign)) }.store(to);
+                            }
+                        }
+                    });
+                }
+                from = from.add(len);
+            });
+        }
+    }
+
+    /// Calls `visit(first, count)` for each run of the outputs of `tiles` within one row.
+    pub fn output_rows(
+        &self,
+        tiles: Range<usize>,
+        mut visit: impl FnMut([usize; 3], usize) -> Result<()>,
+    ) -> Result<()> {
+        let ([height, width], [down, across]) = (self.image.size(), self.size);
+        let mut tile = tiles.start;
+        while tile < tiles.end {
+            let (line, x) = (tile / across, tile % across);
+            let count = (across - x).min(tiles.end - tile);
+            for y in 2 * (line % down)..height.min(2 * (line % down) + 2) {
+                visit([line / down, y, 2 * x], (2 * count).min(width - 2 * x))?;
+            }
+            tile += count;
+        }
+        Ok(())
+    }
+
+    /// Sets `to`, as `[4, tiles, filters]`, to one `row` of the transform of the output's `gradient`.
+    pub fn transform_gradient(
+        &self,
+        cx: &Context,
+        row: usize,
+        tiles: Range<usize>,
+        gradient: &CpuTensor,
+        filters: Range<usize>,
+        to: &mut [f32],
+    ) {
+        let (len, plane, all) = (filters.len(), tiles.len() * filters.len(), gradient.dims()[3]);
+        assert!(to.len() >= 4 * plane && len <= ZEROS.len());
+        let (mut to, [height, width]) = (to.as_mut_ptr(), self.image.size());
+        let (given, signs) = (gradient.elements::<f32>(), OUTPUT[row]);
+        // SAFETY: `with_simd` gives a vector type that this CPU has, and the slices and the assertion
+        // bound each access.
+        unsafe {
+            with_simd!(cx.isa, S => for [image, y, x] in coordinates(tiles, self.size) {
+                let mut from = [[ZEROS.as_ptr(); 2]; 2];
+                for (i, j) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+                    if signs[i] != 0.0 && 2 * y + i < height && 2 * x + j < width {
+                        let place = (image * height + 2 * y + i) * width + 2 * x + j;
+                        from[i][j] = given[place * all..][filters.clone()].as_ptr();
+                    }
+                }
+                for_lanes!(S, len, |V, at| {
+                    let (zero, sign) = (V::splat(0.0), V::splat(signs[1]));
+                    let left = V::load(from[0][0].add(at)).add_product(V::load(from[1][0].add(at)), sign);
+                    let right = V::load(from[0][1].add(at)).add_product(V::load(from[1][1].add(at)), sign);
+                    left.store(to.add(at));
+                    left.add(right).store(to.add(plane + at));
+                    left.sub(right).store(to.add(2 * plane + at));
+                    zero.sub(right).store(to.add(3 * plane + at));
+                });
+                to = to.add(len);
+            });
+        }
+    }
+}
+
+/// Sets `out` to the sum of `terms`, each a factor and as many values, but for factors of zero.
+#[inline(always)]
+fn combine<'a>(out: &mut [f32], terms: impl Iterator<Item = (f32, &'a [f32])>) {
+    out.fill(0.0);
+    for (factor, values) in terms {
+        if factor != 0.0 {
+            for (sum, value) in out.iter_mut().zip(values) {
+                *sum += factor * value;
+            }
+        }
+    }
+}
+
+/// `[16, channels, filters]` from `[1, 3, 3, channels, filters]`, whose taps run backwards along each
+/// axis of `flips`.
+pub fn weight(cx: &Context, weight: &CpuTensor, flips: [bool; 2]) -> Result<CpuTensor> {
+    let [channels, filters] = [weight.dims()[3], weight.dims()[4]];
+    let taps = weight.elements::<f32>();
+    let factor =
+        |axis: usize, i: usize, tap: usize| WEIGHT[i][if flips[axis] { 2 - tap } else { tap }];
+    cx.rows::<f32>(&[16, channels, filters], filters, 4 * filters, &|first, rows| {
+        for (number, out) in (first..).zip(rows.chunks_mut(filters)) {
+            let (product, channel) = (number / channels, number % channels);
+            let term = |tap: usize| {
+                let factor = factor(0, product / 4, tap / 3) * factor(1, product % 4, tap % 3);
+                (factor, &taps[(tap * channels + channel) * filters..])
+            };
+            cx.isa.vectorize(
+                #[inline(always)]
+                || combine(out, (0..9).map(term)),
+            );
+        }
+        Ok(())
+    })
+}
+
+/// `[filters, 3, 3, channels]` from `sums`, which are `[4, filters, blocks, 4, channels of a block]`.
+pub fn weight_gradient(cx: &Context, sums: &CpuTensor, channels: usize) -> Result<CpuTensor> {
+    let (filters, width, strides) = (sums.dims()[1], sums.dims()[4], sums.layout.strides());
+    let all = sums.elements::<f32>();
+    cx.rows::<f32>(&[filters, 3, 3, channels], channels, 9 * channels, &|first, rows| {
+        for (number, out) in (first..).zip(rows.chunks_mut(channels)) {
+            let (filter, tap) = (number / 9, number % 9);
+            for (block, out) in out.chunks_mut(width).enumerate() {
+                let term = |product: usize| {
+                    let (i, j) = (product / 4, product % 4);
+                    let at =
+                        i * strides[0] + filter * strides[1] + block * strides[2] + j * strides[3];
+                    (WEIGHT[i][tap / 3] * WEIGHT[j][tap % 3], &all[at..])
+                };
+                cx.isa.vectorize(
+                    #[inline(always)]
+                    || combine(out, (0..16).map(term)),
+                );
+            }
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,232 @@
+//! Multiplies with vectors of `f32`.
+//!
+//! A block of the right side is widened and packed into panels that stay in the second-level cache.
+//! Six rows of the left side at a time, read where they lie, then pass along the panels with their
+//! sums in registers.
+
+use tensor_compute::StopFlag;
+use tensor_ir::Result;
+
+use super::{Matrix, MatrixMut};
+use crate::simd::{Simd, Weight, prefetch};
+
+/// The rows of a register tile.
+const ROWS: usize = 6;
+
+/// Where a block of the right side lies.
+#[derive(Clone, Copy)]
+pub enum Right {
+    /// As [`pack`] leaves it.
+    Packed(*const f32),
+    /// In rows of whole vectors that are so far apart.
+    InPlace(*const f32, usize),
+}
+
+/// Lays `b` out as row-major panels of one tile's width. The last is only as many vectors wide as it
+/// needs, with zeros past the last column.
+///
+/// # Safety
+/// The CPU has `S`'s instructions, and `b` has contiguous rows or columns.
+#[inline(always)]
+pub unsafe fn pack<S: Simd, W: Weight>(b: Matrix<W>, panels: &mut [f32]) {
+    let ([depth, width], [down, across], panel) = (b.dims(), b.strides(), S::LANES * S::TILE);
+    let used = width.next_multiple_of(S::LANES);
+    let panels = &mut panels[..depth * used];
+    let pitch = |j: usize| panel.min(used - j / panel * panel);
+    let place = |k: usize, j: usize| j / panel * panel * depth + k * pitch(j) + j % panel;
+    let (from, to) = (b.as_ptr(), panels.as_mut_ptr());
+
+    // The part that whole vectors cover.
+    let (rows, columns) =
+        if b.has_rows() { (depth, width - width % S::LANES) } else { (depth & !7, width & !7) };
+    // SAFETY: the loads stay within `rows` by `columns` of `b`, and `place` within `panels`.
+    unsafe {
+        if b.has_rows() {
+            for k in 0..rows {
+                for j in (0..columns).step_by(S::LANES) {
+                    prefetch(from.wrapping_add((k + 4) * down + j));
+                    W::load::<S>(from.add(k * down + j)).store(to.add(place(k, j)));
+                }
+            }
+        } else {
+            for j in (0..columns).step_by(8) {
+                for k in (0..rows).step_by(8) {
+                    // Over eight steps, this asks for all that the next columns will read in them.
+                    for line in 0..size_of::<W>() / 2 * 2 {
+                        prefetch(from.wrapping_add(
+                            (j + 8 + k / 8 % 8) * across + (k & !63) + line * 64 / size_of::<W>(),
+                        ));
+                    }
+                    S::transpose(from.add(j * across + k), across, to.add(place(k, j)), pitch(j));
+                }
+            }
+        }
+    }
+    for k in 0..depth {
+        for j in if k < rows { columns } else { 0 }..used {
+            panels[place(k, j)] = if j < width { b.get(k, j).widen() } else { 0.0 };
+        }
+    }
+}
+
+/// How a register tile adds the product of two vectors to a third.
+pub trait Product<S> {
+    /// # Safety
+    /// The CPU has the instructions.
+    unsafe fn add(sum: S, a: S, b: S) -> S;
+}
+
+/// Lane by lane.
+pub struct Floats;
+
+impl<S: Simd> Product<S> for Floats {
+    #[inline(always)]
+    unsafe fn add(sum: S, a: S, b: S) -> S {
+        // SAFETY: the contract is the same.
+        unsafe { sum.add_product(a, b) }
+    }
+}
+
+/// Sets `out` to `a * b`, or if `add`, adds that to it.
+///
+/// # Safety
+/// The CPU has the instructions of `S` and `P`. `a` has the rows of `out` and some columns, and `b`
+/// as many rows as that and the columns of `out`.
+#[inline(always)]
+pub unsafe fn multiply<S: Simd, P: Product<S>>(
+    stop: &StopFlag,
+    a: Matrix<f32>,
+    b: Right,
+    out: &mut MatrixMut<f32>,
+    add: bool,
+) -> Result<()> {
+    let ([m, depth], n, panel) = (a.dims(), out.columns(), S::LANES * S::TILE);
+    let [a_pitch, a_step] = a.strides();
+    let (c, c_pitch) = out.raw();
+    for row in (0..m).step_by(ROWS) {
+        stop.check()?;
+        for j in (0..n).step_by(panel) {
+            let width = panel.min(n - j);
+            let vectors = width.div_ceil(S::LANES);
+            // SAFETY: each tile lies within `a`, `b` and `out`, by the bounds of these loops.
+            unsafe {
+                let (first, panel_pitch) = match b {
+                    Right::Packed(first) => (first.add(j * depth), vectors * S::LANES),
+                    Right::InPlace(first, pitch) => (first.add(j), pitch),
+                };
+                let tile = RegisterTile {
+                    a: a.as_ptr().add(row * a_pitch),
+                    a_pitch,
+                    a_step,
+                    panel: first,
+                    panel_pitch,
+                    depth,
+                    c: c.add(row * c_pitch + j),
+                    c_pitch,
+                    width,
+                    add,
+                };
+                match vectors {
+                    4 if S::TILE >= 4 => tile.run_rows::<S, P, 4>(m - row),
+                    3 if S::TILE >= 3 => tile.run_rows::<S, P, 3>(m - row),
+                    2 => tile.run_rows::<S, P, 2>(m - row),
+                    _ => tile.run_rows::<S, P, 1>(m - row),
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Some rows of the left side times one panel.
+struct RegisterTile {
+    a: *const f32,
+    a_pitch: usize,
+    a_step: usize,
+    panel: *const f32,
+    panel_pitch: usize,
+    depth: usize,
+    c: *mut f32,
+    c_pitch: usize,
+    /// How many of the panel's columns are real.
+    width: usize,
+    /// Whether `c` holds earlier sums.
+    add: bool,
+}
+
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+impl RegisterTile {
+    /// Runs up to [`ROWS`] of the `rows` that are left, on a panel of `V` vectors.
+    #[inline(always)]
+    unsafe fn run_rows<S: Simd, P: Product<S>, const V: usize>(&self, rows: usize) {
+        // SAFETY: the caller keeps the contract of `run` for that many rows.
+        unsafe {
+            match rows {
+                1 => self.run::<S, P, 1, V>(),
+                2 => self.run::<S, P, 2, V>(),
+                3 => self.run::<S, P, 3, V>(),
+                4 => self.run::<S, P, 4, V>(),
+                5 => self.run::<S, P, 5, V>(),
+                _ => self.run::<S, P, ROWS, V>(),
+            }
+        }
+    }
+
+    /// # Safety
+    /// `a` and `c` have `M` rows, of `depth` and `width` elements, and the panel `depth` rows.
+    #[inline(always)]
+    unsafe fn run<S: Simd, P: Product<S>, const M: usize, const V: usize>(&self) {
+        // SAFETY: the contract covers each access.
+        unsafe {
+            for i in 0..M {
+                for j in (0..V * S::LANES).step_by(16) {
+                    prefetch(self.c.wrapping_add(i * self.c_pitch + j));
+                }
+            }
+            let mut sums = [[S::splat(0.0); V]; M];
+            let mut k = 0;
+            while k + 2 <= self.depth {
+                self.step::<S, P, M, V>(k, &mut sums);
+                self.step::<S, P, M, V>(k + 1, &mut sums);
+                k += 2;
+            }
+            if k < self.depth {
+                self.step::<S, P, M, V>(k, &mut sums);
+            }
+
+            let last = self.width - (V - 1) * S::LANES;
+            for i in 0..M {
+                for v in 0..V {
+                    let (sum, at) = (sums[i][v], self.c.add(i * self.c_pitch + v * S::LANES));
+                    if v + 1 < V || last == S::LANES {
+                        if self.add { sum.add(S::load(at)) } else { sum }.store(at);
+                    } else {
+                        if self.add { sum.add(S::load_first(at, last)) } else { sum }
+                            .store_first(at, last);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn step<S: Simd, P: Product<S>, const M: usize, const V: usize>(
+        &self,
+        k: usize,
+        sums: &mut [[S; V]; M],
+    ) {
+        // SAFETY: `k` is below `depth`.
+        unsafe {
+            let mut b = [S::splat(0.0); V];
+            for v in 0..V {
+                b[v] = S::load(self.panel.add(k * self.panel_pitch + v * S::LANES));
+            }
+            for i in 0..M {
+                let a = S::splat(*self.a.add(i * self.a_pitch + k * self.a_step));
+                for v in 0..V {
+                    sums[i][v] = P::add(sums[i][v], a, b[v]);
+                }
+            }
+        }
+    }
+}
