@@ -9,6 +9,8 @@ use std::rc::{Rc, Weak};
 use smallvec::SmallVec;
 use tensor_ir::{Error, Meta, Result};
 
+use crate::runner::guarded;
+
 /// The inputs of a deferred op.
 pub type Inputs<F> = SmallVec<[Rc<Node<F>>; 3]>;
 
@@ -191,7 +193,7 @@ pub trait Fuser: Sized {
         if let Some(outcome) = node.outcome() {
             return outcome.clone();
         }
-        let outcome = self.run_pattern(node).unwrap_or_else(|| compute(self, node));
+        let outcome = guarded(|| self.run_pattern(node).unwrap_or_else(|| compute(self, node)));
         if let Err(cause) = &outcome {
             self.note_failure(cause);
         }

@@ -234,7 +234,8 @@ impl<S: ComputeServer> Runner<S> {
     }
 
     fn note(&mut self, cause: &Error) {
-        self.first_failure.get_or_insert_with(|| cause.clone());
+        let earlier = self.server.take_failure();
+        self.first_failure.get_or_insert_with(|| earlier.unwrap_or_else(|| cause.clone()));
     }
 
     fn answer(&mut self, query: Query, mut reply: Box<dyn Reply>, stopped: &AtomicBool) {
@@ -286,7 +287,7 @@ fn malformed(op: &Op) -> Error {
 
 /// Runs code of a backend or an application, turning a panic into an error.
 #[inline]
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");

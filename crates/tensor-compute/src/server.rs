@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tensor_ir::{CheckedOp, Meta, Result};
+use tensor_ir::{CheckedOp, Error, Meta, Result};
 
 use crate::{Counters, StopFlag};
 
@@ -100,6 +100,12 @@ pub trait ComputeServer: 'static {
 
     /// Runs the ops that were put off, so that the memory and the counters are up to date.
     fn settle(&mut self) {}
+
+    /// The first failure of an op that was put off, which [`sync`](Self::sync) then no longer gives.
+    /// It is asked for when a later op fails, so that the two are reported in order.
+    fn take_failure(&mut self) -> Option<Error> {
+        None
+    }
 
     /// Waits for the work that was started.
     fn sync(&mut self) -> Result<()> {

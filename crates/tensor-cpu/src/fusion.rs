@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use smallvec::smallvec;
 use tensor_compute::fusion::{self, Deferred, Fuser, Link};
-use tensor_ir::{BinaryOp, DType, Error, Layout, Meta, Op, Result};
+use tensor_ir::{BinaryOp, DType, Error, Layout, Meta, Op, OpSpec, Result};
 
 use crate::kernels::{conv, copy, norm};
 use crate::server::{Handle, Session};
@@ -23,6 +23,8 @@ pub const LARGE: usize = 16 << 10;
 /// A deferred op.
 pub struct Step {
     op: Op,
+    /// The client's op, which a failure names. None for a step before that op's last.
+    spec: Option<OpSpec>,
     /// How its result will lie in memory. That follows from its inputs alone, and not from what is
     /// fused, since a later sum goes in the order of memory.
     pub is_channels_last: bool,
@@ -72,27 +74,40 @@ impl Session {
         if !is_usable(&out) || !inputs.iter().all(|input| is_usable(&input.meta())) {
             return Ok(false);
         }
-        let is_channels_last =
-            inputs.iter().any(|it| it.is_channels_last() && it.meta().shape == out.shape);
+        // As in PyTorch the first decides, so an update in place keeps its layout.
+        let first = inputs.iter().find(|input| input.meta().shape == out.shape);
+        let is_channels_last = first.is_some_and(Handle::is_channels_last);
         let is_worth = is_large || is_channels_last;
         let made = match op {
             _ if is_worth && is_elementwise(op) => {
                 let inputs = inputs.drain(..).map(Handle::into_node).collect();
-                self.defer(Step { op: op.clone(), is_channels_last }, inputs, out)?
+                self.defer(
+                    Step { op: op.clone(), spec: Some(op.spec()), is_channels_last },
+                    inputs,
+                    out,
+                )?
             }
             _ if is_large && has_epilogue(op) && out.dtype == DType::F32 => {
                 self.materialize_all();
                 let is_channels_last = !matches!(op, Op::Matmul { .. }) && conv::is_permuted(&out);
                 let inputs = inputs.drain(..).map(Handle::into_node).collect();
-                self.defer(Step { op: op.clone(), is_channels_last }, inputs, out)?
+                self.defer(
+                    Step { op: op.clone(), spec: Some(op.spec()), is_channels_last },
+                    inputs,
+                    out,
+                )?
             }
             Op::Reshape { .. } if inputs[0].is_deferred() && !inputs[0].is_channels_last() => {
                 let inputs = inputs.drain(..).map(Handle::into_node).collect();
-                self.defer(Step { op: op.clone(), is_channels_last: false }, inputs, out)?
+                self.defer(
+                    Step { op: op.clone(), spec: Some(op.spec()), is_channels_last: false },
+                    inputs,
+                    out,
+                )?
             }
             &Op::BatchNorm { eps } if is_worth => {
                 let vectors = self.values(&inputs[1..])?;
-                self.batch_norm(inputs.swap_remove(0), &vectors, eps, out)?
+                self.batch_norm(inputs.swap_remove(0), &vectors, (op.spec(), eps), out)?
             }
             &Op::BatchNormTrain { eps } if is_worth => {
                 self.materialize_all();
@@ -101,23 +116,24 @@ impl Session {
                 self.cx.buffer(out.shape.numel(), out.dtype)?;
                 let statistics = norm::batch_statistics::<f32>(&self.cx, &vectors.remove(0))?;
                 vectors.extend(statistics.clone());
-                let y = self.batch_norm(inputs.swap_remove(0), &vectors, eps, out)?;
-                outputs.push(self.deferred_handle(y)?);
+                let y = self.batch_norm(inputs.swap_remove(0), &vectors, (op.spec(), eps), out)?;
+                outputs.push(self.deferred_handle(y));
                 outputs.extend(statistics.map(Handle::Stored));
                 return Ok(true);
             }
             _ => return Ok(false),
         };
         inputs.clear();
-        outputs.push(self.deferred_handle(made)?);
+        outputs.push(self.deferred_handle(made));
         Ok(true)
     }
 
-    fn deferred_handle(&mut self, node: Rc<Node>) -> Result<Handle> {
+    fn deferred_handle(&mut self, node: Rc<Node>) -> Handle {
         if !self.fuses {
-            self.materialize(&node)?;
+            // A failure stays with the node.
+            let _ = self.materialize(&node);
         }
-        Ok(Handle::Node(node))
+        Handle::Node(node)
     }
 
     fn values(&mut self, handles: &[Handle]) -> Result<Vec<CpuTensor>> {
@@ -129,7 +145,7 @@ impl Session {
         &mut self,
         x: Handle,
         vectors: &[CpuTensor],
-        eps: f64,
+        (spec, eps): (OpSpec, f64),
         out: Meta,
     ) -> Result<Rc<Node>> {
         let is_channels_last = x.is_channels_last();
@@ -142,8 +158,8 @@ impl Session {
             let ones = std::iter::repeat_n((1, 0), out.shape.len() - 2);
             let layout = Layout::of(vector.layout.offset, vector.layout.axes().chain(ones));
             let inputs = smallvec![y, Handle::Stored(vector.view(layout)).into_node()];
-            let meta = if op == BinaryOp::Add { out } else { wide };
-            y = self.defer(Step { op: Op::Binary { op }, is_channels_last }, inputs, meta)?;
+            let (meta, spec) = if op == BinaryOp::Add { (out, Some(spec)) } else { (wide, None) };
+            y = self.defer(Step { op: Op::Binary { op }, spec, is_channels_last }, inputs, meta)?;
         }
         Ok(y)
     }
@@ -184,8 +200,15 @@ impl Fuser for Session {
             let x = self.materialize(&chain[0].node)?;
             return copy::reshape(&self.cx, &x, &root.meta.shape).map(Some);
         }
-        self.fused += chain.iter().filter(|link| !is_view(link)).count() as u64 - 1;
-        compile::run(&self.cx, chain).map(Some)
+        let ops =
+            chain.iter().filter(|link| !is_view(link)).filter_map(|link| link.node.step()?.spec);
+        let ops = Vec::from_iter(ops);
+        self.fused += ops.len().saturating_sub(1) as u64;
+        let made = compile::run(&self.cx, chain);
+        made.map(Some).map_err(|cause| match ops.first() {
+            Some(first) => cause.context(first),
+            None => cause,
+        })
     }
 
     fn note_failure(&mut self, cause: &Error) {

@@ -1,9 +1,9 @@
 //! Memory straight from the system, which goes back to it when dropped.
 
 #[cfg(not(target_os = "linux"))]
-pub use anywhere::{Mapper, Mapping, page_size};
+pub use anywhere::{Mapper, Mapping, adjoins, join, page_size, split};
 #[cfg(target_os = "linux")]
-pub use linux::{Mapper, Mapping, page_size};
+pub use linux::{Mapper, Mapping, adjoins, join, page_size, split};
 
 #[inline]
 pub fn whole_pages(len: usize) -> usize {
@@ -17,6 +17,19 @@ mod anywhere {
     #[inline]
     pub fn page_size() -> usize {
         if cfg!(all(target_vendor = "apple", target_arch = "aarch64")) { 16 << 10 } else { 4 << 10 }
+    }
+
+    /// Here a mapping stays whole.
+    pub fn split(_: &mut Mapping, _len: usize) -> Option<Mapping> {
+        None
+    }
+
+    pub fn adjoins(_: &Mapping, _: &Mapping) -> bool {
+        false
+    }
+
+    pub fn join(_: Mapping, _: Mapping) -> Mapping {
+        unreachable!("no mapping adjoins another")
     }
 
     #[derive(Default)]
@@ -123,6 +136,24 @@ mod linux {
             (self.start, self.len) = (self.start.wrapping_add(taken), self.len - taken);
             first
         }
+    }
+
+    /// Takes the pages of the first `len` bytes of `mapping`, where the system allows that.
+    pub fn split(mapping: &mut Mapping, len: usize) -> Option<Mapping> {
+        Some(mapping.cut(len))
+    }
+
+    /// Whether one ends where the other begins.
+    #[inline]
+    pub fn adjoins(a: &Mapping, b: &Mapping) -> bool {
+        a.start.wrapping_add(a.len) == b.start || b.start.wrapping_add(b.len) == a.start
+    }
+
+    /// One mapping with the pages of two that [adjoin](adjoins).
+    pub fn join(mut a: Mapping, mut b: Mapping) -> Mapping {
+        assert!(adjoins(&a, &b));
+        (a.start, a.len) = (a.start.min(b.start), a.len + std::mem::take(&mut b.len));
+        a
     }
 
     impl Deref for Mapping {

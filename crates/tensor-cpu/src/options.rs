@@ -51,7 +51,7 @@ impl CpuOptions {
     }
 
     /// Whether chains of ops run as one kernel, as they do by default. Results have the same bits
-    /// either way.
+    /// either way, but for which NaN a NaN is.
     pub fn fusion(mut self, fusion: bool) -> Self {
         self.is_unfused = !fusion;
         self

@@ -131,6 +131,22 @@ fn is_view(op: &Op) -> bool {
     matches!(op, Reshape { .. } | AsStrided { .. } | Permute { .. } | Expand { .. } | Slice { .. })
 }
 
+/// Whether an op writes into its input, which it has to copy while a deferred op holds that.
+fn is_update(op: &Op) -> bool {
+    use Op::*;
+    matches!(
+        op,
+        StridedAssign { .. }
+            | SliceAssign { .. }
+            | SliceAssignAt { .. }
+            | Scatter { .. }
+            | IndexAdd { .. }
+            | CacheWrite
+            | SgdStep { .. }
+            | AdamStep { .. }
+    )
+}
+
 impl ComputeServer for Session {
     type Tensor = Handle;
 
@@ -184,7 +200,7 @@ impl ComputeServer for Session {
         }
         if !is_view(op) && !self.deferred.is_empty() {
             let mut all = inputs.iter().map(Handle::meta).chain(metas.iter().copied());
-            if all.any(|meta| meta.shape.numel() >= self.large) {
+            if is_update(op) || all.any(|meta| meta.shape.numel() >= self.large) {
                 self.materialize_all();
             }
         }
@@ -220,8 +236,12 @@ impl ComputeServer for Session {
         self.materialize_all();
     }
 
+    fn take_failure(&mut self) -> Option<Error> {
+        self.first_failure.take()
+    }
+
     fn sync(&mut self) -> Result<()> {
-        self.first_failure.take().map_or(Ok(()), Err)
+        self.take_failure().map_or(Ok(()), Err)
     }
 
     fn counters(&self, counters: &mut Counters) {

@@ -156,6 +156,8 @@ pub trait Simd: Copy {
     unsafe fn load_bf16(from: *const bf16) -> Self;
     unsafe fn store(self, to: *mut f32);
     unsafe fn add(self, other: Self) -> Self;
+    /// The larger. Where `other` is NaN it is `self`, which never is.
+    unsafe fn max(self, other: Self) -> Self;
     /// `self + a * b`.
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
     unsafe fn sum(self) -> f32;
@@ -303,6 +305,11 @@ impl<const N: usize, const TILE: usize> Simd for Portable<N, TILE> {
     }
 
     #[inline(always)]
+    unsafe fn max(self, other: Self) -> Self {
+        Self(std::array::from_fn(|i| if other.0[i] > self.0[i] { other.0[i] } else { self.0[i] }))
+    }
+
+    #[inline(always)]
     unsafe fn add_product(self, a: Self, b: Self) -> Self {
         Self(std::array::from_fn(|i| a.0[i] * b.0[i] + self.0[i]))
     }
@@ -324,13 +331,18 @@ pub fn strided_rows<const N: usize>(turn: usize, count: usize) -> [usize; N] {
 /// Asks for what a stream from memory that is now at `at` will soon read.
 #[inline(always)]
 pub fn prefetch_stream<T>(at: *const T) {
+    prefetch_far(at.cast::<u8>().wrapping_add(1024));
+}
+
+/// As [`prefetch`], but not into the first-level cache.
+#[inline(always)]
+pub fn prefetch_far(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
     unsafe {
-        use std::arch::x86_64::*;
-        _mm_prefetch::<_MM_HINT_T2>(at.cast::<i8>().wrapping_add(1024));
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T2 }>(address.cast());
     }
     #[cfg(target_arch = "aarch64")]
-    neon::prefetch_stream(at.cast::<u8>().wrapping_add(1024));
-    let _ = at;
+    neon::prefetch_stream(address);
+    let _ = address;
 }

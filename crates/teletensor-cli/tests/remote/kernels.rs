@@ -59,9 +59,10 @@ const LONG_OPS: [(&str, Op); 17] = [
             groups: 1,
             precision: Precision::Highest,
         };
-        let images = expanded(&[1 << 24, 1, 256, 256], 0, DType::F32, device)?;
-        let op = tensor_ir::Op::Conv2dWeightGrad { params, kernel: [1; 2] };
-        Ok(images.apply_many(op, &[&images])?.remove(0))
+        let image = expanded(&[1, 1, 2048, 2048], 0, DType::F32, device)?;
+        let gradient = expanded(&[1, 1, 1793, 1793], 0, DType::F32, device)?;
+        let op = tensor_ir::Op::Conv2dWeightGrad { params, kernel: [256; 2] };
+        Ok(image.apply_many(op, &[&gradient])?.remove(0))
     }),
     ("max_pool2d_with_indices", |device| {
         let window = PoolOptions::new([1024, 1024]).stride([1, 1]);
@@ -140,11 +141,11 @@ fn a_kernel_reads_a_broadcast_input_within_the_memory_limit() {
         keys.narrow(2, 0, 1)?.attention(&keys, &keys, AttentionOptions::default().mask(&mask))
     };
     let conv: Op = |device| {
-        let weight = expanded(&[LEN / 2, 1, 1, 1], 0, DType::F32, device)?;
-        let bias = expanded(&[LEN / 2], 0, DType::F32, device)?;
+        let weight = expanded(&[LEN / 4, 1, 1, 1], 0, DType::F32, device)?;
+        let bias = expanded(&[LEN / 4], 0, DType::F32, device)?;
         weight.narrow(0, 0, 1)?.conv2d(&weight, Some(&bias), ConvOptions::default())
     };
-    // Each takes 64 MiB that count, and a copy of its broadcast input would take at least 32 more.
+    // Each takes 64 MiB that count, and a copy of its broadcast input that did not would pass the limit.
     for (name, op, largest) in
         [("rope", rope, 2.0), ("attention", attention, 1.0), ("conv", conv, 2.0)]
     {

@@ -145,7 +145,7 @@ fn a_norm_a_residual_and_an_activation_run_inside_the_convolution_before_them() 
         assert!(y.to_vec::<f32>()?.iter().all(|it| *it == 33.0));
         Ok(fused_ops(device) - before)
     });
-    assert_eq!(most.collect::<Result<Vec<_>>>()?.into_iter().max(), Some(5));
+    assert_eq!(most.collect::<Result<Vec<_>>>()?.into_iter().max(), Some(3));
     Ok(())
 }
 
@@ -155,7 +155,28 @@ fn a_deferred_op_that_fails_poisons_its_results_and_is_reported_by_sync() -> Res
     let x = Tensor::ones([1024], DType::F32, device)?;
     let large = x.unsqueeze(1)?.add(&x)?.exp()?;
     crate::assert_fails(large.sum()?.item::<f32>(), ErrorKind::OutOfMemory, "4.00 MiB");
+    let _later_failure = x.index_select(0, &Tensor::from_slice(&[5000i64], [1], device)?)?;
     crate::assert_fails(device.sync(), ErrorKind::OutOfMemory, "4.00 MiB");
     assert_eq!(x.sum()?.item::<f32>()?, 1024.0);
     device.sync()
+}
+
+#[test]
+fn a_transposed_input_needs_no_more_room_than_the_result() -> Result<()> {
+    let device = &Device::cpu_with(&CpuOptions::default().memory_limit(10 << 20));
+    let x = Tensor::ones([1024, 1024], DType::F32, device)?;
+    assert_eq!(x.t()?.neg()?.max()?.item::<f32>()?, -1.0);
+    Ok(())
+}
+
+#[test]
+fn a_deferred_op_makes_no_update_copy() -> Result<()> {
+    let device = &crate::cpu();
+    let x = Tensor::ones([1024, 64], DType::F32, device)?;
+    let (mut bias, two) = (x.sum_dim(0, false)?, Tensor::full([1], 2, DType::F32, device)?);
+    let y = x.add(&bias)?;
+    bias.slice_assign_([0], &two)?;
+    assert_eq!((y.min()?.item::<f32>()?, bias.min()?.item::<f32>()?), (1025.0, 2.0));
+    assert_eq!(device.stats()?.copies, 0);
+    Ok(())
 }

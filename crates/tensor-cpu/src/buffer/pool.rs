@@ -8,11 +8,14 @@ use std::{fmt, io};
 use parking_lot::Mutex;
 use tensor_compute::Cache;
 
-use crate::mapping::{Mapper, Mapping, whole_pages};
+use crate::mapping::{Mapper, Mapping, adjoins, join, split, whole_pages};
 
 /// What any session may keep of freed mappings.
 const POOL_BYTES: usize = 72 << 20;
 const POOL_MAPPINGS: usize = 4096;
+/// From this size on, freed mappings are cut and joined. A network's layers then share their pages,
+/// though each has a size of its own.
+const LARGE: usize = 1 << 20;
 
 /// What all sessions of a device keep. It makes way when the device needs the room.
 pub struct Pools {
@@ -53,9 +56,23 @@ impl Pools {
 
     fn remove(&self, freed: &mut Freed, at: usize) -> Option<Mapping> {
         let map = freed.mappings.remove(at)?;
-        freed.bytes -= map.len();
-        self.bytes.fetch_sub(map.len() as u64, Relaxed);
+        self.count_taken(freed, map.len());
         Some(map)
+    }
+
+    fn count_taken(&self, freed: &mut Freed, len: usize) {
+        freed.bytes -= len;
+        self.bytes.fetch_sub(len as u64, Relaxed);
+    }
+
+    /// Frees the oldest mapping. One that was joined of many gives up only about `excess` bytes.
+    fn release_oldest(&self, freed: &mut Freed, excess: usize) {
+        let len = whole_pages(excess).max(LARGE);
+        let oldest = freed.mappings.front_mut().filter(|it| it.len() >= len + LARGE);
+        match oldest.and_then(|oldest| split(oldest, len)) {
+            Some(part) => self.count_taken(freed, part.len()),
+            None => drop(self.remove(freed, 0)),
+        }
     }
 
     #[cold]
@@ -63,7 +80,11 @@ impl Pools {
         let mut sessions = self.sessions.lock();
         for _ in 0..sessions.len() {
             let mut freed = sessions[0].lock();
-            while self.bytes() > bytes && self.remove(&mut freed, 0).is_some() {}
+            while let excess @ 1.. = self.bytes().saturating_sub(bytes)
+                && !freed.mappings.is_empty()
+            {
+                self.release_oldest(&mut freed, excess as usize);
+            }
             drop(freed);
             sessions.rotate_left(1);
             if self.bytes() <= bytes {
@@ -107,12 +128,18 @@ impl Pool {
         self.live + self.mapper.resident()
     }
 
-    /// The latest freed mapping that holds `len` bytes and wastes at most an eighth.
+    /// The latest freed mapping that holds `len` bytes and wastes at most an eighth, or else a part of
+    /// the smallest that is larger.
     pub fn take_freed(&mut self, len: usize) -> Option<Mapping> {
         let fitting = len..=whole_pages(len).max(len + len / 8);
         let mut freed = self.freed.as_ref()?.lock();
-        let at = freed.mappings.iter().rposition(|map| fitting.contains(&map.len()))?;
-        self.pools.remove(&mut freed, at)
+        if let Some(at) = freed.mappings.iter().rposition(|map| fitting.contains(&map.len())) {
+            return self.pools.remove(&mut freed, at);
+        }
+        let larger = freed.mappings.iter_mut().filter(|map| len >= LARGE && map.len() > len);
+        let part = split(larger.min_by_key(|map| map.len())?, whole_pages(len))?;
+        self.pools.count_taken(&mut freed, part.len());
+        Some(part)
     }
 
     /// What [`take_freed`](Self::take_freed) gave for `len`, or else fresh zeros.
@@ -127,7 +154,7 @@ impl Pool {
         Ok(map)
     }
 
-    pub fn give_back(&mut self, map: Mapping) {
+    pub fn give_back(&mut self, mut map: Mapping) {
         self.live -= map.len();
         if let Some(freed) = &self.freed
             && let Some(others) = self.pools.limit.checked_sub(map.len() as u64)
@@ -136,6 +163,12 @@ impl Pool {
             let mut freed = freed.lock();
             self.pools.bytes.fetch_add(map.len() as u64, Relaxed);
             freed.bytes += map.len();
+            while map.len() >= LARGE
+                && let Some(at) = freed.mappings.iter().rposition(|other| adjoins(other, &map))
+                && let Some(other) = freed.mappings.remove(at)
+            {
+                map = join(map, other);
+            }
             freed.mappings.push_back(map);
         }
         self.trim();
@@ -148,7 +181,8 @@ impl Pool {
         let mut freed = freed.lock();
         let allowed = POOL_BYTES.max(self.live.min(self.peak - self.live));
         while freed.mappings.len() > POOL_MAPPINGS || freed.bytes > allowed {
-            self.pools.remove(&mut freed, 0);
+            let excess = freed.bytes.saturating_sub(allowed);
+            self.pools.release_oldest(&mut freed, excess);
         }
     }
 

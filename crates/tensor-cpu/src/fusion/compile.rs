@@ -22,6 +22,8 @@ pub fn run(cx: &Context, chain: &[Link<Session>]) -> Result<CpuTensor> {
     let mut builder = Builder::new(cx, chain, out, is_channels_last);
 
     let first = ops.iter().position(|op| op.as_ref().is_some_and(has_epilogue));
+    let read = (0..chain.len()).filter(|at| Some(*at) != first).flat_map(|at| &chain[at].inputs);
+    read.for_each(|at| builder.transpose(&mut stored[*at]));
     let mut reused = None;
     if let Some(first) = first {
         builder.start_from(first);
@@ -39,11 +41,7 @@ pub fn run(cx: &Context, chain: &[Link<Session>]) -> Result<CpuTensor> {
 
     let block = |start, block: &mut [f32], spare: &mut _| program.run(cx, start, block, spare);
     let work = program.instructions.len().max(1);
-    let named = first.or(ops.iter().rposition(|op| !matches!(op, None | Some(Op::Reshape { .. }))));
-    let Some((at, op)) = named.and_then(|at| Some((at, ops[at].as_ref()?))) else {
-        return Err(Error::new(ErrorKind::Internal, "a chain has no op"));
-    };
-    let made = if first.is_some() {
+    let made = if let Some((at, op)) = first.and_then(|at| Some((at, ops[at].as_ref()?))) {
         let inputs = Vec::from_iter(chain[at].inputs.iter().filter_map(|it| stored[*it].clone()));
         dispatch::run_with_epilogue(cx, op, &inputs, &chain[at].node.meta, Epilogue::new(&program))
     } else if let Some(mut x) = reused {
@@ -52,8 +50,7 @@ pub fn run(cx: &Context, chain: &[Link<Session>]) -> Result<CpuTensor> {
             .map(|()| x)
     } else {
         cx.generate(&out, work, &block)
-    };
-    let made = made.map_err(|cause| cause.context(op.spec()))?;
+    }?;
     let made = made.view(Layout::packed(in_memory.dims()));
     Ok(if is_channels_last { made.channels_to_second() } else { made })
 }
@@ -93,6 +90,21 @@ impl<'a> Builder<'a> {
     /// `layout`, which has the result's shape or its order, with its dimensions as those lie in memory.
     fn in_memory(&self, layout: &Layout) -> Layout {
         if self.is_channels_last { layout.move_dim(1, layout.dims().len() - 1) } else { *layout }
+    }
+
+    /// Copies a stored input that lies across the result, since tiles transpose much faster than a block
+    /// is gathered. It stays as it is unless the result has room beside the copy.
+    fn transpose(&self, place: &mut Option<CpuTensor>) {
+        let Some(x) = place.as_mut().filter(|x| x.dims() == &*self.out.shape) else { return };
+        let layout = self.in_memory(&x.layout);
+        if let [earlier @ .., (2..)] = layout.merged().strides()
+            && earlier.contains(&1)
+            && !earlier.contains(&0)
+            && let Ok(_room) = self.cx.buffer(self.out.shape.numel(), self.out.dtype)
+            && let Ok(copy) = copy::pack(self.cx, &x.view(layout))
+        {
+            *x = if self.is_channels_last { copy.channels_to_second() } else { copy };
+        }
     }
 
     /// A stored input that the result can overwrite, as a packed tensor.
@@ -135,15 +147,7 @@ impl<'a> Builder<'a> {
         // In row-major order it needs no broadcast, and may be the input of a reshape.
         let layout =
             if self.is_channels_last { self.in_memory(&x.layout.expand(&shape)) } else { x.layout };
-        let mut x = x.view(layout.merged());
-        // Tiles transpose much faster than a block is gathered, if there is room for the copy.
-        if let [earlier @ .., (2..)] = x.layout.strides()
-            && earlier.contains(&1)
-            && !earlier.contains(&0)
-        {
-            x = copy::pack(self.cx, &x).unwrap_or(x);
-        }
-        let operand = self.source(Source::new(&x, &x.layout));
+        let operand = self.source(Source::new(x, &layout));
         self.places[input] = Some(operand);
         operand
     }

@@ -1,17 +1,17 @@
 //! Convolution and its two gradients, on channels-last images. Results are channels-last too.
-//!
-//! The input's gradient is a convolution for each phase of the stride, so both share their kernels.
 #![allow(unsafe_code, reason = "threads write disjoint parts of one image, with vector kernels")]
 
 mod depthwise;
 mod direct;
 mod image;
+mod transposed;
 mod weight_grad;
 mod winograd;
 
 use tensor_ir::{ConvParams, DType, Layout, Meta, Precision, Result};
 
 use self::image::{Axis, Image, Output};
+pub use self::transposed::conv_transpose2d;
 pub use self::weight_grad::weight_grad;
 use super::matmul::{Disjoint, Element, Format};
 use super::program::Epilogue;
@@ -98,82 +98,6 @@ pub fn conv2d<C: Element>(
         let weight = weight.view(grouped(&weight.layout, params.groups).permute([0, 3, 4, 2, 1]));
         Problem { image, weight, dtype: x.dtype, precision: params.precision, out: output }.run(cx)
     })
-}
-
-pub fn conv_transpose2d<C: Element>(
-    cx: &Context,
-    [x, weight]: [&CpuTensor; 2],
-    bias: Option<&CpuTensor>,
-    params: &ConvParams,
-    out: &Meta,
-    epilogue: Epilogue,
-) -> Result<CpuTensor> {
-    with_output::<C>(cx, bias, out, epilogue, |output| {
-        if x.layout.numel() == 0 {
-            return output.only_bias(cx);
-        }
-        let pixels = widened::<C>(cx, &x.channels_to_last())?;
-        let all = grouped(&weight.layout, params.groups).permute([0, 3, 4, 1, 2]);
-        let phases = |axis: usize| {
-            let sizes = [x.dims(), weight.dims(), &out.shape].map(|dims| dims[2 + axis]);
-            (0..params.stride[axis].min(sizes[2]))
-                .map(move |it| Phase::new(params, axis, sizes, it))
-        };
-        for (down, across) in phases(0).flat_map(|down| phases(1).map(move |it| (down, it))) {
-            cx.stop.check()?;
-            let taps = across.taps_of(down.taps_of(all, 1), 2);
-            let problem = Problem {
-                image: Image::new(&pixels, params.groups, [down.axis, across.axis]),
-                weight: weight.view(taps),
-                dtype: x.dtype,
-                precision: params.precision,
-                out: output.phase([down.number, across.number], params.stride),
-            };
-            problem.run(cx)?;
-        }
-        Ok(())
-    })
-}
-
-/// Along one axis of a transposed convolution, the outputs whose places leave one remainder by the
-/// stride. The same taps reach them all.
-#[derive(Clone, Copy)]
-struct Phase {
-    number: usize,
-    axis: Axis,
-    /// The first of those taps, and how far apart they are in the kernel.
-    first: usize,
-    gap: usize,
-}
-
-impl Phase {
-    fn new(
-        params: &ConvParams,
-        axis: usize,
-        [len, kernel, size]: [usize; 3],
-        number: usize,
-    ) -> Self {
-        let [stride, padding, dilation] =
-            [params.stride, params.padding, params.dilation].map(|pair| pair[axis] as i64);
-        // Output `number + stride * i` takes input `i + reach(tap) / stride`, where that is whole.
-        let reach = |tap: usize| number as i64 + padding - tap as i64 * dilation;
-        let mut taps = (0..kernel).filter(|tap| reach(*tap) % stride == 0);
-        let first = taps.next();
-        let gap = first.zip(taps.next()).map_or(kernel, |(first, second)| second - first);
-        let axis = Axis {
-            len,
-            places: (size - number).div_ceil(stride as usize),
-            stride: 1,
-            origin: first.map_or(0, |first| reach(first) / stride),
-            step: -(gap as i64 * dilation / stride),
-            taps: first.map_or(0, |first| (kernel - first).div_ceil(gap)),
-        };
-        Self { number, axis, first: first.unwrap_or(0), gap }
-    }
-
-    fn taps_of(&self, weight: Layout, dim: usize) -> Layout {
-        weight.slice(dim, self.first, self.axis.taps, self.gap)
-    }
 }
 
 #[cfg(test)]

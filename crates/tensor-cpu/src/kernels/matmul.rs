@@ -1,6 +1,7 @@
 //! Matmuls: cuts them into tiles for the threads, and picks each tile's kernel.
 #![allow(unsafe_code, reason = "threads write disjoint tiles of one matrix, with vector kernels")]
 
+mod ahead;
 mod blocked;
 mod long;
 mod matrix;

@@ -90,6 +90,12 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    unsafe fn max(self, other: Self) -> Self {
+        // SAFETY: the CPU has NEON.
+        Self(unsafe { vbslq_f32(vcgtq_f32(other.0, self.0), other.0, self.0) })
+    }
+
+    #[inline(always)]
     unsafe fn add_product(self, a: Self, b: Self) -> Self {
         // SAFETY: the CPU has NEON.
         Self(unsafe { vfmaq_f32(self.0, a.0, b.0) })

@@ -76,6 +76,7 @@ impl Simd for Avx2 {
         }
         fn store(self, to: *mut f32) { _mm256_storeu_ps(to, self.0) }
         fn add(self, other: Self) -> Self { Self(_mm256_add_ps(self.0, other.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm256_max_ps(other.0, self.0)) }
         fn add_product(self, a: Self, b: Self) -> Self { Self(_mm256_fmadd_ps(a.0, b.0, self.0)) }
         fn load_first(from: *const f32, count: usize) -> Self { Self(_mm256_maskload_ps(from, first_of_8(count))) }
         fn store_first(self, to: *mut f32, count: usize) { _mm256_maskstore_ps(to, first_of_8(count), self.0) }
@@ -128,6 +129,7 @@ impl Simd for Avx512 {
         }
         fn store(self, to: *mut f32) { _mm512_storeu_ps(to, self.0) }
         fn add(self, other: Self) -> Self { Self(_mm512_add_ps(self.0, other.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm512_max_ps(other.0, self.0)) }
         fn add_product(self, a: Self, b: Self) -> Self { Self(_mm512_fmadd_ps(a.0, b.0, self.0)) }
         fn load_first(from: *const f32, count: usize) -> Self { Self(_mm512_maskz_loadu_ps(first_of_16(count), from)) }
         fn store_first(self, to: *mut f32, count: usize) { _mm512_mask_storeu_ps(to, first_of_16(count), self.0) }

@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use tensor_ir::{Layout, Result, Run};
+use bytemuck::{cast_slice, cast_slice_mut};
+use tensor_ir::{DType, Layout, Result, Run};
 
 use super::Problem;
 use crate::buffer::Buffer;
@@ -14,7 +15,7 @@ use crate::context::Context;
 use crate::kernels::cache::Span;
 use crate::kernels::matmul::{Disjoint, Element, Format, Matrix, MatrixMut};
 use crate::math::Real;
-use crate::simd::{Isa, MAX_LANES};
+use crate::simd::{Isa, MAX_LANES, Simd, with_simd};
 use crate::tensor::CpuTensor;
 
 /// The most queries of a tile, and keys of a block. Their scores stay in the first-level cache.
@@ -299,6 +300,31 @@ pub fn accumulate<C: Real>(isa: Isa, totals: &mut [f64], kept: &[f64], part: &[C
     );
 }
 
+/// Raises each of `largest` to its lane's scores. A NaN is left out, and reaches the result through its
+/// own `exp`.
+fn raise<C: Real>(isa: Isa, largest: &mut [C], scores: &[C]) {
+    let lanes = largest.len();
+    if C::DTYPE != DType::F32 {
+        for row in scores.chunks(lanes) {
+            largest.iter_mut().zip(row).for_each(|(most, score)| *most = most.max(*score));
+        }
+        return;
+    }
+    assert!(lanes.is_multiple_of(MAX_LANES));
+    let (largest, scores) = (cast_slice_mut::<C, f32>(largest), cast_slice::<C, f32>(scores));
+    // SAFETY: `with_simd` gives a vector type that this CPU has, and each row has whole vectors.
+    unsafe {
+        with_simd!(isa, S => for first in (0..lanes).step_by(S::LANES) {
+            // Each waits only for every fourth row.
+            let mut most = [S::load(largest.as_ptr().add(first)); 4];
+            for row in scores.chunks_exact(lanes) {
+                most = [most[1], most[2], most[3], most[0].max(S::load(row.as_ptr().add(first)))];
+            }
+            most[0].max(most[1]).max(most[2].max(most[3])).store(largest.as_mut_ptr().add(first));
+        });
+    }
+}
+
 /// A softmax whose scores come a block at a time.
 pub struct Softmax<C> {
     /// Each query's largest score so far.
@@ -315,51 +341,37 @@ impl<C: Real> Softmax<C> {
     /// Replaces each of `scores` with `exp(score - largest)`. Gives what the results of earlier blocks
     /// have to be multiplied by, now that `largest` may have grown.
     pub fn update(&mut self, isa: Isa, scores: &mut [C], lanes: usize) -> Lanes<f64> {
-        let mut kept = [1.0; QUERIES];
-        for first in (0..lanes).step_by(2 * MAX_LANES) {
-            let kept = &mut kept;
+        const WIDE: usize = 2 * MAX_LANES;
+        let (old, mut kept) = (self.largest, [1.0; QUERIES]);
+        raise(isa, &mut self.largest[..lanes], scores);
+        for first in (0..lanes).step_by(WIDE) {
+            let both = (&old, &mut kept);
             isa.vectorize(
                 #[inline(always)]
                 || match (isa.has_fma(), first + MAX_LANES < lanes) {
-                    (true, true) => {
-                        self.update_lanes::<true, { 2 * MAX_LANES }>(scores, lanes, first, kept)
-                    }
-                    (true, false) => {
-                        self.update_lanes::<true, MAX_LANES>(scores, lanes, first, kept)
-                    }
-                    (false, true) => {
-                        self.update_lanes::<false, { 2 * MAX_LANES }>(scores, lanes, first, kept)
-                    }
-                    (false, false) => {
-                        self.update_lanes::<false, MAX_LANES>(scores, lanes, first, kept)
-                    }
+                    (true, true) => self.weigh::<true, WIDE>(scores, lanes, first, both),
+                    (true, false) => self.weigh::<true, MAX_LANES>(scores, lanes, first, both),
+                    (false, true) => self.weigh::<false, WIDE>(scores, lanes, first, both),
+                    (false, false) => self.weigh::<false, MAX_LANES>(scores, lanes, first, both),
                 },
             );
         }
         kept
     }
 
+    /// The rest of [`update`](Self::update), for `N` lanes from `first`.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the lanes in registers")]
-    fn update_lanes<const FMA: bool, const N: usize>(
+    fn weigh<const FMA: bool, const N: usize>(
         &mut self,
         scores: &mut [C],
         lanes: usize,
         first: usize,
-        kept: &mut Lanes<f64>,
+        (old, kept): (&Lanes<C>, &mut Lanes<f64>),
     ) {
-        let mut largest = [C::ZERO; N];
-        largest.copy_from_slice(&self.largest[first..][..N]);
-        for row in scores.chunks_exact(lanes) {
-            let row = &row[first..][..N];
-            for i in 0..N {
-                // A NaN reaches the result through its own `exp`.
-                largest[i] = if row[i] > largest[i] { row[i] } else { largest[i] };
-            }
-        }
-        let mut shift = largest;
-        for i in 0..N {
-            shift[i] = if largest[i] == C::LEAST { C::ZERO } else { largest[i] };
+        let mut shift = [C::ZERO; N];
+        for (shift, &largest) in shift.iter_mut().zip(&self.largest[first..][..N]) {
+            *shift = if largest == C::LEAST { C::ZERO } else { largest };
         }
         let mut sums = [C::ZERO; N];
         for row in scores.chunks_exact_mut(lanes) {
@@ -369,15 +381,11 @@ impl<C: Real> Softmax<C> {
                 sums[i] = sums[i] + row[i];
             }
         }
-        let (old, totals, kept) = (
-            &mut self.largest[first..][..N],
-            &mut self.sums[first..][..N],
-            &mut kept[first..][..N],
-        );
+        let (totals, kept) = (&mut self.sums[first..][..N], &mut kept[first..][..N]);
+        let old = &old[first..][..N];
         for i in 0..N {
             kept[i] = (old[i] - shift[i]).exp_of_negative::<FMA>().into_f64();
             totals[i] = totals[i] * kept[i] + sums[i].into_f64();
-            old[i] = largest[i];
         }
     }
 

@@ -8,7 +8,7 @@ use tensor_ir::{DType, Meta, Result};
 use super::image::{Axis, Image};
 use super::{Element, Problem, widened};
 use crate::context::Context;
-use crate::simd::{Scalar, Simd, with_simd};
+use crate::simd::{MAX_LANES, Scalar, Simd, with_simd};
 use crate::tensor::CpuTensor;
 
 /// The most taps, which are summed one after another.
@@ -28,8 +28,12 @@ pub fn forward<C: Element>(cx: &Context, problem: &Problem<C>) -> Result<()> {
     let Problem { weight, out, .. } = problem;
     let image = problem.image.as_f32();
     let (channels, [down, across]) = (image.channels, image.axes);
-    let weight = widened::<f32>(cx, &weight.view(weight.layout.permute([1, 2, 0])))?;
-    let weights = weight.elements::<f32>().chunks(across.taps * channels);
+    // Fewer channels than lanes are repeated, so that a vector can hold several pixels.
+    let repeats = if channels < MAX_LANES { MAX_LANES } else { 1 };
+    let layout =
+        weight.layout.permute([1, 2, 3, 0]).expand(&[down.taps, across.taps, repeats, channels]);
+    let weight = widened::<f32>(cx, &weight.view(layout))?;
+    let weights = weight.elements::<f32>().chunks(across.taps * repeats * channels);
     let zeros = cx.zeros(&Meta::new(&[across.len * channels], DType::F32)?)?;
     let all = &(0..channels);
     out.share(cx, channels * image.depth() / 2, &|places| {
@@ -42,7 +46,14 @@ pub fn forward<C: Element>(cx: &Context, problem: &Problem<C>) -> Result<()> {
             unsafe {
                 let mut part = out.part(first, count, all);
                 let (to, pitch) = part.cast::<f32>().raw();
-                let row = Row { lines: &lines, across, channels, zeros: zeros.elements(), pitch };
+                let row = Row {
+                    lines: &lines,
+                    across,
+                    channels,
+                    repeats,
+                    zeros: zeros.elements(),
+                    pitch,
+                };
                 with_simd!(cx.isa, S => row.run::<S>(x..x + count, to));
                 out.finish(cx, first, all, &mut part)
             }
@@ -55,6 +66,8 @@ struct Row<'a> {
     lines: &'a [Line<'a>],
     across: Axis,
     channels: usize,
+    /// How often each tap has the weights of all channels.
+    repeats: usize,
     /// A pixel of the padding.
     zeros: &'a [f32],
     pitch: usize,
@@ -70,6 +83,11 @@ impl Row<'_> {
         // SAFETY: the loops keep within the places and the channels.
         unsafe {
             while x < places.end {
+                if self.is_flat::<S>(x, places.end) {
+                    self.flat::<S>(x, to.add((x - places.start) * self.pitch));
+                    x += S::LANES;
+                    continue;
+                }
                 // The last few places overlap those before them.
                 let is_wide = places.len() >= PLACES;
                 x = if is_wide { x.min(places.end - PLACES) } else { x };
@@ -80,6 +98,39 @@ impl Row<'_> {
                     self.channels::<S, 1>(x, to);
                 }
                 x += if is_wide { PLACES } else { 1 };
+            }
+        }
+    }
+
+    /// Whether the channels are few, and a vector's worth of places from `x` and all their taps lie side
+    /// by side, clear of the padding.
+    #[inline(always)]
+    fn is_flat<S: Simd>(&self, x: usize, end: usize) -> bool {
+        let is_inside =
+            |x| [0, self.across.taps - 1].iter().all(|tap| self.across.pixel(x, *tap).is_some());
+        let is_dense = self.across.stride == 1 && self.pitch == self.channels;
+        self.channels < S::LANES
+            && is_dense
+            && x + S::LANES <= end
+            && is_inside(x)
+            && is_inside(x + S::LANES - 1)
+    }
+
+    #[inline(always)]
+    unsafe fn flat<S: Simd>(&self, x: usize, to: *mut f32) {
+        for at in (0..self.channels * S::LANES).step_by(S::LANES) {
+            // SAFETY: `is_flat` has found these pixels, and the weights are repeated for them.
+            unsafe {
+                let mut sum = S::splat(0.0);
+                for (line, weights) in self.lines {
+                    for tap in 0..self.across.taps {
+                        let first = self.across.position(x, tap) as usize * self.channels;
+                        let factors = weights.as_ptr().add(tap * self.repeats * self.channels + at);
+                        sum = sum
+                            .add_product(S::load(line.as_ptr().add(first + at)), S::load(factors));
+                    }
+                }
+                sum.store(to.add(at));
             }
         }
     }
@@ -122,7 +173,7 @@ impl Row<'_> {
                 for tap in 0..self.across.taps {
                     let mut factors = [S::splat(0.0); V];
                     for v in 0..V {
-                        let at = tap * self.channels + channel + v * S::LANES;
+                        let at = tap * self.repeats * self.channels + channel + v * S::LANES;
                         factors[v] = S::load(weights.as_ptr().add(at));
                     }
                     for i in 0..N {
@@ -154,29 +205,29 @@ pub fn weight_grad(cx: &Context, image: &Image<f32>, gradient: &[f32]) -> Result
     /// The most places that are summed as `f32`.
     const RUN: usize = 128;
     let (channels, [down, across]) = (image.channels, image.axes);
-    let lines = image.batch * down.places;
-    let share = lines.div_ceil(PARTS);
+    let per_line = across.places.div_ceil(RUN);
+    let runs = image.batch * down.places * per_line;
+    let share = runs.div_ceil(PARTS);
     let len = image.depth() * channels;
-    let work = (share * across.places).saturating_mul(len);
-    cx.rows::<f64>(&[lines.div_ceil(share), image.depth(), channels], len, work, &|first, parts| {
+    let work = (share * across.places.min(RUN)).saturating_mul(len);
+    cx.rows::<f64>(&[runs.div_ceil(share), image.depth(), channels], len, work, &|first, parts| {
         let mut sums = cx.buffer(channels, DType::F32)?;
         let sums = sums.as_mut::<f32>();
         for (part, totals) in (first..).zip(parts.chunks_mut(len)) {
             totals.fill(0.0);
-            for number in part * share..lines.min((part + 1) * share) {
+            for run in part * share..runs.min((part + 1) * share) {
+                let (number, start) = (run / per_line, run % per_line * RUN);
                 let given = &gradient[number * across.places * channels..];
                 for (tap, totals) in totals.chunks_mut(channels).enumerate() {
+                    cx.stop.check()?;
                     let Some(y) = down.pixel(number % down.places, tap / across.taps) else {
                         continue;
                     };
                     let line = image.line(number / down.places, y);
-                    for start in (0..across.places).step_by(RUN) {
-                        cx.stop.check()?;
-                        let places = start..across.places.min(start + RUN);
-                        let tap = Tap { line, given, across, tap: tap % across.taps, places };
-                        // SAFETY: `with_simd` gives a vector type that this CPU has.
-                        unsafe { with_simd!(cx.isa, S => tap.add_to::<S>(sums, totals)) };
-                    }
+                    let places = start..across.places.min(start + RUN);
+                    let tap = Tap { line, given, across, tap: tap % across.taps, places };
+                    // SAFETY: `with_simd` gives a vector type that this CPU has.
+                    unsafe { with_simd!(cx.isa, S => tap.add_to::<S>(sums, totals)) };
                 }
             }
         }

@@ -4,6 +4,7 @@
 use tensor_ir::{DType, Result};
 
 use super::image::coordinates;
+use super::weight_grad::even_piece;
 use super::{Element, Problem, widened};
 use crate::context::Context;
 use crate::kernels::matmul::{
@@ -11,7 +12,7 @@ use crate::kernels::matmul::{
 };
 
 /// The most rows of an unfolded block, with which it stays in the second-level cache.
-const ROWS: usize = 96;
+const ROWS: usize = 192;
 
 pub fn forward<C: Element>(cx: &Context, problem: &Problem<C>) -> Result<()> {
     let Problem { image, weight, out, .. } = problem;
@@ -35,23 +36,31 @@ pub fn forward<C: Element>(cx: &Context, problem: &Problem<C>) -> Result<()> {
         let (first, column) = (index / across / groups * height, index % across * width);
         let group = index / across % groups;
         let [m, n] = [height.min(places - first), width.min(filters - column)];
-        let unfolded = if image.is_patch_matrix() { 0 } else { ROWS.min(m) };
+        let step = even_piece(m, ROWS);
+        let unfolded = if image.is_patch_matrix() { 0 } else { step.min(m) };
         let mut room = cx.buffer(unfolded * depth.min(format.max_block()[0]), C::DTYPE)?;
 
         // Sums the columns of the patch matrix that `terms` has.
         let mut sum = |terms: std::ops::Range<usize>, sums: &mut MatrixMut<C>| {
             for (number, block) in format.blocks(terms.len()).enumerate() {
                 let columns = terms.start + block.start..terms.start + block.end;
-                for row in (0..m).step_by(ROWS) {
-                    let count = ROWS.min(m - row);
+                for row in (0..m).step_by(step) {
+                    let count = step.min(m - row);
                     let rows = first + row..first + row + count;
                     let (patches, pitch) =
                         image.patches(group, rows, columns.clone(), room.as_mut());
                     let a = Matrix::new(patches, [count, block.len()], [pitch, 1]);
                     let sums = &mut sums.rows_mut(row, count);
                     if let Some(packed) = &packed {
-                        let block = (number, block.clone());
-                        packed.multiply(cx, a.cast(), group, block, column, &mut sums.cast())?;
+                        let is_last = row + count == m;
+                        packed.multiply(
+                            cx,
+                            a.cast(),
+                            [group, number],
+                            column,
+                            &mut sums.cast(),
+                            is_last,
+                        )?;
                     } else if let Some(plain) = &plain {
                         let start = (group * depth + columns.start) * filters + column;
                         let b = Matrix::at(plain.elements(), start, [block.len(), n], [filters, 1]);

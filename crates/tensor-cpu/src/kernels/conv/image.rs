@@ -163,7 +163,14 @@ impl<'a, C: Real> Image<'a, C> {
 #[inline(always)]
 fn copy_clipped<C: Real>(line: &[C], start: i64, run: &mut [C]) {
     if let Some(whole) = usize::try_from(start).ok().and_then(|at| line.get(at..at + run.len())) {
-        return run.copy_from_slice(whole);
+        // A call would take several times as long as a group's few channels.
+        return match run.len() {
+            1 => run[0] = whole[0],
+            2 => run[..2].copy_from_slice(&whole[..2]),
+            4 => run[..4].copy_from_slice(&whole[..4]),
+            8 => run[..8].copy_from_slice(&whole[..8]),
+            _ => run.copy_from_slice(whole),
+        };
     }
     run.fill(C::ZERO);
     let inside = |at: i64| at.clamp(0, line.len() as i64) as usize;
@@ -203,6 +210,11 @@ impl<'a, C: Real> Output<'a, C> {
         let stride = |axis: usize| self.strides[1 + axis] * step[axis].min(self.size[axis]);
         let strides = [self.strides[0], stride(0), stride(1)];
         Self { size, offset: self.start([0, first[0], first[1]]), strides, ..*self }
+    }
+
+    /// The places of some `images`.
+    pub fn images(&self, images: Range<usize>) -> Self {
+        Self { batch: images.len(), offset: self.start([images.start, 0, 0]), ..*self }
     }
 
     /// Whether all places are equally far apart.

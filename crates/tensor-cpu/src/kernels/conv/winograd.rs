@@ -36,11 +36,11 @@ fn plan<'a, C: Element>(
     let grid = fits.then(|| Grid::new(image.as_f32()))?;
     let format = format(grid.len());
     // Transformed values need all their bits, so factors that were cheaper than `f32` would lose that.
-    // The weight grows by 16/9, and few tiles would spend their time reading it.
-    let is_worth =
-        format.is_for_f32() && grid.len() >= if format == Format::Floats { 48 } else { 160 };
-    // Half of a tile is wasted along a side of one place.
-    (is_worth && 3 * grid.len() <= image.places() * 5 / 4).then_some((grid, format))
+    // The weight grows by 16/9, and few tiles would spend their time reading it. Half of a tile is wasted
+    // along a side of one place.
+    let is_worth = format.is_for_f32() && grid.len() >= 48 && 12 * grid.len() <= 5 * image.places();
+    let format = if grid.len() < 160 { Format::Floats } else { format };
+    is_worth.then_some((grid, format))
 }
 
 /// Whether a block has only finite values.
@@ -89,10 +89,10 @@ pub fn forward<C: Element>(cx: &Context, problem: &Problem<C>) -> Result<bool> {
                         packed.multiply(
                             cx,
                             a,
-                            4 * row + column,
-                            (number, block),
+                            [4 * row + column, number],
                             own.start,
                             sums,
+                            true,
                         )?;
                     }
                 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use tensor_ir::{DType, Precision, Result};
 
+use super::ahead::Ahead;
 use super::panels::{self, Floats, Right};
 #[cfg(target_arch = "x86_64")]
 use super::split::Split;
@@ -123,6 +124,16 @@ impl<'a> Block<'a> {
         self.format
     }
 
+    /// The words of `columns`, for another block to prefetch.
+    pub fn ahead(&self, columns: Range<usize>) -> Ahead {
+        let [start, end] = [columns.start, columns.end].map(|column| match self.format {
+            Format::Floats => column * self.dims[0],
+            #[cfg(target_arch = "x86_64")]
+            Format::Split(split) => split.words(self.dims[0], column),
+        });
+        Ahead::of(Matrix::at(self.words, start, [1, end - start], [0, 1]))
+    }
+
     /// Sets `out` to `a` times the columns from `first`, or if `add`, adds that to it. Both ends of
     /// the columns are multiples of [`PANEL`], or the block's end.
     pub fn multiply(
@@ -132,6 +143,7 @@ impl<'a> Block<'a> {
         first: usize,
         out: &mut MatrixMut<f32>,
         add: bool,
+        ahead: Ahead,
     ) -> Result<()> {
         let [depth, width] = self.dims;
         let end = first + out.columns();
@@ -141,13 +153,25 @@ impl<'a> Block<'a> {
             Format::Floats => {
                 // SAFETY: the assertions put these panels within the block.
                 unsafe {
-                    floats(cx, a, Right::Packed(self.words[first * depth..].as_ptr()), out, add)
+                    floats(
+                        cx,
+                        a,
+                        Right::Packed(self.words[first * depth..].as_ptr()),
+                        out,
+                        add,
+                        ahead,
+                    )
                 }
             }
             #[cfg(target_arch = "x86_64")]
-            Format::Split(split) => {
-                split.multiply(&cx.stop, a, &self.words[split.words(depth, first)..], out, add)
-            }
+            Format::Split(split) => split.multiply(
+                &cx.stop,
+                a,
+                &self.words[split.words(depth, first)..],
+                out,
+                add,
+                ahead,
+            ),
         }
     }
 }
@@ -160,9 +184,15 @@ unsafe fn floats(
     b: Right,
     out: &mut MatrixMut<f32>,
     add: bool,
+    mut ahead: Ahead,
 ) -> Result<()> {
     // SAFETY: `with_simd` gives a vector type that this CPU has.
-    unsafe { with_simd!(cx.isa, S => panels::multiply::<S, Floats>(&cx.stop, a, b, out, add)) }
+    unsafe {
+        with_simd!(cx.isa, S => {
+            ahead.spread(panels::turns::<S>([out.rows(), a.dims()[1], out.columns()]));
+            panels::multiply::<S, Floats>(&cx.stop, a, b, out, add, &mut ahead)
+        })
+    }
 }
 
 /// Sets `out` to `a * b`, or if `add`, adds that to it. The inner size is not zero.
@@ -183,7 +213,7 @@ pub fn matmul<W: Weight>(
             let b = Right::InPlace(b.rows(rows.start, rows.len()).as_ptr().cast(), pitch);
             let a = a.columns(rows.start, rows.len());
             // SAFETY: the caller has checked the sizes.
-            unsafe { floats(cx, a, b, out, add || rows.start > 0) }
+            unsafe { floats(cx, a, b, out, add || rows.start > 0, Ahead::NONE) }
         });
     }
     cx.panels.get_or_init(|| cx.allocator.count_overhead(room_bytes(cx.isa)));
@@ -194,15 +224,25 @@ pub fn matmul<W: Weight>(
             *room = vec![0.0; len];
         }
         let skip = room.as_ptr().align_offset(64).min(MAX_LANES);
-        for column in (0..n).step_by(max_width) {
-            let width = max_width.min(n - column);
-            for rows in format.blocks(k) {
-                let b = b.rows(rows.start, rows.len()).columns(column, width);
-                let a = a.columns(rows.start, rows.len());
-                let out = &mut out.columns_mut(column, width);
-                let block = Block::pack(cx.isa, format, b, &mut room[skip..]);
-                block.multiply(cx, a, 0, out, add || rows.start > 0)?;
-            }
+        let part = |(column, rows): &(usize, Range<usize>)| {
+            b.rows(rows.start, rows.len()).columns(*column, max_width.min(n - column))
+        };
+        let columns = (0..n).step_by(max_width);
+        let mut all =
+            columns.flat_map(|it| format.blocks(k).map(move |rows| (it, rows))).peekable();
+        while let Some(own) = all.next() {
+            let block = Block::pack(cx.isa, format, part(&own), &mut room[skip..]);
+            let (column, rows) = own;
+            let out = &mut out.columns_mut(column, block.dims[1]);
+            let ahead = all.peek().map_or(Ahead::NONE, |next| Ahead::of(part(next)));
+            block.multiply(
+                cx,
+                a.columns(rows.start, rows.len()),
+                0,
+                out,
+                add || rows.start > 0,
+                ahead,
+            )?;
         }
         Ok(())
     })

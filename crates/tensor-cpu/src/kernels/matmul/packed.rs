@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use tensor_ir::{DType, Result};
 
+use super::ahead::Ahead;
 use super::blocked::{Block, Format};
 use super::{Matrix, MatrixMut};
 use crate::buffer::{Buffer, Kept, Lookup, PackingKey};
@@ -18,9 +19,10 @@ const HEADER: usize = MAX_LANES;
 pub struct Packed {
     format: Format,
     dims: [usize; 2],
-    /// The words of a block, and how many blocks a matrix has.
+    /// The words of a block, how many blocks a matrix has, and how many all have.
     pitch: usize,
     blocks: usize,
+    len: usize,
     memory: Memory,
 }
 
@@ -42,8 +44,14 @@ impl Packed {
     ) -> Result<Self> {
         let rows = Vec::from_iter(format.blocks(depth));
         let pitch = HEADER + format.room([rows[0].len(), width]);
-        let with =
-            |memory| Self { format, dims: [depth, width], pitch, blocks: rows.len(), memory };
+        let with = |memory| Self {
+            format,
+            dims: [depth, width],
+            pitch,
+            blocks: rows.len(),
+            len: count * rows.len(),
+            memory,
+        };
         let key = PackingKey::new(weight, (format, variant));
         let lookup = cx.packings.find(&weight.buffer, &key);
         if let Lookup::Found(kept) = lookup {
@@ -71,25 +79,36 @@ impl Packed {
         Ok(with(Memory::Own(buffer)))
     }
 
-    /// Sets `out` to `a` times a part of matrix number `matrix`: block `index`, which has `rows`, from
-    /// `column`. It adds to `out` from the second block on.
-    pub fn multiply(
-        &self,
-        cx: &Context,
-        a: Matrix<f32>,
-        matrix: usize,
-        (index, rows): (usize, Range<usize>),
-        column: usize,
-        out: &mut MatrixMut<f32>,
-    ) -> Result<()> {
+    /// Block `number`, which counts through all matrices.
+    fn block(&self, number: usize) -> Option<Block<'_>> {
         let words: &[f32] = bytemuck::cast_slice(match &self.memory {
             Memory::Own(buffer) => buffer.bytes(),
             Memory::Kept(kept) => kept.bytes(),
         });
-        let words = &words[(matrix * self.blocks + index) * self.pitch..][..self.pitch];
+        let words = words
+            .get(number * self.pitch..(number + 1) * self.pitch)
+            .filter(|_| number < self.len)?;
         let format = if words[0] == 1.0 { self.format } else { Format::Floats };
-        let block = Block::packed(format, &words[HEADER..], [rows.len(), self.dims[1]]);
-        block.multiply(cx, a, column, out, index > 0)
+        let rows = self.format.blocks(self.dims[0]).nth(number % self.blocks)?;
+        Some(Block::packed(format, &words[HEADER..], [rows.len(), self.dims[1]]))
+    }
+
+    /// Sets `out` to `a` times block `index` of matrix number `matrix`, from `column`. It adds to `out`
+    /// from the second block on. If `is_last`, the next block is wanted after this call.
+    pub fn multiply(
+        &self,
+        cx: &Context,
+        a: Matrix<f32>,
+        [matrix, index]: [usize; 2],
+        column: usize,
+        out: &mut MatrixMut<f32>,
+        is_last: bool,
+    ) -> Result<()> {
+        let number = matrix * self.blocks + index;
+        let next = self.block(number + 1).filter(|_| is_last);
+        let ahead = next.map_or(Ahead::NONE, |next| next.ahead(column..column + out.columns()));
+        let block = self.block(number).expect("the caller has one of `blocks`");
+        block.multiply(cx, a, column, out, index > 0, ahead)
     }
 
     /// The number and the rows of each block of a matrix.

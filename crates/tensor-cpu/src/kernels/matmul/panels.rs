@@ -4,14 +4,25 @@
 //! Six rows of the left side at a time, read where they lie, then pass along the panels with their
 //! sums in registers.
 
+use std::mem::MaybeUninit;
+
 use tensor_compute::StopFlag;
 use tensor_ir::Result;
 
+use super::ahead::Ahead;
 use super::{Matrix, MatrixMut};
 use crate::simd::{Simd, Weight, prefetch};
 
 /// The rows of a register tile.
 const ROWS: usize = 6;
+/// The steps of a register tile between two turns of prefetching.
+const TURN: usize = 24;
+
+/// How many turns of prefetching [`multiply`] takes for the sizes `[m, k, n]`.
+#[inline(always)]
+pub fn turns<S: Simd>([m, k, n]: [usize; 3]) -> usize {
+    m.div_ceil(ROWS) * n.div_ceil(S::LANES * S::TILE) * k.div_ceil(TURN)
+}
 
 /// Where a block of the right side lies.
 #[derive(Clone, Copy)]
@@ -99,6 +110,7 @@ pub unsafe fn multiply<S: Simd, P: Product<S>>(
     b: Right,
     out: &mut MatrixMut<f32>,
     add: bool,
+    ahead: &mut Ahead,
 ) -> Result<()> {
     let ([m, depth], n, panel) = (a.dims(), out.columns(), S::LANES * S::TILE);
     let [a_pitch, a_step] = a.strides();
@@ -127,10 +139,10 @@ pub unsafe fn multiply<S: Simd, P: Product<S>>(
                     add,
                 };
                 match vectors {
-                    4 if S::TILE >= 4 => tile.run_rows::<S, P, 4>(m - row),
-                    3 if S::TILE >= 3 => tile.run_rows::<S, P, 3>(m - row),
-                    2 => tile.run_rows::<S, P, 2>(m - row),
-                    _ => tile.run_rows::<S, P, 1>(m - row),
+                    4 if S::TILE >= 4 => tile.run_rows::<S, P, 4>(m - row, ahead),
+                    3 if S::TILE >= 3 => tile.run_rows::<S, P, 3>(m - row, ahead),
+                    2 => tile.run_rows::<S, P, 2>(m - row, ahead),
+                    _ => tile.run_rows::<S, P, 1>(m - row, ahead),
                 }
             }
         }
@@ -158,16 +170,20 @@ struct RegisterTile {
 impl RegisterTile {
     /// Runs up to [`ROWS`] of the `rows` that are left, on a panel of `V` vectors.
     #[inline(always)]
-    unsafe fn run_rows<S: Simd, P: Product<S>, const V: usize>(&self, rows: usize) {
+    unsafe fn run_rows<S: Simd, P: Product<S>, const V: usize>(
+        &self,
+        rows: usize,
+        ahead: &mut Ahead,
+    ) {
         // SAFETY: the caller keeps the contract of `run` for that many rows.
         unsafe {
             match rows {
-                1 => self.run::<S, P, 1, V>(),
-                2 => self.run::<S, P, 2, V>(),
-                3 => self.run::<S, P, 3, V>(),
-                4 => self.run::<S, P, 4, V>(),
-                5 => self.run::<S, P, 5, V>(),
-                _ => self.run::<S, P, ROWS, V>(),
+                1 => self.run::<S, P, 1, V>(ahead),
+                2 => self.run::<S, P, 2, V>(ahead),
+                3 => self.run::<S, P, 3, V>(ahead),
+                4 => self.run::<S, P, 4, V>(ahead),
+                5 => self.run::<S, P, 5, V>(ahead),
+                _ => self.run::<S, P, ROWS, V>(ahead),
             }
         }
     }
@@ -175,7 +191,10 @@ impl RegisterTile {
     /// # Safety
     /// `a` and `c` have `M` rows, of `depth` and `width` elements, and the panel `depth` rows.
     #[inline(always)]
-    unsafe fn run<S: Simd, P: Product<S>, const M: usize, const V: usize>(&self) {
+    unsafe fn run<S: Simd, P: Product<S>, const M: usize, const V: usize>(
+        &self,
+        ahead: &mut Ahead,
+    ) {
         // SAFETY: the contract covers each access.
         unsafe {
             for i in 0..M {
@@ -184,26 +203,41 @@ impl RegisterTile {
                 }
             }
             let mut sums = [[S::splat(0.0); V]; M];
-            let mut k = 0;
-            while k + 2 <= self.depth {
-                self.step::<S, P, M, V>(k, &mut sums);
-                self.step::<S, P, M, V>(k + 1, &mut sums);
-                k += 2;
-            }
-            if k < self.depth {
-                self.step::<S, P, M, V>(k, &mut sums);
+            let (mut a, mut b) = (self.a, self.panel);
+            let mut left = self.depth;
+            while left > 0 {
+                let steps = if ahead.turn() { left.min(TURN) } else { left };
+                left -= steps;
+                for _ in 0..steps {
+                    self.step::<S, P, M, V>(a, b, &mut sums);
+                    (a, b) = (a.wrapping_add(self.a_step), b.wrapping_add(self.panel_pitch));
+                }
             }
 
-            let last = self.width - (V - 1) * S::LANES;
+            // Any more in these loops, and they are not unrolled.
+            if self.width == S::LANES * V {
+                for i in 0..M {
+                    for v in 0..V {
+                        let at = self.c.add(i * self.c_pitch + v * S::LANES);
+                        if self.add { sums[i][v].add(S::load(at)) } else { sums[i][v] }.store(at);
+                    }
+                }
+                return;
+            }
+            let mut edge = MaybeUninit::<[[S; V]; M]>::uninit();
+            let edge = edge.as_mut_ptr().cast::<f32>();
             for i in 0..M {
                 for v in 0..V {
-                    let (sum, at) = (sums[i][v], self.c.add(i * self.c_pitch + v * S::LANES));
-                    if v + 1 < V || last == S::LANES {
-                        if self.add { sum.add(S::load(at)) } else { sum }.store(at);
-                    } else {
-                        if self.add { sum.add(S::load_first(at, last)) } else { sum }
-                            .store_first(at, last);
-                    }
+                    sums[i][v].store(edge.add((i * V + v) * S::LANES));
+                }
+            }
+            for j in (0..self.width).step_by(S::LANES) {
+                let count = S::LANES.min(self.width - j);
+                for i in 0..M {
+                    let (sum, at) =
+                        (S::load(edge.add(i * V * S::LANES + j)), self.c.add(i * self.c_pitch + j));
+                    if self.add { sum.add(S::load_first(at, count)) } else { sum }
+                        .store_first(at, count);
                 }
             }
         }
@@ -212,17 +246,18 @@ impl RegisterTile {
     #[inline(always)]
     unsafe fn step<S: Simd, P: Product<S>, const M: usize, const V: usize>(
         &self,
-        k: usize,
+        a: *const f32,
+        row: *const f32,
         sums: &mut [[S; V]; M],
     ) {
-        // SAFETY: `k` is below `depth`.
+        // SAFETY: the caller gives a column of the left side and a row of the panel.
         unsafe {
             let mut b = [S::splat(0.0); V];
             for v in 0..V {
-                b[v] = S::load(self.panel.add(k * self.panel_pitch + v * S::LANES));
+                b[v] = S::load(row.add(v * S::LANES));
             }
             for i in 0..M {
-                let a = S::splat(*self.a.add(i * self.a_pitch + k * self.a_step));
+                let a = S::splat(*a.add(i * self.a_pitch));
                 for v in 0..V {
                     sums[i][v] = P::add(sums[i][v], a, b[v]);
                 }

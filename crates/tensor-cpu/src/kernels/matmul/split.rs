@@ -5,6 +5,7 @@
 //! are about a quarter of the last bit. AMX does the other six in less time than vectors take for one.
 
 mod parts;
+mod strip;
 
 use std::arch::x86_64::*;
 use std::mem::MaybeUninit;
@@ -13,6 +14,8 @@ use tensor_compute::StopFlag;
 use tensor_ir::{DType, Precision, Result};
 
 use self::parts::STEP;
+use self::strip::{PART, PITCH, Room, Strip};
+use super::ahead::Ahead;
 use super::panels::{self, Product, Right};
 use super::{Matrix, MatrixMut, THIN};
 use crate::simd::amx::Tiles;
@@ -21,16 +24,19 @@ use crate::simd::{Isa, Level, Simd, Weight, prefetch};
 
 /// The rows and the columns of two by two tiles.
 const SIDE: usize = 32;
-/// The words between the rows of a [`Strip`]. The odd line spreads them over the cache's sets.
-const PITCH: usize = Split::MAX_BLOCK[0] / 2 + 16;
 
 /// The parts of the left and the right side that are multiplied. One changes at a time, so the other
 /// stays in its tiles.
 const PRODUCTS: [[usize; 2]; 6] = [[2, 0], [1, 0], [1, 1], [0, 1], [0, 2], [0, 0]];
 
-/// [`SIDE`] rows of the left side: for each part, rows of pairs.
-#[repr(align(64))]
-struct Strip(MaybeUninit<[f32; 3 * SIDE * PITCH]>);
+/// What vectors do while tiles are multiplied.
+struct Meanwhile<'a, 'b> {
+    ahead: &'a mut Ahead,
+    next: &'a mut Strip<'b>,
+    /// The rows of that strip that should be split by now, and for each step, in 256ths.
+    due: usize,
+    rate: usize,
+}
 
 /// Into how many parts each side is split. There is one only if the CPU has the instructions.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,7 +68,7 @@ impl Split {
         // Splitting a value has to be repaid by the products that it is in.
         let is_worth = match (isa.level(), right) {
             (Level::Amx, 1) => m > 2 * THIN && n >= 32 && k >= 32,
-            (Level::Amx, _) => m >= 48 && n >= 64 && k >= 96,
+            (Level::Amx, _) => m >= 96 && n >= 96 && k >= 96,
             (Level::Avx512Bf16, 1) => left == 1 && m > THIN && n >= 32 && k >= 32,
             _ => false,
         };
@@ -77,6 +83,16 @@ impl Split {
         [self.left, self.right] == [3; 2]
     }
 
+    /// The columns of a whole panel.
+    fn panel(self) -> usize {
+        if self.has_tiles { SIDE } else { Avx512::LANES * Avx512::TILE }
+    }
+
+    /// The words of a row of a panel that has `width` columns.
+    fn pitch(self, width: usize) -> usize {
+        if self.has_tiles { SIDE } else { width.next_multiple_of(Avx512::LANES) }
+    }
+
     /// The words of a packed block.
     pub fn words(self, depth: usize, width: usize) -> usize {
         self.right * depth.next_multiple_of(STEP) / 2 * width.next_multiple_of(SIDE)
@@ -87,13 +103,10 @@ impl Split {
     pub fn pack<W: Weight>(self, b: Matrix<W>, room: &mut [f32]) -> bool {
         let [depth, width] = b.dims();
         assert!(depth <= Self::MAX_BLOCK[0] && self.words(depth, width) <= room.len());
-        let panel = if self.has_tiles { SIDE } else { Avx512::LANES * Avx512::TILE };
-        // Tiles read two vectors of columns at once.
-        let used = width.next_multiple_of(if self.has_tiles { SIDE } else { Avx512::LANES });
         let pairs = depth.next_multiple_of(STEP) / 2;
-        (0..width).step_by(panel).all(|column| {
-            let (b, pitch) =
-                (b.columns(column, panel.min(width - column)), panel.min(used - column));
+        (0..width).step_by(self.panel()).all(|column| {
+            let b = b.columns(column, self.panel().min(width - column));
+            let pitch = self.pitch(b.dims()[1]);
             let to = room[column * pairs * self.right..].as_mut_ptr();
             // SAFETY: both kinds of split need AVX-512, and the panel lies within the room.
             unsafe {
@@ -114,61 +127,67 @@ impl Split {
         b: &[f32],
         out: &mut MatrixMut<f32>,
         add: bool,
+        mut ahead: Ahead,
     ) -> Result<()> {
         let [m, depth] = a.dims();
-        assert!(a.has_rows() && depth <= Self::MAX_BLOCK[0] && m == out.rows());
+        assert!(m == out.rows());
         assert!(self.words(depth, out.columns()) <= b.len());
         let pairs = depth.next_multiple_of(STEP) / 2;
-        let mut strip = Strip(MaybeUninit::uninit());
-        let strip = strip.0.as_mut_ptr().cast::<f32>();
-        // SAFETY: `choose` has found the instructions. The assertions bound the block and the strip,
-        // of which only what `split_rows` has written is read.
+        let ahead = &mut ahead;
+        ahead.spread(match self.has_tiles {
+            true => {
+                m.div_ceil(SIDE)
+                    * out.columns().div_ceil(SIDE)
+                    * depth.div_ceil(STEP)
+                    * self.products().count()
+            }
+            false => panels::turns::<Avx512>([m, pairs, out.columns()]),
+        });
+        // Four register tiles have 24 rows.
+        let height = if self.has_tiles { SIDE } else { 24 };
+        let rows = |first: usize| a.rows(first.min(m), height.min(m.saturating_sub(first)));
+        let rate = (SIDE << 8).div_ceil(out.columns().div_ceil(SIDE) * depth.div_ceil(STEP));
+        let (mut one, mut other) = (Room::new(), Room::new());
+        let mut own = Strip::new(rows(0), self.left, &mut one);
+        let mut next = Strip::new(rows(0), self.left, &mut other);
+        // SAFETY: `choose` has found the instructions, and the assertions bound the block.
         unsafe {
             let tiles = self.has_tiles.then(|| Tiles::new());
-            // Four register tiles have 24 rows.
-            let height = if self.has_tiles { SIDE } else { 24 };
             for row in (0..m).step_by(height) {
                 stop.check()?;
-                let rows = a.rows(row, height.min(m - row));
-                let out = &mut out.rows_mut(row, rows.dims()[0]);
-                let left_out = match self.left {
-                    1 => parts::split_rows::<1>(rows, strip, PITCH, SIDE * PITCH),
-                    2 => parts::split_rows::<2>(rows, strip, PITCH, SIDE * PITCH),
-                    _ => parts::split_rows::<3>(rows, strip, PITCH, SIDE * PITCH),
-                };
-                match &tiles {
-                    Some(tiles) => self.with_tiles(tiles, strip, b.as_ptr(), pairs, out, add),
-                    None => with_dot_products(stop, strip, b.as_ptr(), pairs, out, add)?,
+                let strip = own.finish();
+                next.reuse(rows(row + height));
+                let out = &mut out.rows_mut(row, own.rows.dims()[0]);
+                if let Some(tiles) = &tiles {
+                    let meanwhile = &mut Meanwhile { ahead, next: &mut next, due: 0, rate };
+                    self.with_tiles(tiles, strip, b.as_ptr(), pairs, out, add, meanwhile);
+                } else {
+                    with_dot_products(stop, strip, b.as_ptr(), pairs, out, add, ahead)?;
                 }
+                let (rows, left_out) = (own.rows, own.left_out);
+                std::mem::swap(&mut own, &mut next);
                 for i in (0..out.rows()).filter(|i| left_out >> i & 1 == 1) {
-                    self.add_row(rows.row(i), b, out.row(i));
+                    for (column, sums) in
+                        (0..).step_by(self.panel()).zip(out.row(i).chunks_mut(self.panel()))
+                    {
+                        let panel = b[column * pairs * self.right..].as_ptr();
+                        parts::add_row(
+                            rows.row(i),
+                            panel,
+                            [self.right, self.pitch(sums.len())],
+                            sums,
+                        );
+                    }
                 }
             }
         }
         Ok(())
     }
 
-    /// Adds the product of a `row` that could not be split, in plain `f32`.
-    #[cold]
-    fn add_row(self, row: &[f32], b: &[f32], out: &mut [f32]) {
-        let panel = if self.has_tiles { SIDE } else { Avx512::LANES * Avx512::TILE };
-        let pairs = row.len().next_multiple_of(STEP) / 2;
-        for (index, sums) in out.chunks_mut(panel).enumerate() {
-            let pitch = if self.has_tiles { SIDE } else { sums.len().next_multiple_of(16) };
-            let words = &b[index * panel * pairs * self.right..];
-            for (k, x) in row.iter().enumerate() {
-                for (j, sum) in sums.iter_mut().enumerate() {
-                    let word = |part: usize| words[(part * pairs + k / 2) * pitch + j].to_bits();
-                    let part = |part| f32::from_bits(word(part) >> (k % 2 * 16) << 16);
-                    *sum += x * (0..self.right).rev().map(part).sum::<f32>();
-                }
-            }
-        }
-    }
-
     /// # Safety
     /// The strip has the rows of `out` up to a multiple of 16, and `b` its columns, with `pairs` each.
     #[target_feature(enable = "avx512f")]
+    #[allow(clippy::too_many_arguments, reason = "they are a matmul's operands")]
     unsafe fn with_tiles(
         self,
         tiles: &Tiles,
@@ -177,6 +196,7 @@ impl Split {
         pairs: usize,
         out: &mut MatrixMut<f32>,
         add: bool,
+        meanwhile: &mut Meanwhile,
     ) {
         #[repr(align(64))]
         struct Sums(MaybeUninit<[f32; SIDE * SIDE]>);
@@ -195,14 +215,18 @@ impl Split {
                     prefetch(c.add(i * pitch + width - 1));
                 }
                 match (m > 16, width > 16) {
-                    (true, true) => self.sum_tiles::<true, true>(tiles, strip, panel, pairs, sums),
+                    (true, true) => {
+                        self.sum_tiles::<true, true>(tiles, strip, panel, pairs, sums, meanwhile)
+                    }
                     (true, false) => {
-                        self.sum_tiles::<true, false>(tiles, strip, panel, pairs, sums)
+                        self.sum_tiles::<true, false>(tiles, strip, panel, pairs, sums, meanwhile)
                     }
                     (false, true) => {
-                        self.sum_tiles::<false, true>(tiles, strip, panel, pairs, sums)
+                        self.sum_tiles::<false, true>(tiles, strip, panel, pairs, sums, meanwhile)
                     }
-                    _ => self.sum_tiles::<false, false>(tiles, strip, panel, pairs, sums),
+                    _ => {
+                        self.sum_tiles::<false, false>(tiles, strip, panel, pairs, sums, meanwhile)
+                    }
                 }
                 for j in (0..width).step_by(16) {
                     let count = 16.min(width - j);
@@ -227,6 +251,7 @@ impl Split {
         panel: *const f32,
         pairs: usize,
         sums: *mut f32,
+        meanwhile: &mut Meanwhile,
     ) {
         tiles.zero::<0>();
         tiles.zero::<1>();
@@ -237,7 +262,7 @@ impl Split {
             for pair in (0..pairs).step_by(STEP / 2) {
                 let mut held = [usize::MAX; 2];
                 for [i, j] in self.products() {
-                    let a = strip.add(i * SIDE * PITCH + pair);
+                    let a = strip.add(i * PART + pair);
                     let b = panel.add((j * pairs + pair) * SIDE);
                     // A load waits for the products that read its tile, so each comes just before its first.
                     if held[0] != i {
@@ -263,7 +288,10 @@ impl Split {
                         tiles.add_product::<3, 5, 7>();
                     }
                     held = [i, j];
+                    meanwhile.ahead.turn();
                 }
+                meanwhile.due += meanwhile.rate;
+                meanwhile.next.split_up_to(meanwhile.due >> 8);
             }
             tiles.store::<0>(sums, SIDE);
             tiles.store::<1>(sums.add(16), SIDE);
@@ -295,11 +323,12 @@ unsafe fn with_dot_products(
     pairs: usize,
     out: &mut MatrixMut<f32>,
     add: bool,
+    ahead: &mut Ahead,
 ) -> Result<()> {
     // SAFETY: the caller vouches for both sides.
     unsafe {
         let words = std::slice::from_raw_parts(strip, (out.rows() - 1) * PITCH + pairs);
         let a = Matrix::new(words, [out.rows(), pairs], [PITCH, 1]);
-        panels::multiply::<Avx512, Pairs>(stop, a, Right::Packed(b), out, add)
+        panels::multiply::<Avx512, Pairs>(stop, a, Right::Packed(b), out, add, ahead)
     }
 }

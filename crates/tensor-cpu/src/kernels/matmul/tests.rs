@@ -123,6 +123,23 @@ fn the_identity_keeps_every_bit_of_any_value() {
 }
 
 #[test]
+fn products_near_the_least_normal_number_keep_their_digits() {
+    let sizes @ [m, k, n] = [20, 64, 48];
+    for scales in [[1e-18, 1e-18], [1e-25, 1e-11], [1e-17, 1e-11]] {
+        let scaled =
+            |count, scale: f32| Vec::from_iter(random(4, count, 0.5).iter().map(|it| it * scale));
+        let (a, b) = (scaled(m * k, scales[0]), scaled(k * n, scales[1]));
+        for with in formats([DType::F32; 2]) {
+            for (got, want) in
+                product(&with, (&a, &b), sizes, false).into_iter().zip(exact_product(&a, &b, sizes))
+            {
+                assert!((f64::from(got) / want - 1.0).abs() < 1e-6, "{got:e}, not {want:e}");
+            }
+        }
+    }
+}
+
+#[test]
 fn infinities_and_nans_reach_only_their_own_rows_and_columns() {
     let sizes @ [m, k, n] = [20, 64, 48];
     let check = |got: Vec<f32>, a: &[f32], b: &[f32]| {

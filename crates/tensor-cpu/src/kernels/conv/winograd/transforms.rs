@@ -10,11 +10,11 @@
 
 use std::ops::Range;
 
-use tensor_ir::Result;
+use tensor_ir::{DType, Result};
 
 use crate::context::Context;
 use crate::kernels::conv::image::{Image, Output, coordinates};
-use crate::kernels::matmul::{Element, MAX_TERMS};
+use crate::kernels::matmul::{Element, MAX_TERMS, Tiles};
 use crate::simd::{Scalar, Simd, with_simd};
 use crate::tensor::CpuTensor;
 
@@ -23,7 +23,6 @@ static ZEROS: [f32; MAX_TERMS] = [0.0; MAX_TERMS];
 
 /// For each of the four, the two inputs that it takes, and the second one's sign.
 const INPUT: [(usize, usize, f32); 4] = [(0, 2, -1.0), (1, 2, 1.0), (2, 1, -1.0), (1, 3, -1.0)];
-const WEIGHT: [[f32; 3]; 4] = [[1.0, 0.0, 0.0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0.0, 0.0, 1.0]];
 const OUTPUT: [[f32; 2]; 4] = [[1.0, 0.0], [1.0, 1.0], [1.0, -1.0], [0.0, -1.0]];
 
 /// Runs `$body` for each vector of `$len` elements, and then for each element that is left.
@@ -207,60 +206,95 @@ impl<'a> Grid<'a> {
     }
 }
 
-/// Sets `out` to the sum of `terms`, each a factor and as many values, but for factors of zero.
+/// Along one axis, the weight's transform.
 #[inline(always)]
-fn combine<'a>(out: &mut [f32], terms: impl Iterator<Item = (f32, &'a [f32])>) {
-    out.fill(0.0);
-    for (factor, values) in terms {
-        if factor != 0.0 {
-            for (sum, value) in out.iter_mut().zip(values) {
-                *sum += factor * value;
-            }
-        }
+unsafe fn spread<S: Simd>([g0, g1, g2]: [S; 3]) -> [S; 4] {
+    // SAFETY: the caller gives the instructions.
+    unsafe {
+        let half = S::splat(0.5);
+        let ends = S::splat(0.0).add_product(g0.add(g2), half);
+        [g0, ends.add_product(g1, half), ends.add_product(g1, S::splat(-0.5)), g2]
+    }
+}
+
+/// Its transpose.
+#[inline(always)]
+unsafe fn gather<S: Simd>([u0, u1, u2, u3]: [S; 4]) -> [S; 3] {
+    // SAFETY: the caller gives the instructions.
+    unsafe {
+        let (half, sum) = (S::splat(0.5), u1.add(u2));
+        [
+            u0.add_product(sum, half),
+            S::splat(0.0).add_product(u1.sub(u2), half),
+            u3.add_product(sum, half),
+        ]
     }
 }
 
 /// `[16, channels, filters]` from `[1, 3, 3, channels, filters]`, whose taps run backwards along each
 /// axis of `flips`.
+#[allow(clippy::needless_range_loop, reason = "constant indices keep these in registers")]
 pub fn weight(cx: &Context, weight: &CpuTensor, flips: [bool; 2]) -> Result<CpuTensor> {
+    /// The elements of each tap in one task.
+    const SHARE: usize = 2048;
     let [channels, filters] = [weight.dims()[3], weight.dims()[4]];
-    let taps = weight.elements::<f32>();
-    let factor =
-        |axis: usize, i: usize, tap: usize| WEIGHT[i][if flips[axis] { 2 - tap } else { tap }];
-    cx.rows::<f32>(&[16, channels, filters], filters, 4 * filters, &|first, rows| {
-        for (number, out) in (first..).zip(rows.chunks_mut(filters)) {
-            let (product, channel) = (number / channels, number % channels);
-            let term = |tap: usize| {
-                let factor = factor(0, product / 4, tap / 3) * factor(1, product % 4, tap % 3);
-                (factor, &taps[(tap * channels + channel) * filters..])
-            };
-            cx.isa.vectorize(
-                #[inline(always)]
-                || combine(out, (0..9).map(term)),
-            );
+    let (plane, taps) = (channels * filters, weight.elements::<f32>());
+    let index = |axis: usize, tap: usize| if flips[axis] { 2 - tap } else { tap };
+    let mut buffer = cx.buffer(16 * plane, DType::F32)?;
+    let tiles = Tiles::new(buffer.as_mut::<f32>(), [16, plane], [16, SHARE]);
+    cx.tasks(tiles.len(), 16 * plane, &|_| {
+        let Some(mut tile) = tiles.next() else { return Ok(()) };
+        let len = tile.out.columns();
+        let tap = |i, j| taps[(3 * index(0, i) + index(1, j)) * plane + tile.column..][..len].as_ptr();
+        let from = [0, 1, 2].map(|i| [0, 1, 2].map(|j| tap(i, j)));
+        let to = tile.out.raw().0;
+        // SAFETY: `with_simd` gives a vector type that this CPU has, and each row has `len` elements.
+        unsafe {
+            with_simd!(cx.isa, S => for_lanes!(S, len, |V, at| {
+                let mut rows = [[V::splat(0.0); 4]; 3];
+                for i in 0..3 {
+                    rows[i] = spread([V::load(from[i][0].add(at)), V::load(from[i][1].add(at)), V::load(from[i][2].add(at))]);
+                }
+                for j in 0..4 {
+                    let column = spread([rows[0][j], rows[1][j], rows[2][j]]);
+                    for i in 0..4 {
+                        column[i].store(to.add((4 * i + j) * plane + at));
+                    }
+                }
+            }));
         }
         Ok(())
-    })
+    })?;
+    Ok(CpuTensor::new(buffer, &[16, channels, filters], DType::F32))
 }
 
 /// `[filters, 3, 3, channels]` from `sums`, which are `[4, filters, blocks, 4, channels of a block]`.
+#[allow(clippy::needless_range_loop, reason = "constant indices keep these in registers")]
 pub fn weight_gradient(cx: &Context, sums: &CpuTensor, channels: usize) -> Result<CpuTensor> {
     let (filters, width, strides) = (sums.dims()[1], sums.dims()[4], sums.layout.strides());
     let all = sums.elements::<f32>();
-    cx.rows::<f32>(&[filters, 3, 3, channels], channels, 9 * channels, &|first, rows| {
-        for (number, out) in (first..).zip(rows.chunks_mut(channels)) {
-            let (filter, tap) = (number / 9, number % 9);
-            for (block, out) in out.chunks_mut(width).enumerate() {
-                let term = |product: usize| {
-                    let (i, j) = (product / 4, product % 4);
-                    let at =
-                        i * strides[0] + filter * strides[1] + block * strides[2] + j * strides[3];
-                    (WEIGHT[i][tap / 3] * WEIGHT[j][tap % 3], &all[at..])
-                };
-                cx.isa.vectorize(
-                    #[inline(always)]
-                    || combine(out, (0..16).map(term)),
-                );
+    cx.rows::<f32>(&[filters, 3, 3, channels], 9 * channels, 16 * channels, &|first, rows| {
+        for (filter, out) in (first..).zip(rows.chunks_mut(9 * channels)) {
+            for (block, start) in (0..channels).step_by(width).enumerate() {
+                let row = |i: usize| &all[i * strides[0] + filter * strides[1] + block * strides[2]..][..4 * width];
+                let from = [0, 1, 2, 3].map(|i| row(i).as_ptr());
+                let (to, len) = (out[start..].as_mut_ptr(), width.min(channels - start));
+                // SAFETY: `with_simd` gives a vector type that this CPU has, and each part has `len` elements.
+                unsafe {
+                    with_simd!(cx.isa, S => for_lanes!(S, len, |V, at| {
+                        let mut rows = [[V::splat(0.0); 3]; 4];
+                        for i in 0..4 {
+                            let from = from[i].add(at);
+                            rows[i] = gather([V::load(from), V::load(from.add(width)), V::load(from.add(2 * width)), V::load(from.add(3 * width))]);
+                        }
+                        for j in 0..3 {
+                            let column = gather([rows[0][j], rows[1][j], rows[2][j], rows[3][j]]);
+                            for i in 0..3 {
+                                column[i].store(to.add((3 * i + j) * channels + at));
+                            }
+                        }
+                    }));
+                }
             }
         }
         Ok(())

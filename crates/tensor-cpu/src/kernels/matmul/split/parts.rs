@@ -11,9 +11,11 @@ use crate::simd::{Simd, Weight, prefetch};
 /// The values along the inner dimension that make one vector of pairs.
 pub const STEP: usize = 32;
 
-/// The instructions take a part below 2^-126 for zero, and an infinite value has parts of NaN. So a
-/// row or column is split only if its largest magnitude is zero, or from 2^-100 to below 2^127.
-const LEAST: i32 = (127 - 100) << 23;
+/// The instructions take what is below 2^-126 for zero, and an infinite value has parts of NaN. So a row
+/// or column is split only if its largest magnitude is zero or within these bounds. The product of two
+/// such then has all its bits above 2^-126.
+const LEAST_IN_ROW: i32 = (127 - 60) << 23;
+const LEAST_IN_COLUMN: i32 = (127 - 40) << 23;
 const TOO_LARGE: i32 = (127 + 127) << 23;
 
 /// The parts of `x`, each in the high halves of its words. The first is rounded, so that what the
@@ -68,53 +70,33 @@ fn load<W: Weight>(row: &[W], start: usize) -> __m512 {
     }
 }
 
-/// Splits each row of `a`, and adds rows of zeros up to a multiple of 16. Gives a bit for each row
-/// that cannot be split, and has zeros too.
+/// Splits `row`, and asks for the same elements `ahead` of it. False if it cannot be split.
 ///
 /// # Safety
-/// `to` has room for those rows, `pitch` apart, in each of `N` parts that are `part_pitch` apart.
+/// `to` has room for its pairs, up to a multiple of [`STEP`], in each of `N` parts `part_pitch` apart.
 #[target_feature(enable = "avx2,f16c,avx512f,avx512bw")]
-pub unsafe fn split_rows<const N: usize>(
-    a: Matrix<f32>,
+pub unsafe fn split_row<const N: usize>(
+    row: &[f32],
+    ahead: usize,
     to: *mut f32,
-    pitch: usize,
     part_pitch: usize,
-) -> u32 {
-    let [rows, depth] = a.dims();
+) -> bool {
     let evens = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
     let odds = _mm512_add_epi32(evens, _mm512_set1_epi32(1));
-    let mut left_out = 0;
-    for i in 0..rows.next_multiple_of(16) {
-        let mut largest = _mm512_setzero_si512();
-        let mut is_split = i < rows;
-        // SAFETY: the caller vouches for this row's words.
-        unsafe {
-            let to = to.add(i * pitch);
-            if is_split {
-                let row = a.row(i);
-                for k in (0..depth).step_by(STEP) {
-                    let later = row.as_ptr().wrapping_add(4 * a.strides()[0] + k);
-                    prefetch(later);
-                    prefetch(later.wrapping_add(16));
-                    let (low, high) = (load(row, k), load(row, k + 16));
-                    let even = _mm512_permutex2var_ps(low, evens, high);
-                    let odd = _mm512_permutex2var_ps(low, odds, high);
-                    store_pairs::<N>([even, odd], to.add(k / 2), part_pitch, &mut largest);
-                }
-                let reaches = |bits| _mm512_cmpge_epi32_mask(largest, _mm512_set1_epi32(bits)) != 0;
-                // A NaN stays one in its second part.
-                let has_nan = N > 1 && reaches(f32::INFINITY.to_bits() as i32 + 1);
-                is_split = (!reaches(TOO_LARGE) && (reaches(LEAST) || !reaches(1))) || has_nan;
-                left_out |= u32::from(!is_split) << i;
-            }
-            if !is_split {
-                for part in 0..N {
-                    to.add(part * part_pitch).write_bytes(0, depth.next_multiple_of(STEP) / 2);
-                }
-            }
-        }
+    let mut largest = _mm512_setzero_si512();
+    for k in (0..row.len()).step_by(STEP) {
+        prefetch(row.as_ptr().wrapping_add(ahead + k));
+        prefetch(row.as_ptr().wrapping_add(ahead + k + 16));
+        let (low, high) = (load(row, k), load(row, k + 16));
+        let even = _mm512_permutex2var_ps(low, evens, high);
+        let odd = _mm512_permutex2var_ps(low, odds, high);
+        // SAFETY: the caller vouches for these words.
+        unsafe { store_pairs::<N>([even, odd], to.add(k / 2), part_pitch, &mut largest) };
     }
-    left_out
+    let reaches = |bits| _mm512_cmpge_epi32_mask(largest, _mm512_set1_epi32(bits)) != 0;
+    // A NaN stays one in its second part.
+    let has_nan = N > 1 && reaches(f32::INFINITY.to_bits() as i32 + 1);
+    (!reaches(TOO_LARGE) && (reaches(LEAST_IN_ROW) || !reaches(1))) || has_nan
 }
 
 /// Swaps the rows and the columns of 16 by 16 words.
@@ -226,6 +208,49 @@ pub unsafe fn pack_panel<W: Weight, const N: usize>(
     }
     largest.iter().all(|&largest| {
         let reach = |bits| _mm512_cmpge_epi32_mask(largest, _mm512_set1_epi32(bits));
-        reach(TOO_LARGE) == 0 && reach(1) == reach(LEAST)
+        reach(TOO_LARGE) == 0 && reach(1) == reach(LEAST_IN_COLUMN)
     })
+}
+
+/// Adds `row` times a panel to `sums`, in plain `f32`.
+///
+/// # Safety
+/// `panel` is as [`pack_panel`] has left it, for as many rows as `row` has and columns as `sums`.
+#[target_feature(enable = "avx512f")]
+pub unsafe fn add_row(
+    row: &[f32],
+    panel: *const f32,
+    [parts, pitch]: [usize; 2],
+    sums: &mut [f32],
+) {
+    let pairs = row.len().next_multiple_of(STEP) / 2;
+    for (j, sums) in (0..).step_by(16).zip(sums.chunks_mut(16)) {
+        let mut totals = [_mm512_setzero_ps(); 2];
+        // SAFETY: the caller vouches for these words.
+        unsafe {
+            for (pair, x) in row.chunks(2).enumerate() {
+                let mut values = [_mm512_setzero_ps(); 2];
+                for part in (0..parts).rev() {
+                    let words =
+                        _mm512_loadu_si512(panel.add((part * pairs + pair) * pitch + j).cast());
+                    let halves = [
+                        _mm512_slli_epi32::<16>(words),
+                        _mm512_and_si512(words, _mm512_set1_epi32(!0xffff)),
+                    ];
+                    values =
+                        [0, 1].map(|i| _mm512_add_ps(values[i], _mm512_castsi512_ps(halves[i])));
+                }
+                totals[0] = _mm512_fmadd_ps(_mm512_set1_ps(x[0]), values[0], totals[0]);
+                totals[1] = _mm512_fmadd_ps(
+                    _mm512_set1_ps(*x.get(1).unwrap_or(&0.0)),
+                    values[1],
+                    totals[1],
+                );
+            }
+            let total = Avx512(_mm512_add_ps(totals[0], totals[1]));
+            total
+                .add(Avx512::load_first(sums.as_ptr(), sums.len()))
+                .store_first(sums.as_mut_ptr(), sums.len());
+        }
+    }
 }
