@@ -9,8 +9,8 @@ use crate::compute_type::ComputeType;
 /// A compute type that is a float.
 pub trait Real: ComputeType + Float {
     fn fast_exp(self) -> Self;
-    /// As `fast_exp`, for a value that is not positive. `FMA` says whether `mul_add` is quick.
-    fn exp_of_negative<const FMA: bool>(self) -> Self;
+    /// As `fast_exp`, for a value of at most 80. `FMA` says whether `mul_add` is quick.
+    fn exp_of_small<const FMA: bool>(self) -> Self;
     fn fast_ln(self) -> Self;
     fn fast_tanh(self) -> Self;
     fn fast_erf(self) -> Self;
@@ -27,7 +27,7 @@ impl Real for f64 {
         self.exp()
     }
 
-    fn exp_of_negative<const FMA: bool>(self) -> Self {
+    fn exp_of_small<const FMA: bool>(self) -> Self {
         self.exp()
     }
 
@@ -84,7 +84,7 @@ impl Real for f32 {
 
     /// The same way, with a shorter polynomial that is fitted to that range.
     #[inline(always)]
-    fn exp_of_negative<const FMA: bool>(self) -> Self {
+    fn exp_of_small<const FMA: bool>(self) -> Self {
         let mul_add = |a: f32, b: f32, c: f32| if FMA { a.mul_add(b, c) } else { a * b + c };
         let rounded = mul_add(self, LOG2_E, ROUNDER + 127.0);
         let n = rounded - (ROUNDER + 127.0);
@@ -225,8 +225,8 @@ mod tests {
     fn the_vector_forms_are_within_a_few_units_in_the_last_place() {
         type Pair = (&'static str, fn(f32) -> f32, fn(f64) -> f64);
         let pairs: [Pair; 6] = [
-            ("fused exp", |x| (-x.abs()).exp_of_negative::<true>(), |x| (-x.abs()).exp()),
-            ("plain exp", |x| (-x.abs()).exp_of_negative::<false>(), |x| (-x.abs()).exp()),
+            ("fused exp", |x| x.min(80.0).exp_of_small::<true>(), |x| x.min(80.0).exp()),
+            ("plain exp", |x| (-x.abs()).exp_of_small::<false>(), |x| (-x.abs()).exp()),
             ("exp", f32::fast_exp, f64::exp),
             ("ln", f32::fast_ln, f64::ln),
             ("tanh", f32::fast_tanh, f64::tanh),

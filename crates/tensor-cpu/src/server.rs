@@ -15,7 +15,8 @@ use crate::buffer::{Buffer, SharedBuffer};
 use crate::context::Context;
 use crate::dispatch::{self, Outputs};
 use crate::fusion::Node;
-use crate::kernels::{copy, elementwise};
+use crate::kernels::copy;
+use crate::kernels::elementwise::{self, overwrite_small};
 use crate::tensor::{CpuTensor, View};
 
 const _: () = assert!(cfg!(target_endian = "little"), "buffers hold the wire's bytes as they are");
@@ -192,6 +193,17 @@ impl ComputeServer for Session {
             return Ok(());
         }
         if self.try_defer(op, inputs, metas, outputs)? {
+            return Ok(());
+        }
+        let is_done = match &mut inputs[..] {
+            [Handle::Stored(x)] => overwrite_small(&self.cx, op, x, None, &metas[0])?,
+            [Handle::Stored(x), Handle::Stored(y)] => {
+                overwrite_small(&self.cx, op, x, Some(y), &metas[0])?
+            }
+            _ => false,
+        };
+        if is_done {
+            outputs.push(inputs.swap_remove(0));
             return Ok(());
         }
         if let (Op::Reshape { dims }, [Handle::Node(node)]) = (op, &inputs[..]) {

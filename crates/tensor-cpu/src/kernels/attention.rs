@@ -4,6 +4,7 @@
 
 mod gradient;
 mod rows;
+mod softmax;
 mod tile;
 
 use std::ops::Range;
@@ -12,7 +13,8 @@ use half::{bf16, f16};
 use tensor_ir::{AttentionParams, DType, Layout, Meta, Result};
 
 pub use self::gradient::gradients;
-use self::tile::{KEYS, QUERIES, Softmax, Tile};
+use self::softmax::{Softmax, Sums};
+use self::tile::{KEYS, QUERIES, Tile};
 use super::cache::Sequences;
 use super::matmul::{Disjoint, Element, as_right, as_rows};
 use crate::compute_type::with_real;
@@ -121,22 +123,20 @@ fn in_tiles<C: Element>(cx: &Context, problem: &Problem, out: &Meta) -> Result<C
         let mut tile =
             Tile::<C>::new(cx, problem, index / per_head, per_head - 1 - index % per_head)?;
         let lanes = tile.lanes;
-        let mut room = cx.buffer((KEYS + size) * lanes, C::DTYPE)?;
-        let (scores, part) = room.as_mut::<C>().split_at_mut(KEYS * lanes);
-        let mut totals = cx.buffer(size * lanes, DType::F64)?;
-        let totals = totals.as_mut::<f64>();
-        totals.fill(0.0);
+        let mut scores = cx.buffer(KEYS * lanes, C::DTYPE)?;
+        let mut sums = Sums::<C>::new(cx, size, lanes)?;
         let mut softmax = Softmax::<C>::new();
         for block in tile.blocks() {
-            let scores = &mut scores[..block.span.len * lanes];
+            let scores = &mut scores.as_mut::<C>()[..block.span.len * lanes];
             tile.scores(&block, scores, None)?;
-            let kept = softmax.update(cx.isa, scores, lanes);
-            tile.weigh(&problem.v, &block, scores, part)?;
-            tile::accumulate(cx.isa, totals, &kept[..lanes], part);
+            if let Some(kept) = softmax.update(cx.isa, scores, lanes) {
+                sums.scale(cx.isa, &kept);
+            }
+            tile.weigh(&problem.v, &block, scores, &mut sums)?;
         }
         // SAFETY: each task has rows of its own.
-        let mut rows = unsafe { tile.rows_of(&results, &layout) };
-        tile.finish(totals, &softmax.reciprocals(), part, &mut rows);
+        let rows = &mut unsafe { tile.rows_of(&results, &layout) };
+        sums.finish(cx.isa, &softmax.reciprocals(), rows);
         Ok(())
     })?;
     Ok(CpuTensor::new(buffer, &out.shape, C::DTYPE).view(layout))

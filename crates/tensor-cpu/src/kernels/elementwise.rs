@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use tensor_ir::{
-    BinaryOp, CompareOp, DType, Error, Layout, MathOp, Meta, RangeSubject, Result, Run, Scalar,
+    BinaryOp, CompareOp, DType, Error, Layout, MathOp, Meta, Op, RangeSubject, Result, Run, Scalar,
     UnaryOp,
 };
 
 use super::functions::{self, Functions};
 use crate::compute_type::{self, ComputeType, with_compute_type};
-use crate::context::{BlockFn, Context};
+use crate::context::{BLOCK, BlockFn, Context};
 use crate::math::Real;
 use crate::tensor::CpuTensor;
 
@@ -50,6 +50,32 @@ fn transform<C: ComputeType>(
         x.read(start, block);
         update(start, block, spare)
     })
+}
+
+/// Runs a small `f32` op over its first input `x`, if that is in its last use and nothing is broadcast.
+/// Going through blocks would take longer than the op.
+#[inline]
+pub fn overwrite_small(
+    cx: &Context,
+    op: &Op,
+    x: &mut CpuTensor,
+    y: Option<&CpuTensor>,
+    out: &Meta,
+) -> Result<bool> {
+    let len = out.shape.numel();
+    let fits = |it: &CpuTensor| it.dims().len() == out.shape.len() && it.layout.numel() == len;
+    let is_plain = |y: &CpuTensor| fits(y) && y.layout.is_contiguous();
+    let is_simple = matches!(op, Op::Unary { .. } | Op::Binary { .. }) && x.dtype == DType::F32;
+    if !(is_simple && len <= 4 * BLOCK && fits(x) && y.is_none_or(is_plain) && x.seems_exclusive())
+    {
+        return Ok(false);
+    }
+    match (op, x.exclusive().map(bytemuck::cast_slice_mut), y) {
+        (Op::Unary { op }, Some(x), None) => f32::unary(cx.isa, *op, x)?,
+        (Op::Binary { op }, Some(x), Some(y)) => f32::binary(cx.isa, *op, x, y.elements())?,
+        _ => return Ok(false),
+    }
+    Ok(true)
 }
 
 pub fn unary(cx: &Context, op: UnaryOp, x: &mut CpuTensor, out: &Meta) -> Result<CpuTensor> {

@@ -4,9 +4,10 @@
 //! their gradients, for all the keys that it sees: a strip whose size follows the length. That spares
 //! two of seven matmuls.
 
-use tensor_ir::{AttentionParams, DType, Layout, Meta, ReduceOp, Result};
+use tensor_ir::{AttentionParams, Layout, Meta, ReduceOp, Result};
 
-use super::tile::{self, Lanes, QUERIES, Softmax, Tile};
+use super::softmax::{Softmax, Sums, ratios};
+use super::tile::{self, Lanes, QUERIES, Tile};
 use super::{Problem, layout_like};
 use crate::context::Context;
 use crate::kernels::functions::Functions;
@@ -125,59 +126,28 @@ unsafe fn add_tile<C: Element>(
     for (block, shift) in tile.blocks().zip(shifts.chunks_mut(lanes)) {
         let (weights, of_weights) = (&mut weights[range(&block)], &mut of_weights[range(&block)]);
         tile.scores(&block, weights, slopes.get_mut(range(&block)))?;
-        let kept = softmax.update(cx.isa, weights, lanes);
-        shift.copy_from_slice(&softmax.largest[..lanes]);
+        let kept = softmax.update(cx.isa, weights, lanes).unwrap_or([1.0; QUERIES]);
+        shift.copy_from_slice(&softmax.shifts[..lanes]);
         tile.project(&problem.v, &block, transposed, of_weights)?;
         let sums = dot_products(cx, weights, of_weights, lanes);
-        tile::accumulate(cx.isa, &mut means[..lanes], &kept[..lanes], &sums[..lanes]);
+        means = std::array::from_fn(|i| means[i] * kept[i] + sums[i].into_f64());
     }
 
     let reciprocals = softmax.reciprocals();
     let means: Lanes<C> = std::array::from_fn(|i| C::from_f64(means[i] * reciprocals[i]));
     let queries = padded(tile.rows(&problem.q), C::from_f64(problem.params.scale), query_room);
     let given = padded(tile.rows(gradient), C::ONE, given_room);
-    let mut totals = cx.buffer(size * lanes, DType::F64)?;
-    let totals = totals.as_mut::<f64>();
-    totals.fill(0.0);
+    let mut of_queries = Sums::<C>::new(cx, size, lanes)?;
     for (block, shift) in tile.blocks().zip(shifts.chunks(lanes)) {
         let (weights, of_scores) = (&mut weights[range(&block)], &mut of_weights[range(&block)]);
-        let slopes = slopes.get(range(&block)).unwrap_or_default();
-        cx.isa.vectorize(
-            #[inline(always)]
-            || {
-                let mut factors = [C::ZERO; QUERIES];
-                for (i, (factor, shift)) in factors.iter_mut().zip(shift).enumerate() {
-                    let change =
-                        if *shift == C::LEAST { *shift } else { *shift - softmax.largest[i] };
-                    *factor = change.exp_of_negative::<false>() * C::from_f64(reciprocals[i]);
-                }
-                for (weights, of_scores) in
-                    weights.chunks_exact_mut(lanes).zip(of_scores.chunks_exact_mut(lanes))
-                {
-                    let pairs = weights
-                        .as_chunks_mut::<MAX_LANES>()
-                        .0
-                        .iter_mut()
-                        .zip(of_scores.as_chunks_mut::<MAX_LANES>().0);
-                    let each = factors
-                        .as_chunks::<MAX_LANES>()
-                        .0
-                        .iter()
-                        .zip(means.as_chunks::<MAX_LANES>().0);
-                    for ((weights, of_scores), (factors, means)) in pairs.zip(each) {
-                        let (mut new, mut found) = (*weights, *of_scores);
-                        for i in 0..MAX_LANES {
-                            new[i] = new[i] * factors[i];
-                            found[i] = new[i] * (found[i] - means[i]);
-                        }
-                        (*weights, *of_scores) = (new, found);
-                    }
-                }
-                for (of_score, slope) in of_scores.iter_mut().zip(slopes) {
-                    *of_score = *of_score * *slope;
-                }
-            },
-        );
+        let ratios = ratios(cx.isa, shift, &softmax.shifts);
+        let factors = std::array::from_fn(|i| ratios[i] * C::from_f64(reciprocals[i]));
+        through_softmax(cx, [weights, of_scores], [&factors, &means], lanes);
+        for (of_score, slope) in
+            of_scores.iter_mut().zip(slopes.get(range(&block)).unwrap_or_default())
+        {
+            *of_score = *of_score * *slope;
+        }
         for (which, left, right) in [(1, &*of_scores, queries), (2, &*weights, given)] {
             let layout = &results.layouts[which];
             let start = part * layout.numel() + tile.place(layout, &block);
@@ -193,13 +163,42 @@ unsafe fn add_tile<C: Element>(
                 true,
             )?;
         }
-        tile.weigh(&problem.k, &block, of_scores, transposed)?;
-        tile::accumulate(cx.isa, totals, &[1.0; QUERIES][..lanes], transposed);
+        tile.weigh(&problem.k, &block, of_scores, &mut of_queries)?;
     }
     // SAFETY: the caller vouches for these rows.
     let rows = &mut unsafe { tile.rows_of(&results.all[0], &results.layouts[0]) };
-    tile.finish(totals, &[problem.params.scale; QUERIES], transposed, rows);
+    of_queries.finish(cx.isa, &[problem.params.scale; QUERIES], rows);
     Ok(())
+}
+
+/// Multiplies `weights` by each lane's factor, and turns their `gradients` into those of the scores.
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the lanes in registers")]
+fn through_softmax<C: Element>(
+    cx: &Context,
+    [weights, gradients]: [&mut [C]; 2],
+    [factors, means]: [&Lanes<C>; 2],
+    lanes: usize,
+) {
+    let by_lane = factors.as_chunks::<MAX_LANES>().0.iter().zip(means.as_chunks::<MAX_LANES>().0);
+    cx.isa.vectorize(
+        #[inline(always)]
+        || {
+            for (weights, gradients) in
+                weights.chunks_exact_mut(lanes).zip(gradients.chunks_exact_mut(lanes))
+            {
+                let weights = weights.as_chunks_mut::<MAX_LANES>().0.iter_mut();
+                let pairs = weights.zip(gradients.as_chunks_mut::<MAX_LANES>().0);
+                for ((weights, gradients), (factors, means)) in pairs.zip(by_lane.clone()) {
+                    let (mut new, mut found) = (*weights, *gradients);
+                    for i in 0..MAX_LANES {
+                        new[i] = new[i] * factors[i];
+                        found[i] = new[i] * (found[i] - means[i]);
+                    }
+                    (*weights, *gradients) = (new, found);
+                }
+            }
+        },
+    );
 }
 
 /// For each lane, the sum of the products of `a` and `b`, which have rows of `lanes`.

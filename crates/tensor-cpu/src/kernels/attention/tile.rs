@@ -5,17 +5,17 @@
 
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use tensor_ir::{DType, Layout, Result, Run};
+use tensor_ir::{Layout, Result, Run};
 
 use super::Problem;
+use super::softmax::Sums;
 use crate::buffer::Buffer;
 use crate::compute_type;
 use crate::context::Context;
 use crate::kernels::cache::Span;
 use crate::kernels::matmul::{Disjoint, Element, Format, Matrix, MatrixMut};
 use crate::math::Real;
-use crate::simd::{Isa, MAX_LANES, Simd, with_simd};
+use crate::simd::{Isa, MAX_LANES};
 use crate::tensor::CpuTensor;
 
 /// The most queries of a tile, and keys of a block. Their scores stay in the first-level cache.
@@ -133,19 +133,21 @@ impl<'a, C: Element> Tile<'a, C> {
         out: &mut [C],
     ) -> Result<()> {
         let a = stored(cache, self.place(&cache.layout, block), block, self.room.as_mut());
-        multiply(self.cx, a, right, out, self.lanes)
+        multiply(self.cx, a, right, out, self.lanes, false)
     }
 
-    /// Sets `out`, as `[size, lanes]`, to the sum of a block of `cache` by `weights`, as `[keys, lanes]`.
+    /// Adds a block of `cache` to `sums`, by `weights`, which are `[keys, lanes]`.
     pub fn weigh(
         &mut self,
         cache: &CpuTensor,
         block: &Block,
         weights: &[C],
-        out: &mut [C],
+        sums: &mut Sums<C>,
     ) -> Result<()> {
         let a = stored(cache, self.place(&cache.layout, block), block, self.room.as_mut());
-        multiply(self.cx, a.transposed(), weights, out, self.lanes)
+        sums.add(self.cx.isa, |part, add| {
+            multiply(self.cx, a.transposed(), weights, part, self.lanes, add)
+        })
     }
 
     /// Sets `scores`, as `[keys, lanes]`, to those of a block, with minus infinity where a query does
@@ -159,7 +161,7 @@ impl<'a, C: Element> Tile<'a, C> {
         let Self { cx, problem, lanes, .. } = *self;
         let keys =
             stored(&problem.k, self.place(&problem.k.layout, block), block, self.room.as_mut());
-        multiply(cx, keys, self.transposed.as_mut(), scores, lanes)?;
+        multiply(cx, keys, self.transposed.as_mut(), scores, lanes, false)?;
         if let Some(cap) = problem.params.softcap.map(C::from_f64) {
             cx.isa.vectorize(
                 #[inline(always)]
@@ -217,28 +219,6 @@ impl<'a, C: Element> Tile<'a, C> {
             },
         );
     }
-
-    /// Sets `out` to the transpose of `totals`, as `[size, lanes]`, times each query's factor.
-    pub fn finish(
-        &self,
-        totals: &[f64],
-        factors: &Lanes<f64>,
-        room: &mut [C],
-        out: &mut MatrixMut<C>,
-    ) {
-        self.cx.isa.vectorize(
-            #[inline(always)]
-            || {
-                for (row, totals) in room.chunks_mut(self.lanes).zip(totals.chunks(self.lanes)) {
-                    for ((value, total), factor) in row.iter_mut().zip(totals).zip(factors) {
-                        *value = C::from_f64(total * factor);
-                    }
-                }
-            },
-        );
-        let dims = [out.columns(), self.queries.len()];
-        Matrix::new(room, dims, [self.lanes, 1]).transpose_to(self.cx.isa, out);
-    }
 }
 
 /// A block of `cache`, which is the keys or the values, from place `start`: where it lies, or else
@@ -261,17 +241,18 @@ fn stored<'a, C: Real>(
     Matrix::new(room, dims, [dims[1], 1])
 }
 
-/// Sets `out` to `a` times `b`. Those have rows of `lanes`.
+/// Sets `out` to `a` times `b`, or if `add`, adds that. Those have rows of `lanes`.
 fn multiply<C: Element>(
     cx: &Context,
     a: Matrix<C>,
     b: &[C],
     out: &mut [C],
     lanes: usize,
+    add: bool,
 ) -> Result<()> {
     let [m, k] = a.dims();
     let out = &mut MatrixMut::new(&mut out[..m * lanes], [m, lanes]);
-    C::kernel(cx, Format::Floats, a, Matrix::new(b, [k, lanes], [lanes, 1]), out, false)
+    C::kernel(cx, Format::Floats, a, Matrix::new(b, [k, lanes], [lanes, 1]), out, add)
 }
 
 /// Lays `rows` out with a lane for each, and zeros in the other `lanes`.
@@ -282,115 +263,4 @@ pub fn transpose<C: Real>(isa: Isa, rows: Matrix<C>, out: &mut [C], lanes: usize
         out.fill(C::ZERO);
     }
     rows.transpose_to(isa, &mut MatrixMut::new(out, [size, lanes]));
-}
-
-/// Sets each row of `totals` to itself times `kept`, plus that row of `part`.
-pub fn accumulate<C: Real>(isa: Isa, totals: &mut [f64], kept: &[f64], part: &[C]) {
-    isa.vectorize(
-        #[inline(always)]
-        || {
-            for (totals, part) in
-                totals.chunks_exact_mut(kept.len()).zip(part.chunks_exact(kept.len()))
-            {
-                for ((total, kept), part) in totals.iter_mut().zip(kept).zip(part) {
-                    *total = *total * kept + part.into_f64();
-                }
-            }
-        },
-    );
-}
-
-/// Raises each of `largest` to its lane's scores. A NaN is left out, and reaches the result through its
-/// own `exp`.
-fn raise<C: Real>(isa: Isa, largest: &mut [C], scores: &[C]) {
-    let lanes = largest.len();
-    if C::DTYPE != DType::F32 {
-        for row in scores.chunks(lanes) {
-            largest.iter_mut().zip(row).for_each(|(most, score)| *most = most.max(*score));
-        }
-        return;
-    }
-    assert!(lanes.is_multiple_of(MAX_LANES));
-    let (largest, scores) = (cast_slice_mut::<C, f32>(largest), cast_slice::<C, f32>(scores));
-    // SAFETY: `with_simd` gives a vector type that this CPU has, and each row has whole vectors.
-    unsafe {
-        with_simd!(isa, S => for first in (0..lanes).step_by(S::LANES) {
-            // Each waits only for every fourth row.
-            let mut most = [S::load(largest.as_ptr().add(first)); 4];
-            for row in scores.chunks_exact(lanes) {
-                most = [most[1], most[2], most[3], most[0].max(S::load(row.as_ptr().add(first)))];
-            }
-            most[0].max(most[1]).max(most[2].max(most[3])).store(largest.as_mut_ptr().add(first));
-        });
-    }
-}
-
-/// A softmax whose scores come a block at a time.
-pub struct Softmax<C> {
-    /// Each query's largest score so far.
-    pub largest: Lanes<C>,
-    /// The sum of `exp(score - largest)`.
-    sums: Lanes<f64>,
-}
-
-impl<C: Real> Softmax<C> {
-    pub fn new() -> Self {
-        Self { largest: [C::LEAST; QUERIES], sums: [0.0; QUERIES] }
-    }
-
-    /// Replaces each of `scores` with `exp(score - largest)`. Gives what the results of earlier blocks
-    /// have to be multiplied by, now that `largest` may have grown.
-    pub fn update(&mut self, isa: Isa, scores: &mut [C], lanes: usize) -> Lanes<f64> {
-        const WIDE: usize = 2 * MAX_LANES;
-        let (old, mut kept) = (self.largest, [1.0; QUERIES]);
-        raise(isa, &mut self.largest[..lanes], scores);
-        for first in (0..lanes).step_by(WIDE) {
-            let both = (&old, &mut kept);
-            isa.vectorize(
-                #[inline(always)]
-                || match (isa.has_fma(), first + MAX_LANES < lanes) {
-                    (true, true) => self.weigh::<true, WIDE>(scores, lanes, first, both),
-                    (true, false) => self.weigh::<true, MAX_LANES>(scores, lanes, first, both),
-                    (false, true) => self.weigh::<false, WIDE>(scores, lanes, first, both),
-                    (false, false) => self.weigh::<false, MAX_LANES>(scores, lanes, first, both),
-                },
-            );
-        }
-        kept
-    }
-
-    /// The rest of [`update`](Self::update), for `N` lanes from `first`.
-    #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant indices keep the lanes in registers")]
-    fn weigh<const FMA: bool, const N: usize>(
-        &mut self,
-        scores: &mut [C],
-        lanes: usize,
-        first: usize,
-        (old, kept): (&Lanes<C>, &mut Lanes<f64>),
-    ) {
-        let mut shift = [C::ZERO; N];
-        for (shift, &largest) in shift.iter_mut().zip(&self.largest[first..][..N]) {
-            *shift = if largest == C::LEAST { C::ZERO } else { largest };
-        }
-        let mut sums = [C::ZERO; N];
-        for row in scores.chunks_exact_mut(lanes) {
-            let row = &mut row[first..][..N];
-            for i in 0..N {
-                row[i] = (row[i] - shift[i]).exp_of_negative::<FMA>();
-                sums[i] = sums[i] + row[i];
-            }
-        }
-        let (totals, kept) = (&mut self.sums[first..][..N], &mut kept[first..][..N]);
-        let old = &old[first..][..N];
-        for i in 0..N {
-            kept[i] = (old[i] - shift[i]).exp_of_negative::<FMA>().into_f64();
-            totals[i] = totals[i] * kept[i] + sums[i].into_f64();
-        }
-    }
-
-    /// One over each sum, or zero for a query that sees no key.
-    pub fn reciprocals(&self) -> Lanes<f64> {
-        self.sums.map(|sum| if sum == 0.0 { 0.0 } else { sum.recip() })
-    }
 }

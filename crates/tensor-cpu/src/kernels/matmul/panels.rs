@@ -10,6 +10,7 @@ use tensor_compute::StopFlag;
 use tensor_ir::Result;
 
 use super::ahead::Ahead;
+use super::blocked::SMALL;
 use super::{Matrix, MatrixMut};
 use crate::simd::{Simd, Weight, prefetch};
 
@@ -137,6 +138,7 @@ pub unsafe fn multiply<S: Simd, P: Product<S>>(
                     c_pitch,
                     width,
                     add,
+                    is_cold: matches!(b, Right::Packed(_)) || m * c_pitch > SMALL,
                 };
                 match vectors {
                     4 if S::TILE >= 4 => tile.run_rows::<S, P, 4>(m - row, ahead),
@@ -164,6 +166,8 @@ struct RegisterTile {
     width: usize,
     /// Whether `c` holds earlier sums.
     add: bool,
+    /// Whether `c` is unlikely to be in the first-level cache.
+    is_cold: bool,
 }
 
 #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
@@ -197,20 +201,26 @@ impl RegisterTile {
     ) {
         // SAFETY: the contract covers each access.
         unsafe {
-            for i in 0..M {
-                for j in (0..V * S::LANES).step_by(16) {
-                    prefetch(self.c.wrapping_add(i * self.c_pitch + j));
+            if self.is_cold {
+                for i in 0..M {
+                    for j in (0..V * S::LANES).step_by(16) {
+                        prefetch(self.c.wrapping_add(i * self.c_pitch + j));
+                    }
                 }
             }
             let mut sums = [[S::splat(0.0); V]; M];
-            let (mut a, mut b) = (self.a, self.panel);
+            // Were the compiler to see how these are related, it would work each out from the one before,
+            // in every step.
+            let rows: [_; M] =
+                std::hint::black_box(std::array::from_fn(|i| self.a.add(i * self.a_pitch)));
+            let (mut k, mut b) = (0, self.panel);
             let mut left = self.depth;
             while left > 0 {
                 let steps = if ahead.turn() { left.min(TURN) } else { left };
                 left -= steps;
                 for _ in 0..steps {
-                    self.step::<S, P, M, V>(a, b, &mut sums);
-                    (a, b) = (a.wrapping_add(self.a_step), b.wrapping_add(self.panel_pitch));
+                    self.step::<S, P, M, V>(&rows, k, b, &mut sums);
+                    (k, b) = (k + self.a_step, b.wrapping_add(self.panel_pitch));
                 }
             }
 
@@ -246,7 +256,8 @@ impl RegisterTile {
     #[inline(always)]
     unsafe fn step<S: Simd, P: Product<S>, const M: usize, const V: usize>(
         &self,
-        a: *const f32,
+        rows: &[*const f32; M],
+        k: usize,
         row: *const f32,
         sums: &mut [[S; V]; M],
     ) {
@@ -257,7 +268,7 @@ impl RegisterTile {
                 b[v] = S::load(row.add(v * S::LANES));
             }
             for i in 0..M {
-                let a = S::splat(*a.add(i * self.a_pitch));
+                let a = S::splat(*rows[i].add(k));
                 for v in 0..V {
                     sums[i][v] = P::add(sums[i][v], a, b[v]);
                 }

@@ -5,7 +5,6 @@
 //! are about a quarter of the last bit. AMX does the other six in less time than vectors take for one.
 
 mod parts;
-mod strip;
 
 use std::arch::x86_64::*;
 use std::mem::MaybeUninit;
@@ -14,7 +13,6 @@ use tensor_compute::StopFlag;
 use tensor_ir::{DType, Precision, Result};
 
 use self::parts::STEP;
-use self::strip::{PART, PITCH, Room, Strip};
 use super::ahead::Ahead;
 use super::panels::{self, Product, Right};
 use super::{Matrix, MatrixMut, THIN};
@@ -24,19 +22,18 @@ use crate::simd::{Isa, Level, Simd, Weight, prefetch};
 
 /// The rows and the columns of two by two tiles.
 const SIDE: usize = 32;
+/// The words between the rows of a [`Strip`]. The odd line spreads them over the cache's sets.
+const PITCH: usize = Split::MAX_BLOCK[0] / 2 + 16;
+/// The words between its parts.
+const PART: usize = SIDE * PITCH;
 
 /// The parts of the left and the right side that are multiplied. One changes at a time, so the other
 /// stays in its tiles.
 const PRODUCTS: [[usize; 2]; 6] = [[2, 0], [1, 0], [1, 1], [0, 1], [0, 2], [0, 0]];
 
-/// What vectors do while tiles are multiplied.
-struct Meanwhile<'a, 'b> {
-    ahead: &'a mut Ahead,
-    next: &'a mut Strip<'b>,
-    /// The rows of that strip that should be split by now, and for each step, in 256ths.
-    due: usize,
-    rate: usize,
-}
+/// [`SIDE`] rows of the left side: for each part, rows of pairs.
+#[repr(align(64))]
+struct Strip(MaybeUninit<[f32; 3 * PART]>);
 
 /// Into how many parts each side is split. There is one only if the CPU has the instructions.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -130,7 +127,7 @@ impl Split {
         mut ahead: Ahead,
     ) -> Result<()> {
         let [m, depth] = a.dims();
-        assert!(m == out.rows());
+        assert!(a.has_rows() && depth <= Self::MAX_BLOCK[0] && m == out.rows());
         assert!(self.words(depth, out.columns()) <= b.len());
         let pairs = depth.next_multiple_of(STEP) / 2;
         let ahead = &mut ahead;
@@ -145,27 +142,23 @@ impl Split {
         });
         // Four register tiles have 24 rows.
         let height = if self.has_tiles { SIDE } else { 24 };
-        let rows = |first: usize| a.rows(first.min(m), height.min(m.saturating_sub(first)));
-        let rate = (SIDE << 8).div_ceil(out.columns().div_ceil(SIDE) * depth.div_ceil(STEP));
-        let (mut one, mut other) = (Room::new(), Room::new());
-        let mut own = Strip::new(rows(0), self.left, &mut one);
-        let mut next = Strip::new(rows(0), self.left, &mut other);
-        // SAFETY: `choose` has found the instructions, and the assertions bound the block.
+        let mut strip = Strip(MaybeUninit::uninit());
+        let strip = strip.0.as_mut_ptr().cast::<f32>();
+        // SAFETY: `choose` has found the instructions. The assertions bound the block and the strip, of
+        // which only what `split_rows` has written is read.
         unsafe {
             let tiles = self.has_tiles.then(|| Tiles::new());
             for row in (0..m).step_by(height) {
                 stop.check()?;
-                let strip = own.finish();
-                next.reuse(rows(row + height));
-                let out = &mut out.rows_mut(row, own.rows.dims()[0]);
-                if let Some(tiles) = &tiles {
-                    let meanwhile = &mut Meanwhile { ahead, next: &mut next, due: 0, rate };
-                    self.with_tiles(tiles, strip, b.as_ptr(), pairs, out, add, meanwhile);
-                } else {
-                    with_dot_products(stop, strip, b.as_ptr(), pairs, out, add, ahead)?;
+                let rows = a.rows(row, height.min(m - row));
+                let out = &mut out.rows_mut(row, rows.dims()[0]);
+                let left_out = self.split_rows(rows, strip);
+                match &tiles {
+                    Some(tiles) => {
+                        self.with_tiles(tiles, strip, b.as_ptr(), pairs, out, add, ahead)
+                    }
+                    None => with_dot_products(stop, strip, b.as_ptr(), pairs, out, add, ahead)?,
                 }
-                let (rows, left_out) = (own.rows, own.left_out);
-                std::mem::swap(&mut own, &mut next);
                 for i in (0..out.rows()).filter(|i| left_out >> i & 1 == 1) {
                     for (column, sums) in
                         (0..).step_by(self.panel()).zip(out.row(i).chunks_mut(self.panel()))
@@ -184,6 +177,28 @@ impl Split {
         Ok(())
     }
 
+    /// Fills a [`Strip`] with `rows`, and with zeros up to a multiple of 16. Gives a bit for each row that
+    /// cannot be split, and has zeros too.
+    unsafe fn split_rows(self, rows: Matrix<f32>, strip: *mut f32) -> u32 {
+        let ([count, depth], ahead) = (rows.dims(), 4 * rows.strides()[0]);
+        let split =
+            [parts::split_row::<1>, parts::split_row::<2>, parts::split_row::<3>][self.left - 1];
+        let mut left_out = 0;
+        for i in 0..count.next_multiple_of(16) {
+            // SAFETY: the caller gives a strip that has these rows.
+            unsafe {
+                let to = strip.add(i * PITCH);
+                if i >= count || !split(rows.row(i), ahead, to, PART) {
+                    left_out |= 1 << i;
+                    (0..3).for_each(|part| {
+                        to.add(part * PART).write_bytes(0, depth.next_multiple_of(STEP) / 2)
+                    });
+                }
+            }
+        }
+        left_out
+    }
+
     /// # Safety
     /// The strip has the rows of `out` up to a multiple of 16, and `b` its columns, with `pairs` each.
     #[target_feature(enable = "avx512f")]
@@ -196,7 +211,7 @@ impl Split {
         pairs: usize,
         out: &mut MatrixMut<f32>,
         add: bool,
-        meanwhile: &mut Meanwhile,
+        ahead: &mut Ahead,
     ) {
         #[repr(align(64))]
         struct Sums(MaybeUninit<[f32; SIDE * SIDE]>);
@@ -216,17 +231,15 @@ impl Split {
                 }
                 match (m > 16, width > 16) {
                     (true, true) => {
-                        self.sum_tiles::<true, true>(tiles, strip, panel, pairs, sums, meanwhile)
+                        self.sum_tiles::<true, true>(tiles, strip, panel, pairs, sums, ahead)
                     }
                     (true, false) => {
-                        self.sum_tiles::<true, false>(tiles, strip, panel, pairs, sums, meanwhile)
+                        self.sum_tiles::<true, false>(tiles, strip, panel, pairs, sums, ahead)
                     }
                     (false, true) => {
-                        self.sum_tiles::<false, true>(tiles, strip, panel, pairs, sums, meanwhile)
+                        self.sum_tiles::<false, true>(tiles, strip, panel, pairs, sums, ahead)
                     }
-                    _ => {
-                        self.sum_tiles::<false, false>(tiles, strip, panel, pairs, sums, meanwhile)
-                    }
+                    _ => self.sum_tiles::<false, false>(tiles, strip, panel, pairs, sums, ahead),
                 }
                 for j in (0..width).step_by(16) {
                     let count = 16.min(width - j);
@@ -251,7 +264,7 @@ impl Split {
         panel: *const f32,
         pairs: usize,
         sums: *mut f32,
-        meanwhile: &mut Meanwhile,
+        ahead: &mut Ahead,
     ) {
         tiles.zero::<0>();
         tiles.zero::<1>();
@@ -288,10 +301,8 @@ impl Split {
                         tiles.add_product::<3, 5, 7>();
                     }
                     held = [i, j];
-                    meanwhile.ahead.turn();
+                    ahead.turn();
                 }
-                meanwhile.due += meanwhile.rate;
-                meanwhile.next.split_up_to(meanwhile.due >> 8);
             }
             tiles.store::<0>(sums, SIDE);
             tiles.store::<1>(sums.add(16), SIDE);
