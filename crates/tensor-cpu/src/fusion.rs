@@ -11,6 +11,8 @@ use smallvec::smallvec;
 use tensor_compute::fusion::{self, Deferred, Fuser, Link};
 use tensor_ir::{BinaryOp, DType, Error, Layout, Meta, Op, OpSpec, Result};
 
+use crate::dispatch;
+use crate::kernels::program::Epilogue;
 use crate::kernels::{conv, copy, norm};
 use crate::server::{Handle, Session};
 use crate::tensor::CpuTensor;
@@ -88,8 +90,9 @@ impl Session {
                 )?
             }
             _ if is_large && has_epilogue(op) && out.dtype == DType::F32 => {
-                self.materialize_all();
+                self.run_deferred();
                 let is_channels_last = !matches!(op, Op::Matmul { .. }) && conv::is_permuted(&out);
+                self.unrun = Some((op.clone(), self.values(inputs)?, out));
                 let inputs = inputs.drain(..).map(Handle::into_node).collect();
                 self.defer(
                     Step { op: op.clone(), spec: Some(op.spec()), is_channels_last },
@@ -110,7 +113,7 @@ impl Session {
                 self.batch_norm(inputs.swap_remove(0), &vectors, (op.spec(), eps), out)?
             }
             &Op::BatchNormTrain { eps } if is_worth => {
-                self.materialize_all();
+                self.run_deferred();
                 let mut vectors = self.values(inputs)?;
                 // An expanded input whose output cannot fit is refused before its sums, and not hours later.
                 self.cx.buffer(out.shape.numel(), out.dtype)?;
@@ -126,6 +129,19 @@ impl Session {
         inputs.clear();
         outputs.push(self.deferred_handle(made));
         Ok(true)
+    }
+
+    /// Runs all that is deferred. A matmul or convolution runs even if its result has been dropped, since
+    /// that is how programs time one.
+    #[inline]
+    pub fn run_deferred(&mut self) {
+        self.materialize_all();
+        if let Some((op, inputs, out)) = self.unrun.take()
+            && let Err(cause) =
+                dispatch::run_with_epilogue(&self.cx, &op, &inputs, &out, Epilogue::NONE)
+        {
+            self.note_failure(&cause.context(op.spec()));
+        }
     }
 
     fn deferred_handle(&mut self, node: Rc<Node>) -> Handle {
@@ -203,6 +219,9 @@ impl Fuser for Session {
         let ops =
             chain.iter().filter(|link| !is_view(link)).filter_map(|link| link.node.step()?.spec);
         let ops = Vec::from_iter(ops);
+        if chain.iter().any(|link| link.node.step().is_some_and(|step| has_epilogue(&step.op))) {
+            self.unrun = None;
+        }
         self.fused += ops.len().saturating_sub(1) as u64;
         let made = compile::run(&self.cx, chain);
         made.map(Some).map_err(|cause| match ops.first() {

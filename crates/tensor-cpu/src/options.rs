@@ -22,7 +22,7 @@ const PROCESS_OVERHEAD: u64 = 128 << 20;
 pub struct CpuOptions {
     threads: Option<usize>,
     memory_limit: Option<u64>,
-    portable: bool,
+    isa: Option<Isa>,
     is_unfused: bool,
     large: Option<usize>,
 }
@@ -46,8 +46,14 @@ impl CpuOptions {
 
     /// Uses the portable kernels, whatever vector instructions the CPU has.
     pub fn portable(mut self, portable: bool) -> Self {
-        self.portable = portable;
+        self.isa = portable.then_some(Isa::PORTABLE);
         self
+    }
+
+    /// These options with each instruction set that the CPU has, for tests.
+    #[doc(hidden)]
+    pub fn for_each_instruction_set(&self) -> Vec<Self> {
+        Isa::available().map(|isa| Self { isa: Some(isa), ..self.clone() }).collect()
     }
 
     /// Whether chains of ops run as one kernel, as they do by default. Results have the same bits
@@ -71,7 +77,7 @@ impl CpuOptions {
             .with_cpu(CpuRefreshKind::nothing())
             .with_memory(MemoryRefreshKind::nothing().with_ram());
         let system = System::new_with_specifics(wanted);
-        let isa = if self.portable { Isa::PORTABLE } else { Isa::best() };
+        let isa = self.isa.unwrap_or_else(Isa::best);
         let threads = self.threads.unwrap_or_else(cores).clamp(1, Self::MAX_THREADS);
         let limit = self.memory_limit.unwrap_or_else(|| {
             default_limit(system.total_memory(), cgroup::memory_limit(Path::new("/")))

@@ -70,6 +70,8 @@ impl Handle {
 
 pub struct Session {
     pub deferred: Deferred<Self>,
+    /// The matmul or convolution among those, with its inputs and its output.
+    pub unrun: Option<(Op, Vec<CpuTensor>, Meta)>,
     pub cx: Context,
     /// Whether a deferred op waits for later ones.
     pub fuses: bool,
@@ -83,7 +85,15 @@ pub struct Session {
 
 impl Session {
     pub fn new(cx: Context, fuses: bool, large: usize) -> Self {
-        Self { deferred: Deferred::default(), cx, fuses, large, fused: 0, first_failure: None }
+        Self {
+            deferred: Deferred::default(),
+            unrun: None,
+            cx,
+            fuses,
+            large,
+            fused: 0,
+            first_failure: None,
+        }
     }
 
     /// The values of a tensor, which are computed now if they were deferred.
@@ -100,7 +110,7 @@ impl Session {
     fn reshape(&mut self, node: &Rc<Node>, dims: &[usize]) -> Result<CpuTensor> {
         let mut x = self.materialize(node)?;
         if x.is_channels_last() && x.layout.reshape(dims).is_none() {
-            self.materialize_all();
+            self.run_deferred();
             x = copy::pack(&self.cx, &x)?;
             node.set(Ok(x.clone()));
         }
@@ -213,7 +223,7 @@ impl ComputeServer for Session {
         if !is_view(op) && !self.deferred.is_empty() {
             let mut all = inputs.iter().map(Handle::meta).chain(metas.iter().copied());
             if is_update(op) || all.any(|meta| meta.shape.numel() >= self.large) {
-                self.materialize_all();
+                self.run_deferred();
             }
         }
         let mut values = SmallVec::<[CpuTensor; 4]>::new();
@@ -241,11 +251,11 @@ impl ComputeServer for Session {
     }
 
     fn flush(&mut self) {
-        self.materialize_all();
+        self.run_deferred();
     }
 
     fn settle(&mut self) {
-        self.materialize_all();
+        self.run_deferred();
     }
 
     fn take_failure(&mut self) -> Option<Error> {

@@ -89,3 +89,18 @@ fn the_backward_pass_takes_memory_in_proportion_to_the_length() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn sums_over_millions_of_keys_keep_their_digits() -> Result<()> {
+    const KEYS: usize = 2_000_000;
+    let device = &crate::cpu();
+    let q = Tensor::ones([1, 1, 16, 1], DType::F32, device)?;
+    let keys = Tensor::rand([1, 1, KEYS, 1], DType::F32, device)?;
+    let values = Tensor::rand([1, 1, KEYS, 1], DType::F32, device)?.add(100)?;
+    let weights = keys.to_dtype(DType::F64)?.softmax(2)?;
+    let want: f64 = weights.mul(&values.to_dtype(DType::F64)?)?.sum()?.item()?;
+    for got in q.attention(&keys, &values, AttentionOptions::default())?.to_vec::<f32>()? {
+        assert!((f64::from(got) / want - 1.0).abs() < 2e-7, "{got}, not {want}");
+    }
+    Ok(())
+}

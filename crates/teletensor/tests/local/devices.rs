@@ -1,3 +1,4 @@
+use std::io::Write;
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
 
@@ -23,13 +24,16 @@ fn the_cpu_passes_the_conformance_suite() {
 
 /// The suite's cases are too small to be fused by default.
 #[test]
-fn the_cpu_passes_the_conformance_suite_with_and_without_vectors_and_fusion() {
-    for (portable, fusion) in [(false, true), (false, false), (true, true), (true, false)] {
-        let options = CpuOptions::default().portable(portable).fusion(fusion).threads(3);
-        let device = Device::cpu_with(&options.large_from(0));
-        assert_eq!(device.name().unwrap().contains("portable"), portable);
-        assert_eq!(conformance::run(&device).unwrap(), conformance::count(&cpu()).unwrap());
-        assert_eq!(device.stats().unwrap().fused_ops > 0, fusion);
+fn each_instruction_set_passes_the_conformance_suite_with_fusion_and_without() {
+    for options in CpuOptions::default().threads(3).large_from(0).for_each_instruction_set() {
+        for fusion in [true, false] {
+            let device = Device::cpu_with(&options.clone().fusion(fusion));
+            assert_eq!(conformance::run(&device).unwrap(), conformance::count(&cpu()).unwrap());
+            assert_eq!(device.stats().unwrap().fused_ops > 0, fusion);
+            // Written past the test runner, which hides what a passing test prints.
+            writeln!(std::io::stderr(), "RAN: {}, fusion: {fusion}", device.name().unwrap())
+                .unwrap();
+        }
     }
 }
 

@@ -40,7 +40,7 @@ fn random_program(seed: u64, device: &Device, cuts: bool) -> Result<Vec<Vec<u32>
             _ => held[random.usize(..held.len())].clone(),
         };
         let half = [DType::F16, DType::BF16][random.usize(..2)];
-        let made = match random.u8(..17) {
+        let made = match random.u8(..18) {
             0 => x.add(&y),
             1 => y.sub(&x),
             2 => x.mul(&y)?.tanh(),
@@ -69,6 +69,10 @@ fn random_program(seed: u64, device: &Device, cuts: bool) -> Result<Vec<Vec<u32>
             }
             14 => x.div(&y)?.clamp(-3.0, 3.0),
             15 => x.pow(&y.gt(0)?.to_dtype(DType::F32)?.add(1)?),
+            16 => {
+                let columns = x.t()?.contiguous()?.t()?;
+                normal(&[shape[2]; 2])?.matmul(&columns)?.add(&columns)
+            }
             // A sum shows the order in memory.
             _ => x.sub(&x.mean_dim([0, 2], true)?),
         };
@@ -178,5 +182,14 @@ fn a_deferred_op_makes_no_update_copy() -> Result<()> {
     bias.slice_assign_([0], &two)?;
     assert_eq!((y.min()?.item::<f32>()?, bias.min()?.item::<f32>()?), (1025.0, 2.0));
     assert_eq!(device.stats()?.copies, 0);
+    Ok(())
+}
+
+#[test]
+fn a_matmul_runs_though_its_result_is_dropped() -> Result<()> {
+    let device = &Device::cpu_with(&CpuOptions::default().memory_limit(1 << 20));
+    let x = Tensor::ones([1024, 1], DType::F32, device)?;
+    drop(x.matmul(&x.t()?)?);
+    crate::assert_fails(device.sync(), ErrorKind::OutOfMemory, "matmul: out of memory");
     Ok(())
 }

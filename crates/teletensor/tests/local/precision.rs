@@ -78,3 +78,35 @@ fn a_device_that_has_the_gradient_of_attention_gets_it_as_one_op() -> Result<()>
     assert!(matches!(matmuls[..], [Op::Attention { .. }, Op::AttentionGrad { .. }]), "{ops:?}");
     Ok(())
 }
+
+#[test]
+fn a_cpu_rounds_no_more_than_each_precision_allows() -> Result<()> {
+    let factors = [
+        (DType::F32, Precision::Highest, 1e-6),
+        (DType::F32, Precision::High, 5e-4),
+        (DType::F32, Precision::Medium, 4e-3),
+        // Only `f32` may be rounded, so these differ by the result's own rounding.
+        (DType::F16, Precision::Medium, 3e-4),
+        (DType::BF16, Precision::Highest, 2.5e-3),
+    ];
+    let ops: [fn(&Tensor, &Tensor) -> Result<Tensor>; 3] = [
+        |x, weight| x.flatten(1, -1)?.matmul(&weight.flatten(1, -1)?.t()?),
+        |x, weight| x.conv2d(weight, None, ConvOptions::default().padding([1; 2])),
+        |x, weight| x.conv_transpose2d(weight, None, ConvOptions::default(), [0; 2]),
+    ];
+    for options in teletensor::CpuOptions::default().threads(2).for_each_instruction_set() {
+        let device = &Device::cpu_with(&options);
+        for ((dtype, precision, bound), op) in
+            factors.into_iter().flat_map(|it| ops.map(|op| (it, op)))
+        {
+            device.set_matmul_precision(precision);
+            let [x, weight] =
+                [(); 2].map(|()| Tensor::randn([96, 96, 2, 2], dtype, device).unwrap());
+            let want = op(&x.to_dtype(DType::F64)?, &weight.to_dtype(DType::F64)?)?;
+            let errors = op(&x, &weight)?.to_dtype(DType::F64)?.sub(&want)?;
+            let error: f64 = errors.square()?.sum()?.div(&want.square()?.sum()?)?.sqrt()?.item()?;
+            assert!(error < bound, "{dtype} at {precision:?} on {}: {error:e}", device.name()?);
+        }
+    }
+    Ok(())
+}

@@ -25,7 +25,7 @@ pub struct Profile(Vec<(String, Recorded)>);
 impl Device {
     /// Runs `work`, and records what this session does meanwhile, from any thread.
     ///
-    /// The device waits for each op, so a GPU fuses none. The recording takes 12 MiB of a session's
+    /// The device waits for each op, so it fuses none. The recording takes 12 MiB of a session's
     /// memory, and holds the first 524,288 ops, batches and transfers.
     pub fn profile<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Profile)> {
         let (output, recorded) = self.0.record(work)?;

@@ -22,6 +22,10 @@ pub fn run(cx: &Context, chain: &[Link<Session>]) -> Result<CpuTensor> {
     let mut builder = Builder::new(cx, chain, out, is_channels_last);
 
     let first = ops.iter().position(|op| op.as_ref().is_some_and(has_epilogue));
+    // Taken as they lie, since the order of a matmul's sums follows that.
+    let inputs =
+        first.iter().flat_map(|at| &chain[*at].inputs).filter_map(|it| stored[*it].clone());
+    let inputs = Vec::from_iter(inputs);
     let read = (0..chain.len()).filter(|at| Some(*at) != first).flat_map(|at| &chain[at].inputs);
     read.for_each(|at| builder.transpose(&mut stored[*at]));
     let mut reused = None;
@@ -42,7 +46,6 @@ pub fn run(cx: &Context, chain: &[Link<Session>]) -> Result<CpuTensor> {
     let block = |start, block: &mut [f32], spare: &mut _| program.run(cx, start, block, spare);
     let work = program.instructions.len().max(1);
     let made = if let Some((at, op)) = first.and_then(|at| Some((at, ops[at].as_ref()?))) {
-        let inputs = Vec::from_iter(chain[at].inputs.iter().filter_map(|it| stored[*it].clone()));
         dispatch::run_with_epilogue(cx, op, &inputs, &chain[at].node.meta, Epilogue::new(&program))
     } else if let Some(mut x) = reused {
         copy::make_exclusive(cx, &mut x)

@@ -141,26 +141,26 @@ impl Row<'_> {
         // SAFETY: each call has that many channels left.
         unsafe {
             while channel + 4 * S::LANES <= self.channels && S::TILE >= 4 {
-                self.sums::<S, N, 4>(x, channel, to);
+                self.sums::<S, N, 4, false>(x, channel, to);
                 channel += 4 * S::LANES;
             }
             while channel + 2 * S::LANES <= self.channels {
-                self.sums::<S, N, 2>(x, channel, to);
+                self.sums::<S, N, 2, false>(x, channel, to);
                 channel += 2 * S::LANES;
             }
             while channel < self.channels && self.channels >= S::LANES {
-                self.sums::<S, N, 1>(x, channel.min(self.channels - S::LANES), to);
+                self.sums::<S, N, 1, false>(x, channel.min(self.channels - S::LANES), to);
                 channel += S::LANES;
             }
-            for channel in channel..self.channels {
-                self.sums::<Scalar, N, 1>(x, channel, to);
+            if self.channels < S::LANES {
+                self.sums::<S, N, 1, true>(x, 0, to);
             }
         }
     }
 
-    /// `V` vectors of channels at `N` places from `x`.
+    /// `V` vectors of channels at `N` places from `x`. With `FEW`, the channels do not fill one.
     #[inline(always)]
-    unsafe fn sums<S: Simd, const N: usize, const V: usize>(
+    unsafe fn sums<S: Simd, const N: usize, const V: usize, const FEW: bool>(
         &self,
         x: usize,
         channel: usize,
@@ -182,7 +182,9 @@ impl Row<'_> {
                             None => self.zeros.as_ptr(),
                         };
                         for v in 0..V {
-                            let value = S::load(pixel.add(channel + v * S::LANES));
+                            let at = pixel.add(channel + v * S::LANES);
+                            let value =
+                                if FEW { S::load_first(at, self.channels) } else { S::load(at) };
                             sums[i][v] = sums[i][v].add_product(value, factors[v]);
                         }
                     }
@@ -190,7 +192,12 @@ impl Row<'_> {
             }
             for i in 0..N {
                 for v in 0..V {
-                    sums[i][v].store(to.add(i * self.pitch + channel + v * S::LANES));
+                    let at = to.add(i * self.pitch + channel + v * S::LANES);
+                    if FEW {
+                        sums[i][v].store_first(at, self.channels)
+                    } else {
+                        sums[i][v].store(at)
+                    }
                 }
             }
         }

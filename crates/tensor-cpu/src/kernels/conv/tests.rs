@@ -104,6 +104,7 @@ fn small_integers_give_exact_results_in_every_kernel() {
         Case::new([1, 500, 3, 4], [3, 3, 3], [1, 1, 1, 1]),
         Case::new([2, 3, 5, 50], [3, 3, 5], [1, 2, 2, 3]),
         Case::new([1, 1, 4, 300], [1, 3, 3], [1, 1, 1, 1]),
+        Case::new([3, 1, 128, 128], [2, 5, 5], [1, 2, 1, 1]),
         Case::new([3, 20, 4, 4], [30, 4, 4], [1, 0, 1, 1]),
     ];
     while cases.len() < 120 {

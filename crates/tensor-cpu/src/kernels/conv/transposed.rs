@@ -1,7 +1,7 @@
 //! Transposed convolution, which is the gradient of a convolution's input. It is an ordinary convolution
 //! for each phase of the stride.
 
-use tensor_ir::{ConvParams, Layout, Meta, Precision, Result};
+use tensor_ir::{ConvParams, DType, Layout, Meta, Precision, Result};
 
 use super::image::{Axis, Image, Output};
 use super::{Problem, grouped, widened, with_output};
@@ -27,8 +27,14 @@ pub fn conv_transpose2d<C: Element>(
         let all = grouped(&weight.layout, params.groups).permute([0, 3, 4, 1, 2]);
         let phases = || Phase::all(params, [x.dims(), weight.dims(), &out.shape]);
         if is_better_folded(params, x.dims(), weight.dims(), &out.shape) {
+            // Once they are widened, the matmul cannot tell which factors it may round.
+            let precision = match [x.dtype, weight.dtype] {
+                [DType::F32, DType::F32] => params.precision,
+                [DType::BF16, DType::BF16] => Precision::Medium,
+                _ => Precision::Highest,
+            };
             let weight = widened::<C>(cx, &weight.view(weight.layout.permute([0, 2, 3, 1])))?;
-            return folded(cx, &pixels, &weight, params.precision, &phases, &output);
+            return folded(cx, &pixels, &weight, precision, &phases, &output);
         }
         for [down, across] in phases() {
             cx.stop.check()?;

@@ -249,7 +249,7 @@ pub fn matmul<W: Weight>(
 }
 
 /// The rows and columns of each task, for `[m, n]` that `threads` threads share. The columns are a
-/// multiple of `grain`. They do not change any sum.
+/// multiple of `grain`. They change no sum, but for which columns share a block that cannot be split.
 pub fn task_size(format: Format, [m, n]: [usize; 2], threads: usize, grain: usize) -> [usize; 2] {
     /// With these, a task's sums stay in the second-level cache too.
     const MAX_ROWS: usize = 512;
