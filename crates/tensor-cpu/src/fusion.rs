@@ -80,33 +80,19 @@ impl Session {
         let first = inputs.iter().find(|input| input.meta().shape == out.shape);
         let is_channels_last = first.is_some_and(Handle::is_channels_last);
         let is_worth = is_large || is_channels_last;
+        let defer = |session: &mut Self, inputs: &mut Vec<Handle>, is_channels_last| {
+            let step = Step { op: op.clone(), spec: Some(op.spec()), is_channels_last };
+            session.defer(step, inputs.drain(..).map(Handle::into_node).collect(), out)
+        };
         let made = match op {
-            _ if is_worth && is_elementwise(op) => {
-                let inputs = inputs.drain(..).map(Handle::into_node).collect();
-                self.defer(
-                    Step { op: op.clone(), spec: Some(op.spec()), is_channels_last },
-                    inputs,
-                    out,
-                )?
-            }
+            _ if is_worth && is_elementwise(op) => defer(self, inputs, is_channels_last)?,
             _ if is_large && has_epilogue(op) && out.dtype == DType::F32 => {
                 self.run_deferred();
-                let is_channels_last = !matches!(op, Op::Matmul { .. }) && conv::is_permuted(&out);
                 self.unrun = Some((op.clone(), self.values(inputs)?, out));
-                let inputs = inputs.drain(..).map(Handle::into_node).collect();
-                self.defer(
-                    Step { op: op.clone(), spec: Some(op.spec()), is_channels_last },
-                    inputs,
-                    out,
-                )?
+                defer(self, inputs, !matches!(op, Op::Matmul { .. }) && conv::is_permuted(&out))?
             }
             Op::Reshape { .. } if inputs[0].is_deferred() && !inputs[0].is_channels_last() => {
-                let inputs = inputs.drain(..).map(Handle::into_node).collect();
-                self.defer(
-                    Step { op: op.clone(), spec: Some(op.spec()), is_channels_last: false },
-                    inputs,
-                    out,
-                )?
+                defer(self, inputs, false)?
             }
             &Op::BatchNorm { eps } if is_worth => {
                 let vectors = self.values(&inputs[1..])?;

@@ -75,24 +75,28 @@ fn the_gpu_and_the_cpu_agree_on_a_random_stream_of_instructions() {
     crate::gpu::mixed_server(&[]).inspect(|server| random_streams(server, 2, 12));
 }
 
-/// Whether two devices' bytes of one result differ only by rounding.
-fn are_close(dtype: DType, a: &[u8], b: &[u8]) -> bool {
-    let number = |bytes: &[u8]| match *bytes {
+/// The values of a float `dtype`.
+fn numbers(dtype: DType, bytes: &[u8]) -> impl Iterator<Item = f64> {
+    bytes.chunks(dtype.size()).map(move |bytes| match *bytes {
         [low, high] if dtype == DType::F16 => teletensor::f16::from_le_bytes([low, high]).into(),
         [low, high] => f64::from(f32::from_le_bytes([0, 0, low, high])),
         [a, b, c, d] => f32::from_le_bytes([a, b, c, d]).into(),
         _ => f64::from_le_bytes(bytes.try_into().unwrap()),
-    };
+    })
+}
+
+/// Whether two devices' bytes of one result of `op` differ only by rounding.
+fn are_close(op: &Op, dtype: DType, a: &[u8], b: &[u8]) -> bool {
     let bound = if dtype.size() == 2 { 1e-2 } else { 1e-4 };
     let close = |(a, b): (f64, f64)| {
         a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= bound * b.abs().max(1.0)
     };
-    a == b
-        || (dtype.is_float()
-            && a.chunks(dtype.size())
-                .map(number)
-                .zip(b.chunks(dtype.size()).map(number))
-                .all(close))
+    // Which parts of a transform a NaN reaches depends on the algorithm.
+    let has_nan = |bytes| numbers(dtype, bytes).any(f64::is_nan);
+    if matches!(op, Op::Fft { .. }) && has_nan(a) && has_nan(b) {
+        return true;
+    }
+    a == b || (dtype.is_float() && numbers(dtype, a).zip(numbers(dtype, b)).all(close))
 }
 
 /// Runs the same streams on each of a server's `devices`, the last of which is the reference.
@@ -148,7 +152,7 @@ fn random_streams(server: &Server, devices: usize, streams: usize) {
                 match (got, &want) {
                     (Ok(got), Ok(want)) if got != *want => {
                         assert!(
-                            got.len() == want.len() && are_close(made[0].dtype, &got, want),
+                            got.len() == want.len() && are_close(&op, made[0].dtype, &got, want),
                             "{what}: {got:?} and {want:?}"
                         );
                         // A later comparison or sort would make much of the difference.

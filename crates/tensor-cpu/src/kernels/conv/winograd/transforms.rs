@@ -93,7 +93,8 @@ impl<'a> Grid<'a> {
                 for_lanes!(S, len, |V, at| {
                     let mut d = [V::splat(0.0); 4];
                     for (j, d) in d.iter_mut().enumerate() {
-                        *d = V::load(from[0][j].add(at)).add_product(V::load(from[1][j].add(at)), V::splat(sign));
+                        let second = V::load(from[1][j].add(at));
+                        *d = V::load(from[0][j].add(at)).add_product(second, V::splat(sign));
                     }
                     d[0].sub(d[2]).store(to.add(at));
                     d[1].add(d[2]).store(to.add(plane + at));
@@ -137,7 +138,10 @@ impl<'a> Grid<'a> {
                         for (j, term) in [m0.add(m1).add(m2), m1.sub(m2).sub(m3)].into_iter().enumerate() {
                             if j < count {
                                 let to = to.add(j * pitch + at);
-                                if row == i { term } else { V::load(to).add_product(term, V::splat(sign)) }.store(to);
+                                match row == i {
+                                    true => term.store(to),
+                                    false => V::load(to).add_product(term, V::splat(sign)).store(to),
+                                }
                             }
                         }
                     });
@@ -245,7 +249,8 @@ pub fn weight(cx: &Context, weight: &CpuTensor, flips: [bool; 2]) -> Result<CpuT
     cx.tasks(tiles.len(), 16 * plane, &|_| {
         let Some(mut tile) = tiles.next() else { return Ok(()) };
         let len = tile.out.columns();
-        let tap = |i, j| taps[(3 * index(0, i) + index(1, j)) * plane + tile.column..][..len].as_ptr();
+        let tap =
+            |i, j| taps[(3 * index(0, i) + index(1, j)) * plane + tile.column..][..len].as_ptr();
         let from = [0, 1, 2].map(|i| [0, 1, 2].map(|j| tap(i, j)));
         let to = tile.out.raw().0;
         // SAFETY: `with_simd` gives a vector type that this CPU has, and each row has `len` elements.
@@ -253,7 +258,8 @@ pub fn weight(cx: &Context, weight: &CpuTensor, flips: [bool; 2]) -> Result<CpuT
             with_simd!(cx.isa, S => for_lanes!(S, len, |V, at| {
                 let mut rows = [[V::splat(0.0); 4]; 3];
                 for i in 0..3 {
-                    rows[i] = spread([V::load(from[i][0].add(at)), V::load(from[i][1].add(at)), V::load(from[i][2].add(at))]);
+                    let [a, b, c] = from[i];
+                    rows[i] = spread([V::load(a.add(at)), V::load(b.add(at)), V::load(c.add(at))]);
                 }
                 for j in 0..4 {
                     let column = spread([rows[0][j], rows[1][j], rows[2][j]]);
@@ -276,8 +282,8 @@ pub fn weight_gradient(cx: &Context, sums: &CpuTensor, channels: usize) -> Resul
     cx.rows::<f32>(&[filters, 3, 3, channels], 9 * channels, 16 * channels, &|first, rows| {
         for (filter, out) in (first..).zip(rows.chunks_mut(9 * channels)) {
             for (block, start) in (0..channels).step_by(width).enumerate() {
-                let row = |i: usize| &all[i * strides[0] + filter * strides[1] + block * strides[2]..][..4 * width];
-                let from = [0, 1, 2, 3].map(|i| row(i).as_ptr());
+                let first = filter * strides[1] + block * strides[2];
+                let from = [0, 1, 2, 3].map(|i| all[first + i * strides[0]..][..4 * width].as_ptr());
                 let (to, len) = (out[start..].as_mut_ptr(), width.min(channels - start));
                 // SAFETY: `with_simd` gives a vector type that this CPU has, and each part has `len` elements.
                 unsafe {
@@ -285,7 +291,9 @@ pub fn weight_gradient(cx: &Context, sums: &CpuTensor, channels: usize) -> Resul
                         let mut rows = [[V::splat(0.0); 3]; 4];
                         for i in 0..4 {
                             let from = from[i].add(at);
-                            rows[i] = gather([V::load(from), V::load(from.add(width)), V::load(from.add(2 * width)), V::load(from.add(3 * width))]);
+                            let (a, b) = (V::load(from), V::load(from.add(width)));
+                            let (c, d) = (V::load(from.add(2 * width)), V::load(from.add(3 * width)));
+                            rows[i] = gather([a, b, c, d]);
                         }
                         for j in 0..3 {
                             let column = gather([rows[0][j], rows[1][j], rows[2][j], rows[3][j]]);
