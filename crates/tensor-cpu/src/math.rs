@@ -225,7 +225,11 @@ mod tests {
     fn the_vector_forms_are_within_a_few_units_in_the_last_place() {
         type Pair = (&'static str, fn(f32) -> f32, fn(f64) -> f64);
         let pairs: [Pair; 6] = [
-            ("fused exp", |x| x.min(80.0).exp_of_small::<true>(), |x| x.min(80.0).exp()),
+            (
+                "fused exp",
+                |x| x.clamp(-200.0, 80.0).exp_of_small::<true>(),
+                |x| x.clamp(-200.0, 80.0).exp(),
+            ),
             ("plain exp", |x| (-x.abs()).exp_of_small::<false>(), |x| (-x.abs()).exp()),
             ("exp", f32::fast_exp, f64::exp),
             ("ln", f32::fast_ln, f64::ln),
