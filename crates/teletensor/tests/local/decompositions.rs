@@ -1,10 +1,8 @@
 //! What a device does with an op for which it has no kernel.
 
-use teletensor::backend::{
-    Backend, Bytes, Capabilities, CheckedOp, ComputeServer, DTypeSet, DeviceInfo, MemoryBudget,
-    Meta,
-};
-use teletensor::{DType, Device, DeviceKind, ErrorKind, GpuOptions, Result, Tensor};
+use teletensor::backend::{Capabilities, DTypeSet, DeviceInfo};
+use teletensor::{DType, DeviceKind, ErrorKind, GpuOptions, Result, Tensor};
+use tensor_testkit::Recorder;
 
 use crate::{assert_fails, core_only, cpu, gpu};
 
@@ -34,30 +32,6 @@ fn functions_keep_their_digits_near_zero_and_do_not_overflow_early() {
     }
 }
 
-/// It holds no values.
-struct ShapeOnly;
-
-impl ComputeServer for ShapeOnly {
-    type Tensor = ();
-
-    fn empty(&mut self, _: &Meta) -> Result<()> {
-        Ok(())
-    }
-
-    fn write(&mut self, _: &mut (), _: u64, _: &[u8]) -> Result<()> {
-        Ok(())
-    }
-
-    fn read(&mut self, _: &()) -> Result<Bytes> {
-        Ok(Bytes::new())
-    }
-
-    fn execute(&mut self, _: &CheckedOp, _: &mut Vec<()>, outputs: &mut Vec<()>) -> Result<()> {
-        outputs.push(());
-        Ok(())
-    }
-}
-
 #[test]
 fn a_backend_with_less_than_the_core_runs_what_follows_from_that_and_refuses_the_rest() {
     let only_f32 = DTypeSet::of(&[DType::F32]);
@@ -66,10 +40,7 @@ fn a_backend_with_less_than_the_core_runs_what_follows_from_that_and_refuses_the
         _ => DTypeSet::NONE,
     });
     let info = DeviceInfo::new("hollow", DeviceKind::Other, capabilities);
-    let device = Device::from_backend(
-        "hollow",
-        Backend::new(info, MemoryBudget::new(1 << 20), |_| ShapeOnly),
-    );
+    let device = Recorder::default().device(info);
     let x = Tensor::ones([3], DType::F32, &device).unwrap();
     x.add(2).unwrap();
     device.sync().unwrap();

@@ -13,21 +13,15 @@ use tensor_ir::{ConvParams, DType, Layout, Meta, Precision, Result};
 use self::image::{Axis, Image, Output};
 pub use self::transposed::conv_transpose2d;
 pub use self::weight_grad::weight_grad;
+use super::copy;
 use super::matmul::{Disjoint, Element, Format};
 use super::program::Epilogue;
-use super::{copy, elementwise};
 use crate::context::Context;
-use crate::math::Real;
 use crate::tensor::CpuTensor;
 
 /// Whether a result of this shape lies in another order than row-major.
 pub fn is_permuted(out: &Meta) -> bool {
     out.shape[1] > 1 && out.shape[2] * out.shape[3] > 1
-}
-
-/// The view `x` as contiguous `C`.
-fn widened<C: Real>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
-    elementwise::cast(cx, &copy::contiguous(cx, x)?, C::DTYPE)
 }
 
 /// One convolution: each place of the output is a sum over its taps of the image.
@@ -64,19 +58,25 @@ fn grouped(weight: &Layout, groups: usize) -> Layout {
     Layout::of(weight.offset, split.into_iter().chain(weight.axes().skip(1)))
 }
 
-/// Makes the result, of which `fill` computes all.
-fn with_output<C: Element>(
+/// Makes the result, all of which `fill` computes from `x` as channels-last `C`, unless `x` is empty.
+fn with_images<C: Element>(
     cx: &Context,
+    x: &CpuTensor,
     bias: Option<&CpuTensor>,
     out: &Meta,
     epilogue: Epilogue,
-    fill: impl FnOnce(Output<C>) -> Result<()>,
+    fill: impl FnOnce(&CpuTensor, Output<C>) -> Result<()>,
 ) -> Result<CpuTensor> {
     let dims = [out.shape[0], out.shape[2], out.shape[3], out.shape[1]];
     let mut buffer = cx.buffer(out.shape.numel(), C::DTYPE)?;
-    let bias = bias.map(|bias| widened::<C>(cx, bias)).transpose()?;
+    let bias = bias.map(|bias| copy::widened::<C>(cx, bias)).transpose()?;
     let elements = Disjoint::new(buffer.as_mut::<C>());
-    fill(Output::new(&elements, dims, bias.as_ref().map(CpuTensor::elements), epilogue))?;
+    let output = Output::new(&elements, dims, bias.as_ref().map(CpuTensor::elements), epilogue);
+    if x.layout.numel() == 0 {
+        output.only_bias(cx)?;
+    } else {
+        fill(&copy::channels_last(cx, x, C::DTYPE)?, output)?;
+    }
     Ok(CpuTensor::new(buffer, &dims, C::DTYPE).channels_to_second())
 }
 
@@ -88,13 +88,9 @@ pub fn conv2d<C: Element>(
     out: &Meta,
     epilogue: Epilogue,
 ) -> Result<CpuTensor> {
-    with_output::<C>(cx, bias, out, epilogue, |output| {
-        if x.layout.numel() == 0 {
-            return output.only_bias(cx);
-        }
-        let pixels = widened::<C>(cx, &x.channels_to_last())?;
+    with_images::<C>(cx, x, bias, out, epilogue, |pixels, output| {
         let axes = Axis::of(params, x.dims(), weight.dims(), &out.shape);
-        let image = Image::new(&pixels, params.groups, axes);
+        let image = Image::new(pixels, params.groups, axes);
         let weight = weight.view(grouped(&weight.layout, params.groups).permute([0, 3, 4, 2, 1]));
         Problem { image, weight, dtype: x.dtype, precision: params.precision, out: output }.run(cx)
     })

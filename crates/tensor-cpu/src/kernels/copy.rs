@@ -10,6 +10,7 @@ use tensor_ir::{DType, Dims, Error, ErrorKind, Layout, MAX_RANK, Meta, Result};
 use super::{elementwise, index};
 use crate::compute_type::{gather_run, with_word};
 use crate::context::{Context, SLICE};
+use crate::math::Real;
 use crate::tensor::CpuTensor;
 
 /// The fewest elements that repay planning tiles.
@@ -43,6 +44,11 @@ pub fn contiguous(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
 /// `x`, or if it is channels-last a row-major copy, for a kernel that reads whole planes or rows.
 pub fn channels_first(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
     if x.is_channels_last() { pack(cx, x) } else { Ok(x.clone()) }
+}
+
+/// `x` in the compute type `C`, with its elements side by side.
+pub fn widened<C: Real>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
+    elementwise::cast(cx, &contiguous(cx, x)?, C::DTYPE)
 }
 
 /// `[batch, channels, ...]` as a contiguous `[batch, ..., channels]` of `dtype`.

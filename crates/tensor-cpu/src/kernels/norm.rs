@@ -7,8 +7,8 @@ use tensor_ir::{Meta, NormOp, Result};
 
 pub use self::batch::{batch_norm, batch_norm_grad, batch_norm_train, batch_statistics, factors};
 pub use self::gradient::norm_grad;
+use super::copy;
 use super::rowwise::sum;
-use super::{copy, elementwise};
 use crate::context::{Context, SLICE};
 use crate::math::Real;
 use crate::tensor::CpuTensor;
@@ -119,11 +119,6 @@ fn sum_pairs<C: Real>(cx: &Context, a: &[C], b: &[C], map: impl Fn(C, C) -> C) -
     Ok(totals.iter().sum())
 }
 
-/// A vector of parameters in the compute type, side by side.
-fn widened<C: Real>(cx: &Context, vector: &CpuTensor) -> Result<CpuTensor> {
-    copy::contiguous(cx, &elementwise::cast(cx, vector, C::DTYPE)?)
-}
-
 /// The gradients of a norm whose input is empty.
 fn empty_grad(cx: &Context, x: &CpuTensor, weight: &CpuTensor) -> Result<[CpuTensor; 3]> {
     let zeros = || cx.zeros(&Meta::new(weight.dims(), weight.dtype)?);
@@ -142,9 +137,9 @@ pub fn norm<C: Real>(
     weight: &CpuTensor,
     bias: Option<&CpuTensor>,
 ) -> Result<CpuTensor> {
-    let weight = widened::<C>(cx, weight)?;
+    let weight = copy::widened::<C>(cx, weight)?;
     let weight = weight.elements::<C>();
-    let bias = bias.map(|bias| widened::<C>(cx, bias)).transpose()?;
+    let bias = bias.map(|bias| copy::widened::<C>(cx, bias)).transpose()?;
     let bias = bias.as_ref().map(CpuTensor::elements::<C>);
     let x = copy::channels_first(cx, x)?;
     let is_direct = x.dtype == C::DTYPE && x.layout.is_contiguous();

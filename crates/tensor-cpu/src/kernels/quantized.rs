@@ -9,7 +9,6 @@ mod dots;
 mod neon;
 mod tuned;
 
-use bytemuck::Pod;
 use tensor_ir::{DType, Meta, Precision, Quantization, Result};
 
 pub use self::dots::{Q4_0, Q8_0};
@@ -22,11 +21,6 @@ use crate::tensor::CpuTensor;
 /// The weight's rows that one task dequantizes.
 const STRIP: usize = 48;
 
-/// The elements of a tensor that lie side by side.
-fn elements<T: Pod>(x: &CpuTensor) -> &[T] {
-    &x.storage()[x.layout.offset..][..x.layout.numel()]
-}
-
 pub fn quantize(
     cx: &Context,
     x: &CpuTensor,
@@ -37,7 +31,7 @@ pub fn quantize(
     let mut buffer = cx.buffer(out.shape.numel(), DType::U8)?;
     let len = format.block_len();
     cx.share(buffer.bytes_mut(), format.block_bytes(), 4 * len, &|first, blocks| {
-        format.quantize(&elements(&x)[first * len..], blocks);
+        format.quantize(&x.elements()[first * len..], blocks);
         Ok(())
     })?;
     Ok(CpuTensor::new(buffer, &out.shape, DType::U8))
@@ -66,7 +60,7 @@ pub fn dequantize(
     let x = copy::contiguous(cx, x)?;
     let len = format.block_len();
     cx.rows::<f32>(&out.shape, len, len, &|first, values| {
-        unpack(cx, format, &elements(&x)[first * format.block_bytes()..], values)
+        unpack(cx, format, &x.elements()[first * format.block_bytes()..], values)
     })
 }
 
@@ -86,7 +80,7 @@ pub fn matmul(
     let (n, row_bytes) = (weight.dims()[0], weight.dims()[1]);
     let m = out.shape.numel() / n;
     let k = a.layout.numel() / m;
-    let a = Matrix::new(elements::<f32>(&a), [m, k], [k, 1]);
+    let a = Matrix::new(a.elements::<f32>(), [m, k], [k, 1]);
     let packing = Format::choose(cx.isa, [DType::F32; 2], Precision::Highest, [m, k, n]);
     // Each task splits the left side again, which more columns have to repay.
     let strip = if packing == Format::Floats { STRIP } else { 4 * STRIP };
@@ -96,7 +90,7 @@ pub fn matmul(
     cx.tasks(tiles.len(), (m * n).saturating_mul(k) / 8, &|_| {
         let Some(mut tile) = tiles.next() else { return Ok(()) };
         let mut strip = cx.buffer(tile.out.columns() * k, DType::F32)?;
-        unpack(cx, format, &elements(&weight)[tile.column * row_bytes..], strip.as_mut())?;
+        unpack(cx, format, &weight.elements()[tile.column * row_bytes..], strip.as_mut())?;
         let b = Matrix::new(strip.as_mut::<f32>(), [k, tile.out.columns()], [1, k]);
         gemm(cx, packing, a, b, &mut tile.out)
     })?;

@@ -13,7 +13,6 @@ use tensor_ir::Result;
 pub use self::grid::grid_sample2d;
 pub use self::resize::resize2d;
 pub use self::resize_grad::resize2d_grad;
-use super::{copy, elementwise};
 use crate::context::Context;
 use crate::math::Real;
 use crate::tensor::CpuTensor;
@@ -75,11 +74,6 @@ fn weights<const N: usize>(ahead: f64) -> [f64; N] {
 #[inline(always)]
 fn weighted<C: Real, const N: usize>(weights: &[C; N], value: impl Fn(usize) -> C) -> C {
     (1..N).fold(weights[0] * value(0), |sum, tap| sum + weights[tap] * value(tap))
-}
-
-/// `x` as `C`, with its elements side by side.
-fn widened<C: Real>(cx: &Context, x: &CpuTensor) -> Result<CpuTensor> {
-    copy::contiguous(cx, &elementwise::cast(cx, x, C::DTYPE)?)
 }
 
 /// Cuts `block`, which begins at place `start` of rows of `width`, into parts of one row each. Each

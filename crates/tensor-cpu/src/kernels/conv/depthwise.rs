@@ -6,8 +6,9 @@ use std::ops::Range;
 use tensor_ir::{DType, Meta, Result};
 
 use super::image::{Axis, Image};
-use super::{Element, Problem, widened};
+use super::{Element, Problem};
 use crate::context::Context;
+use crate::kernels::copy;
 use crate::simd::{MAX_LANES, Scalar, Simd, with_simd};
 use crate::tensor::CpuTensor;
 
@@ -32,7 +33,7 @@ pub fn forward<C: Element>(cx: &Context, problem: &Problem<C>) -> Result<()> {
     let repeats = if channels < MAX_LANES { MAX_LANES } else { 1 };
     let layout =
         weight.layout.permute([1, 2, 3, 0]).expand(&[down.taps, across.taps, repeats, channels]);
-    let weight = widened::<f32>(cx, &weight.view(layout))?;
+    let weight = copy::widened::<f32>(cx, &weight.view(layout))?;
     let weights = weight.elements::<f32>().chunks(across.taps * repeats * channels);
     let zeros = cx.zeros(&Meta::new(&[across.len * channels], DType::F32)?)?;
     let all = &(0..channels);

@@ -5,8 +5,9 @@ use tensor_ir::{DType, Result};
 
 use super::image::coordinates;
 use super::weight_grad::even_piece;
-use super::{Element, Problem, widened};
+use super::{Element, Problem};
 use crate::context::Context;
+use crate::kernels::copy;
 use crate::kernels::matmul::{
     Format, MAX_TERMS, Matrix, MatrixMut, PANEL, Packed, sum_of, task_size,
 };
@@ -22,7 +23,7 @@ pub fn forward<C: Element>(cx: &Context, problem: &Problem<C>) -> Result<()> {
     let is_packed = C::DTYPE == DType::F32 && depth <= 8 * MAX_TERMS && filters >= 8;
     let format =
         if is_packed { problem.format(cx, [places, depth, filters]) } else { Format::Floats };
-    let arrange = || widened::<C>(cx, weight);
+    let arrange = || copy::widened::<C>(cx, weight);
     let sizes = [groups, depth, filters];
     let packed =
         is_packed.then(|| Packed::new(cx, format, weight, 0, sizes, arrange)).transpose()?;

@@ -4,7 +4,7 @@
 use tensor_ir::{ConvParams, DType, Layout, Meta, Precision, Result};
 
 use super::image::{Axis, Image, Output};
-use super::{Problem, grouped, widened, with_output};
+use super::{Problem, grouped, with_images};
 use crate::context::Context;
 use crate::kernels::copy;
 use crate::kernels::matmul::{Element, MAX_TERMS, matmul};
@@ -19,11 +19,7 @@ pub fn conv_transpose2d<C: Element>(
     out: &Meta,
     epilogue: Epilogue,
 ) -> Result<CpuTensor> {
-    with_output::<C>(cx, bias, out, epilogue, |output| {
-        if x.layout.numel() == 0 {
-            return output.only_bias(cx);
-        }
-        let pixels = widened::<C>(cx, &x.channels_to_last())?;
+    with_images::<C>(cx, x, bias, out, epilogue, |pixels, output| {
         let all = grouped(&weight.layout, params.groups).permute([0, 3, 4, 1, 2]);
         let phases = || Phase::all(params, [x.dims(), weight.dims(), &out.shape]);
         if is_better_folded(params, x.dims(), weight.dims(), &out.shape) {
@@ -33,14 +29,14 @@ pub fn conv_transpose2d<C: Element>(
                 [DType::BF16, DType::BF16] => Precision::Medium,
                 _ => Precision::Highest,
             };
-            let weight = widened::<C>(cx, &weight.view(weight.layout.permute([0, 2, 3, 1])))?;
-            return folded(cx, &pixels, &weight, precision, &phases, &output);
+            let weight = copy::widened::<C>(cx, &weight.view(weight.layout.permute([0, 2, 3, 1])))?;
+            return folded(cx, pixels, &weight, precision, &phases, &output);
         }
         for [down, across] in phases() {
             cx.stop.check()?;
             let taps = across.taps_of(down.taps_of(all, 1), 2);
             let problem = Problem {
-                image: Image::new(&pixels, params.groups, [down.axis, across.axis]),
+                image: Image::new(pixels, params.groups, [down.axis, across.axis]),
                 weight: weight.view(taps),
                 dtype: x.dtype,
                 precision: params.precision,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use tensor_ir::{ConvParams, DType, Layout, Meta, ReduceOp, Result};
 
 use super::image::{Axis, Image};
-use super::{Element, depthwise, widened, winograd};
+use super::{Element, depthwise, winograd};
 use crate::context::Context;
 use crate::kernels::functions::Functions;
 use crate::kernels::matmul::{Format, MAX_TERMS, Matrix, MatrixMut, Tiles};
@@ -53,8 +53,8 @@ pub fn weight_grad<C: Element + Functions>(
     if x.layout.numel() == 0 {
         return cx.zeros(out);
     }
-    let pixels = widened::<C>(cx, &x.channels_to_last())?;
-    let given = widened::<C>(cx, &gradient.channels_to_last())?;
+    let pixels = copy::channels_last(cx, x, C::DTYPE)?;
+    let given = copy::channels_last(cx, gradient, C::DTYPE)?;
     let axes = Axis::of(params, x.dims(), &out.shape, gradient.dims());
     let image = Image::<C>::new(&pixels, params.groups, axes);
     let filters = out.shape[0];

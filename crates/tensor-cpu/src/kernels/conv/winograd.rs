@@ -14,8 +14,9 @@ use tensor_ir::{DType, Layout, Meta, Result};
 use self::transforms::Grid;
 use super::image::Image;
 use super::weight_grad::{PLACES, blocks, even_piece, parts, sum_parts};
-use super::{Element, Problem, widened};
+use super::{Element, Problem};
 use crate::context::Context;
+use crate::kernels::copy;
 use crate::kernels::matmul::{
     Factor, Format, MAX_TERMS, Matrix, MatrixMut, PANEL, Packed, Tiles, task_size,
 };
@@ -62,7 +63,7 @@ pub fn forward<C: Element>(cx: &Context, problem: &Problem<C>) -> Result<bool> {
     let flips = image.axes.map(|axis| axis.step < 0);
     let variant = 1 + u8::from(flips[0]) + 2 * u8::from(flips[1]);
     let packed = Packed::new(cx, format, weight, variant, [16, channels, filters], || {
-        transforms::weight(cx, &widened::<f32>(cx, weight)?, flips)
+        transforms::weight(cx, &copy::widened::<f32>(cx, weight)?, flips)
     })?;
 
     let work = (grid.len() * filters).saturating_mul(2 * channels);

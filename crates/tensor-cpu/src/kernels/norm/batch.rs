@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use tensor_ir::{Meta, Result};
 
-use super::{both_rows, empty_grad, sum_pairs, widened};
+use super::{both_rows, empty_grad, sum_pairs};
 use crate::context::Context;
 use crate::kernels::copy;
 use crate::math::Real;
@@ -94,8 +94,8 @@ pub fn batch_norm<C: Real>(
 ) -> Result<CpuTensor> {
     let vectors = [
         factors::<C>(cx, weight, variance, eps)?,
-        widened::<C>(cx, bias)?,
-        widened::<C>(cx, mean)?,
+        copy::widened::<C>(cx, bias)?,
+        copy::widened::<C>(cx, mean)?,
     ];
     let [factor, bias, mean] = vectors.each_ref().map(CpuTensor::elements::<C>);
     let source = x.reader();
@@ -160,7 +160,7 @@ pub fn batch_statistics<C: Real>(cx: &Context, x: &CpuTensor) -> Result<[CpuTens
         )
     })?;
     let [mean, variance] = both_rows(&statistics);
-    Ok([widened::<C>(cx, &mean)?, widened::<C>(cx, &variance)?])
+    Ok([copy::widened::<C>(cx, &mean)?, copy::widened::<C>(cx, &variance)?])
 }
 
 /// The input's gradient may take over `gradient`'s buffer.
@@ -175,8 +175,11 @@ pub fn batch_norm_grad<C: Real>(
     if x.layout.numel() == 0 {
         return empty_grad(cx, x, weight);
     }
-    let vectors =
-        [widened::<C>(cx, weight)?, widened::<C>(cx, mean)?, scales::<C>(cx, variance, eps)?];
+    let vectors = [
+        copy::widened::<C>(cx, weight)?,
+        copy::widened::<C>(cx, mean)?,
+        scales::<C>(cx, variance, eps)?,
+    ];
     let [weight, mean, scale] = vectors.each_ref().map(CpuTensor::elements::<C>);
     if channels_last::suits(x) || channels_last::suits(gradient) {
         return channels_last::gradients(cx, x, [weight, mean, scale], gradient, training);

@@ -3,7 +3,7 @@
 use parking_lot::Mutex;
 use tensor_ir::{DType, Meta, ReduceOp, Result};
 
-use super::{Rows, both_rows, empty_grad, sum_pairs, widened};
+use super::{Rows, both_rows, empty_grad, sum_pairs};
 use crate::context::{Context, SLICE};
 use crate::kernels::rowwise::sum;
 use crate::kernels::{copy, reduce};
@@ -69,7 +69,7 @@ pub fn norm_grad<C: Real>(
         return empty_grad(cx, x, weight);
     }
     let mut of_input = cx.buffer(numel, C::DTYPE)?;
-    let weight = widened::<C>(cx, weight)?;
+    let weight = copy::widened::<C>(cx, weight)?;
     let weight = weight.elements::<C>();
     let channels = weight.len();
     let len = rows.len();

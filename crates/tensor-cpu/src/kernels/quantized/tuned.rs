@@ -4,7 +4,7 @@ use bytemuck::cast_slice_mut;
 use tensor_ir::{DType, Error, Meta, Result};
 
 use super::dots::{BLOCK, GROUP, Rounded, Tuned, dots};
-use super::{elements, matmul};
+use super::matmul;
 use crate::context::Context;
 use crate::kernels::copy;
 use crate::kernels::matmul::{MAX_TERMS, Tiles, streamed_share};
@@ -30,7 +30,7 @@ pub fn tuned_matmul<F: Tuned>(
     }
     let a = copy::contiguous(cx, a)?;
     let weight = copy::contiguous(cx, weight)?;
-    let blocks = elements::<u8>(&weight);
+    let blocks = weight.elements::<u8>();
 
     let groups = (k / BLOCK).div_ceil(GROUP);
     let mut rounded = cx.buffer(m * groups * size_of::<Rounded>(), DType::U8)?;
@@ -38,7 +38,7 @@ pub fn tuned_matmul<F: Tuned>(
     cx.isa.vectorize(
         #[inline(always)]
         || {
-            for (out, row) in rounded.chunks_mut(groups).zip(elements::<f32>(&a).chunks(k)) {
+            for (out, row) in rounded.chunks_mut(groups).zip(a.elements::<f32>().chunks(k)) {
                 for (out, blocks) in out.iter_mut().zip(row.as_chunks().0.chunks(GROUP)) {
                     cx.stop.check()?;
                     *out = Rounded::new(blocks);

@@ -2,8 +2,9 @@
 
 use tensor_ir::{GridPadding, Interpolation, Meta, Result};
 
-use super::{Taps, runs, weighted, widened};
+use super::{Taps, runs, weighted};
 use crate::context::Context;
+use crate::kernels::copy;
 use crate::math::Real;
 use crate::tensor::CpuTensor;
 
@@ -18,7 +19,7 @@ pub fn grid_sample2d<C: Real>(
     align_corners: bool,
     out: &Meta,
 ) -> Result<CpuTensor> {
-    let (x, grid) = (widened::<C>(cx, x)?, widened::<C>(cx, grid)?);
+    let (x, grid) = (copy::widened::<C>(cx, x)?, copy::widened::<C>(cx, grid)?);
     let axes = [2, 3].map(|dim| GridAxis { len: x.dims()[dim], padding, align_corners });
     match mode {
         Interpolation::Nearest | Interpolation::NearestExact => {

@@ -2,8 +2,9 @@
 
 use tensor_ir::{Dims, Interpolation, ResizeAxis, ResizeParams, Result};
 
-use super::{Taps, runs, weighted, widened};
+use super::{Taps, runs, weighted};
 use crate::context::{BLOCK, Context};
+use crate::kernels::copy;
 use crate::kernels::elementwise;
 use crate::math::Real;
 use crate::tensor::CpuTensor;
@@ -26,7 +27,7 @@ pub(super) fn in_passes<C: Real>(
 ) -> Result<CpuTensor> {
     let is_channels_last = x.is_channels_last();
     let stored = if is_channels_last { x.channels_to_last() } else { x.clone() };
-    let mut y = widened::<C>(cx, &stored)?;
+    let mut y = copy::widened::<C>(cx, &stored)?;
     for axis in axes {
         let dim = match (is_channels_last, axis.dim) {
             (false, dim) => dim,
