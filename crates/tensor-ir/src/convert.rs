@@ -46,7 +46,7 @@ pub fn quantized(bytes: &[u8], from: DType, format: Quantization) -> Result<Vec<
     let values = f32_values(bytes, from)
         .filter(|values| values.len().is_multiple_of(format.block_len()))
         .ok_or_else(|| refusal(bytes, from, format))?;
-    let mut blocks = vec![0; values.len() / format.block_len() * format.block_bytes()];
+    let mut blocks = vec![0; format.blocks_of(&[values.len()])?.shape.numel()];
     format.quantize(&values, &mut blocks);
     Ok(blocks)
 }

@@ -268,6 +268,10 @@ op_table! {
         /// blocks of eight bits first.
         QuantizedMatmul { format: Quantization } = 26, ["matmul_", format], F32,
             [a, blocks] => math::quantized_matmul(a, blocks, *format);
+        /// `[x, blocks, index]`: as `ExpertMatmul`, with the blocks of `[experts, out, in]`. `x` may
+        /// be rounded to blocks of eight bits first.
+        QuantizedExpertMatmul { format: Quantization } = 69, ["expert_matmul_", format], F32,
+            [x, blocks, index] => math::quantized_expert_matmul(x, blocks, index, *format);
 
         /// `[weight, optional velocity, gradient]` to all but the last, after the step.
         SgdStep { params: SgdParams } = 64, "sgd_step", FLOAT,

@@ -1,26 +1,32 @@
 //! The table of quantized formats: weights in blocks of few bits, laid out as ggml's are.
 
+mod iq4;
+mod k_quants;
+mod offset;
 mod q4_0;
 mod q8_0;
 
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{DType, Dims, Error, Meta, Result, wire_enum};
+use half::f16;
 
-/// Declares [`Quantization`]. A row's module has `pack` and `unpack` for one block, as arrays of
-/// the row's sizes.
+use crate::{DType, Dims, Error, ErrorKind, Meta, Result, wire_enum};
+
+/// Declares [`Quantization`]. A row ends with what unpacks one block and, unless the format is only
+/// read, what packs one. They take arrays of the row's sizes.
 macro_rules! formats {
     ($(
         $(#[$doc:meta])*
         $format:ident = $tag:literal, $name:literal, $len:literal values in $bytes:literal bytes,
-        $module:ident;
+        $unpack:path $(, $pack:path)?;
     )*) => {
         wire_enum! {
             /// A way to keep weights in few bits. Each row is cut into blocks of small integers and
             /// the scales that multiply them.
             #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
             #[non_exhaustive]
+            #[allow(non_camel_case_types, reason = "these are ggml's names")]
             pub enum Quantization { $($(#[$doc])* $format = $tag),* }
         }
 
@@ -48,18 +54,30 @@ macro_rules! formats {
                 match self { $(Self::$format => $bytes),* }
             }
 
+            /// Whether values can be quantized to it. The other formats are read from GGUF files.
+            pub const fn is_writable(self) -> bool {
+                match self {
+                    $($(Self::$format => {
+                        let _ = $pack;
+                        true
+                    })?)*
+                    _ => false,
+                }
+            }
+
             /// Fills `blocks` from `values`, to the bit as ggml's reference does for finite ones.
-            /// It stops where either ends.
+            /// It stops where either ends. The format is [writable](Self::is_writable).
             #[doc(hidden)]
             #[inline(always)]
             pub fn quantize(self, values: &[f32], blocks: &mut [u8]) {
                 match self {
-                    $(Self::$format => {
+                    $($(Self::$format => {
                         let blocks = blocks.as_chunks_mut::<$bytes>().0;
                         for (values, block) in values.as_chunks::<$len>().0.iter().zip(blocks) {
-                            $module::pack(values, block);
+                            $pack(values, block);
                         }
-                    })*
+                    })?)*
+                    _ => unreachable!("`blocks_of` refuses {self}"),
                 }
             }
 
@@ -71,7 +89,7 @@ macro_rules! formats {
                     $(Self::$format => {
                         let values = values.as_chunks_mut::<$len>().0;
                         for (block, values) in blocks.as_chunks::<$bytes>().0.iter().zip(values) {
-                            $module::unpack(block, values);
+                            $unpack(block, values);
                         }
                     })*
                 }
@@ -82,16 +100,45 @@ macro_rules! formats {
 
 formats! {
     /// An `f16` scale, and a signed byte for each of 32 values.
-    Q8_0 = 0, "q8_0", 32 values in 34 bytes, q8_0;
+    Q8_0 = 0, "q8_0", 32 values in 34 bytes, q8_0::unpack, q8_0::pack;
     /// An `f16` scale, and four bits for each of 32 values, which stand for -8 to 7. The low halves
     /// of the bytes are the first sixteen.
-    Q4_0 = 1, "q4_0", 32 values in 18 bytes, q4_0;
+    Q4_0 = 1, "q4_0", 32 values in 18 bytes, q4_0::unpack, q4_0::pack;
+    /// An `f16` scale and minimum, and four bits for each of 32 values.
+    Q4_1 = 2, "q4_1", 32 values in 20 bytes, offset::unpack_q4_1;
+    /// An `f16` scale, and five bits for each of 32 values, which stand for -16 to 15.
+    Q5_0 = 3, "q5_0", 32 values in 22 bytes, offset::unpack_q5_0;
+    /// An `f16` scale and minimum, and five bits for each of 32 values.
+    Q5_1 = 4, "q5_1", 32 values in 24 bytes, offset::unpack_q5_1;
+    /// Two bits for each of 256 values, and a 4-bit scale and minimum for each 16.
+    Q2_K = 5, "q2_k", 256 values in 84 bytes, k_quants::unpack_q2_k;
+    /// Three bits for each of 256 values, and a 6-bit scale for each 16.
+    Q3_K = 6, "q3_k", 256 values in 110 bytes, k_quants::unpack_q3_k;
+    /// Four bits for each of 256 values, and a 6-bit scale and minimum for each 32.
+    Q4_K = 7, "q4_k", 256 values in 144 bytes, k_quants::unpack_q4_k;
+    /// Five bits for each of 256 values, and a 6-bit scale and minimum for each 32.
+    Q5_K = 8, "q5_k", 256 values in 176 bytes, k_quants::unpack_q5_k;
+    /// Six bits for each of 256 values, and an 8-bit scale for each 16.
+    Q6_K = 9, "q6_k", 256 values in 210 bytes, k_quants::unpack_q6_k;
+    /// An `f16` scale, and for each of 32 values four bits that name one of 16 uneven levels.
+    IQ4_NL = 10, "iq4_nl", 32 values in 18 bytes, iq4::unpack_nl;
+    /// The levels of `IQ4_NL` for 256 values, and a 6-bit scale for each 32.
+    IQ4_XS = 11, "iq4_xs", 256 values in 136 bytes, iq4::unpack_xs;
 }
 
 impl Quantization {
-    /// The blocks of a tensor of `shape`.
+    /// What the nibbles of the `IQ4` formats stand for.
+    #[doc(hidden)]
+    pub const IQ4_LEVELS: [i8; 16] =
+        [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+    /// The blocks that a tensor of `shape` is quantized to.
     #[doc(hidden)]
     pub fn blocks_of(self, shape: &[usize]) -> Result<Meta> {
+        if !self.is_writable() {
+            let message = format!("{self} is only read, from GGUF files; quantize to q8_0 or q4_0");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         resized(shape, [self.block_len(), self.block_bytes()], DType::U8)
     }
 
@@ -100,6 +147,12 @@ impl Quantization {
     pub fn values_of(self, shape: &[usize]) -> Result<Meta> {
         resized(shape, [self.block_bytes(), self.block_len()], DType::F32)
     }
+}
+
+/// The `f16` that starts at byte `at`.
+#[inline(always)]
+fn half_at(block: &[u8], at: usize) -> f32 {
+    f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
 }
 
 /// The largest magnitude among `values`, or NaN if there is one.
@@ -142,7 +195,7 @@ impl FromStr for Quantization {
         let known = Self::ALL.iter().find(|it| text.trim().eq_ignore_ascii_case(it.name()));
         known.copied().ok_or_else(|| {
             let names: Vec<_> = Self::ALL.iter().map(|it| it.name()).collect();
-            Error::invalid(format!("{text:?} is no quantization; give {}", names.join(" or ")))
+            Error::invalid(format!("{text:?} is no quantization; give one of {}", names.join(", ")))
         })
     }
 }

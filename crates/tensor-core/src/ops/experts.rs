@@ -4,7 +4,7 @@ use tensor_ir::{Meta, Op, Precision, RangeSubject, ScatterOp};
 
 use super::Decomposed;
 use crate::autodiff::{Backward, each_input, keeping, upcasting};
-use crate::{DType, Result, Tensor};
+use crate::{DType, Quantization, Result, Tensor};
 
 impl Tensor {
     /// Multiplies each row by the matrix of the expert that `index` names for it.
@@ -27,6 +27,17 @@ impl Tensor {
     /// ```
     pub fn expert_matmul(&self, weights: &Self, index: &Self) -> Result<Self> {
         self.apply(Op::ExpertMatmul { precision: self.0.client().precision() }, &[weights, index])
+    }
+
+    /// As [`expert_matmul`](Self::expert_matmul), for `f32` rows and the blocks of
+    /// `[experts, out, in]`. The rows may be rounded as in [`matmul_quantized`](Self::matmul_quantized).
+    pub fn expert_matmul_quantized(
+        &self,
+        blocks: &Self,
+        index: &Self,
+        format: Quantization,
+    ) -> Result<Self> {
+        self.apply(Op::QuantizedExpertMatmul { format }, &[blocks, index])
     }
 }
 
@@ -88,8 +99,11 @@ impl Tiles {
 }
 
 pub fn decompose(op: &Op, inputs: &[Tensor], out: &Meta) -> Decomposed {
-    let (&Op::ExpertMatmul { precision }, [x, weights, index]) = (op, inputs) else {
-        return Ok(None);
+    let [x, weights, index] = inputs else { return Ok(None) };
+    let (precision, format) = match *op {
+        Op::ExpertMatmul { precision } => (precision, None),
+        Op::QuantizedExpertMatmul { format } => (x.0.client().precision(), Some(format)),
+        _ => return Ok(None),
     };
     let experts = weights.shape()[0];
     if weights.numel() == 0 {
@@ -98,8 +112,11 @@ pub fn decompose(op: &Op, inputs: &[Tensor], out: &Meta) -> Decomposed {
         return Ok(Some(vec![zeros.poisoned_by(&index)?]));
     }
     let tiles = Tiles::new(index, experts)?;
-    // Weights usually lie as `[experts, out, in]`, and are copied in that order.
-    let matrices = weights.t()?.index_select(0, &tiles.experts)?.t()?;
+    let matrices = match format {
+        Some(format) => weights.index_select(0, &tiles.experts)?.dequantize(format)?.t()?,
+        // Weights usually lie as `[experts, out, in]`, and are copied in that order.
+        None => weights.t()?.index_select(0, &tiles.experts)?.t()?,
+    };
     let rows = tiles.fill(x)?.matmul_with(&matrices, precision)?.flatten(0, 1)?;
     Ok(Some(vec![rows.index_select(0, &tiles.places)?.reshape(&*out.shape)?]))
 }

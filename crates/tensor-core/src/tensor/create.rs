@@ -160,6 +160,20 @@ impl Tensor {
         Self::random(RandomOp::Normal, shape.as_ref().into(), dtype, device)
     }
 
+    /// The uniform `f32` numbers that `seed` gives after `drawn` others. The device's own generator
+    /// is left as it is.
+    #[doc(hidden)]
+    pub fn rand_from(
+        seed: u64,
+        drawn: u64,
+        shape: impl AsRef<[usize]>,
+        device: &Device,
+    ) -> Result<Self> {
+        let (op, dims) = (RandomOp::Uniform, shape.as_ref().into());
+        let op = Op::Random { op, dims, dtype: DType::F32, seed, counter: drawn };
+        device.0.run(op, &[], decompose).map(Self::untracked)
+    }
+
     fn random(op: RandomOp, dims: Dims, dtype: DType, device: &Device) -> Result<Self> {
         let (seed, counter) =
             device.0.draw(dims.iter().fold(1, |count, size| count.wrapping_mul(*size as u64)));
@@ -167,5 +181,14 @@ impl Tensor {
             .0
             .run(Op::Random { op, dims, dtype, seed, counter }, &[], decompose)
             .map(Self::untracked)
+    }
+}
+
+impl Device {
+    /// Sets `count` of the generator's numbers aside, and gives what [`Tensor::rand_from`] takes
+    /// for the first of them.
+    #[doc(hidden)]
+    pub fn reserve_random(&self, count: u64) -> (u64, u64) {
+        self.0.draw(count)
     }
 }

@@ -134,3 +134,16 @@ pub fn quantized_matmul(a: &Meta, blocks: &Meta, format: Quantization) -> Result
     require!(*k == len, "the inner sizes {k} and {len} differ");
     replace_dim(a, a.shape.len() - 1, &[n])
 }
+
+pub fn quantized_expert_matmul(
+    x: &Meta,
+    blocks: &Meta,
+    index: &Meta,
+    format: Quantization,
+) -> Result<Meta> {
+    dtype_in(blocks.dtype, DTypeSet::U8, "the weights")?;
+    let &[experts, n, k] = &*format.values_of(&blocks.shape)?.shape else {
+        return Err(Error::invalid("the weights are not the blocks of [experts, out, in]"));
+    };
+    expert_matmul(x, &Meta::new(&[experts, k, n], DType::F32)?, index)
+}
