@@ -4,10 +4,13 @@ use std::f64::consts::SQRT_2;
 
 use tensor_core::{Result, Tensor};
 
+use crate::fields::Fields;
+
 pub(crate) type Activation = fn(&Tensor) -> Result<Tensor>;
 
-pub(crate) fn named(name: &str) -> anyhow::Result<Activation> {
-    Ok(match name {
+/// The one that `key` names, or else `default`.
+pub(crate) fn read(json: &Fields, key: &str, default: &str) -> anyhow::Result<Activation> {
+    Ok(match json.get::<String>(key)?.as_deref().unwrap_or(default) {
         "silu" | "swish" => Tensor::silu,
         "gelu" | "gelu_python" => Tensor::gelu,
         "gelu_new" | "gelu_fast" | "gelu_accurate" | "gelu_pytorch_tanh" | "gelu_python_tanh" => {

@@ -113,7 +113,7 @@ impl Adapter {
         let mut loras = BTreeMap::new();
         for part in parts.all() {
             let suffixes = match part.layout {
-                Layout::Vector => continue,
+                Layout::Vector | Layout::Experts => continue,
                 Layout::Embedding => ["lora_embedding_A", "lora_embedding_B"],
                 Layout::Transposed | Layout::Linear => ["lora_A.weight", "lora_B.weight"],
             };

@@ -3,20 +3,20 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tensor_core::{DType, Device, Quantization, WeightData};
 use tensor_nn::WeightFiles;
 
 use crate::adapter::Adapter;
-use crate::config::{Config, Family};
-use crate::decode::PREFILL_CHUNK;
+use crate::config::Config;
 use crate::fields::Fields;
 use crate::hub::progress;
 use crate::load::Loader;
 use crate::model::Model;
 use crate::parts::{Expected, Layout, Part, Parts};
+use crate::precision::Form;
 use crate::source::Source;
-use crate::split::{MemoryNeeds, Placement};
+use crate::split::Placement;
 use crate::weight::Tuning;
 
 /// A model's configuration and weights, known to fit each other.
@@ -26,6 +26,8 @@ pub struct Checkpoint {
     pub(crate) parts: Parts,
     /// It has the token embedding and the head under their own names, even if they are one.
     pub(crate) files: WeightFiles,
+    /// The formats of those that are stored as blocks.
+    pub(crate) stored_formats: BTreeMap<String, Quantization>,
     pub(crate) adapter: Option<Adapter>,
     pub(crate) tuning: Tuning,
     /// The dtype of the matrices on the device, if it is not the stored one.
@@ -33,6 +35,8 @@ pub struct Checkpoint {
     pub(crate) format: Option<Quantization>,
     /// The dtype of the activations, if it is not left to the weights and the devices.
     pub(crate) activations: Option<DType>,
+    /// The dtype of the KV cache, if it is not the activations'.
+    pub(crate) cache: Option<DType>,
 }
 
 impl Checkpoint {
@@ -41,37 +45,59 @@ impl Checkpoint {
         Source::open(folder)?.checkpoint()
     }
 
-    pub(crate) fn new(mut config: Config, stored: &WeightFiles, source: &str) -> Result<Self> {
+    /// The tensors that `formats` names are stored as blocks.
+    pub(crate) fn new(
+        mut config: Config,
+        stored: &WeightFiles,
+        formats: BTreeMap<String, Quantization>,
+        source: &str,
+    ) -> Result<Self> {
         let parts = Parts::new(&config, stored);
-        let ends = [&parts.tokens, &parts.head].map(|part| &part.weights[0].0);
+        let settings = if config.is_gguf { "metadata" } else { "config.json" };
+        let tied_pair = parts.tied_pair().filter(|_| config.tied);
         let has = |name: &str| stored.get(name).is_ok();
         let mut tensors = BTreeMap::new();
+        let mut stored_formats = BTreeMap::new();
         for (name, shape) in parts.tensors() {
             // Of a tied pair, either stands for the other.
-            let tied = ends.into_iter().find(|end| config.tied && ends.contains(&name) && has(end));
-            let found = tied.filter(|_| !has(name)).unwrap_or(name);
+            let pair = tied_pair.into_iter().filter(|pair| pair.contains(&name)).flatten();
+            let mut candidates = [name.clone(), older_name(name)].into_iter().chain(pair.cloned());
+            let found = candidates.find(|name| has(name)).unwrap_or_else(|| name.clone());
             let at = || format!("{found} in {source}");
-            let data = stored.get(found)?.data().with_context(at)?;
-            let dtype = data.dtype();
-            ensure!(dtype.is_float(), "{} is {dtype}; only float weights are supported", at());
+            let data = stored.get(&found)?.data().with_context(at)?;
+            let mut found_shape = data.shape().to_vec();
+            if let Some(format) = formats.get(&found) {
+                ensure!(shape.len() > 1, "{} is {format}; only matrices may be quantized", at());
+                found_shape = format.values_of(data.shape()).with_context(at)?.shape.to_vec();
+                stored_formats.insert(name.clone(), *format);
+            } else {
+                let dtype = data.dtype();
+                ensure!(dtype.is_float(), "{} is {dtype}; only float weights are supported", at());
+            }
             ensure!(
-                data.shape() == shape,
-                "{} is {:?}, and config.json calls for {shape:?}",
-                at(),
-                data.shape()
+                found_shape == *shape,
+                "{} is {found_shape:?}, and its {settings} calls for {shape:?}",
+                at()
             );
             tensors.insert(name.as_str(), data);
         }
         let last = stored.iter().filter_map(|(name, _)| parts.layer_of(name)).max().unwrap_or(0);
         ensure!(
             last < config.layers,
-            "{source} has weights for {} layers, and its config.json calls for {}; \
-             give it the config.json that belongs to them",
+            "{source} has weights for {} layers, and its {settings} calls for {}; \
+             give it the {settings} that belongs to them",
             last.saturating_add(1),
             config.layers
         );
-        if config.tied && ends.into_iter().all(|name| has(name)) {
-            config.tied = are_equal(ends.map(|name| &tensors[name.as_str()]))?;
+        // llama.cpp would use each tensor of a GGUF file, but for an encoder's classifier.
+        let is_unused = |name: &str| !tensors.contains_key(name) && !name.starts_with("cls.");
+        if let Some((name, _)) = stored.iter().find(|(name, _)| config.is_gguf && is_unused(name)) {
+            bail!(
+                "{source} has the tensor {name:.80?}, which is not supported in its architecture"
+            );
+        }
+        if let Some(pair) = tied_pair.filter(|pair| pair.iter().all(|name| has(name))) {
+            config.tied = are_equal(pair.map(|name| &tensors[name.as_str()]))?;
         }
         let files =
             WeightFiles::from_data(source, tensors.iter().map(|(name, data)| (*name, data)));
@@ -79,26 +105,29 @@ impl Checkpoint {
             config,
             parts,
             files,
+            stored_formats,
             adapter: None,
             tuning: Tuning::Frozen,
             dtype: None,
             format: None,
             activations: None,
+            cache: None,
         })
     }
 
     /// Applies the adapter that has the settings `json` and the tensors `files`.
     pub(crate) fn with_adapter(mut self, json: &Fields, files: WeightFiles) -> Result<Self> {
+        ensure!(!self.config.is_gguf, "its base is a GGUF file; give the base as safetensors");
         let (adapter, replaced) = Adapter::new(json, files, &self.parts)?;
-        let ends = [&self.parts.tokens, &self.parts.head].map(|part| &part.weights[0].0);
-        let may_untie = replaced.iter().any(|(name, _)| ends.contains(&name));
+        let is_replaced = |name: &&String| replaced.iter().any(|(other, _)| other == *name);
+        let may_untie = self.parts.tied_pair().filter(|pair| pair.iter().any(is_replaced));
         let mut tensors = BTreeMap::new();
         for (name, stored) in self.files.iter() {
             tensors.insert(name.to_owned(), stored.data()?);
         }
         tensors.extend(replaced);
-        if self.config.tied && may_untie {
-            self.config.tied = are_equal(ends.map(|name| &tensors[name]))?;
+        if let Some(pair) = may_untie.filter(|_| self.config.tied) {
+            self.config.tied = are_equal(pair.map(|name| &tensors[name]))?;
         }
         let tensors = tensors.iter().map(|(name, data)| (name.as_str(), data));
         let files = WeightFiles::from_data("the adapted model", tensors);
@@ -106,7 +135,7 @@ impl Checkpoint {
     }
 
     /// Whether `part` is a head that takes no memory, because the token embedding serves for it.
-    fn is_tied_head(&self, part: &Part) -> bool {
+    pub(crate) fn is_tied_head(&self, part: &Part) -> bool {
         self.config.tied && std::ptr::eq(part, &self.parts.head)
     }
 
@@ -116,6 +145,7 @@ impl Checkpoint {
     }
 
     /// Keeps the matrices quantized, where their sides are whole blocks and they are not trained.
+    /// The embeddings, the head and the experts' routers keep at least eight bits.
     pub fn with_quantization(self, format: Option<Quantization>) -> Self {
         Self { format, ..self }
     }
@@ -129,6 +159,11 @@ impl Checkpoint {
         Self { activations, ..self }
     }
 
+    /// Keeps the KV cache as `f16` or `bf16` under `f32` activations.
+    pub fn with_cache(self, cache: Option<DType>) -> Self {
+        Self { cache, ..self }
+    }
+
     /// Says what is to be trained. Weights that are trained are `f32`, and so are the activations.
     pub fn with_tuning(self, tuning: Tuning) -> Self {
         Self { tuning, ..self }
@@ -137,69 +172,6 @@ impl Checkpoint {
     /// The model's shape.
     pub fn config(&self) -> &Config {
         &self.config
-    }
-
-    /// The memory that the model takes for a text of `capacity` tokens, `prompt` of them given,
-    /// with a KV cache of the dtype `cache`.
-    pub(crate) fn needs(
-        &self,
-        prompt: usize,
-        capacity: usize,
-        cache: DType,
-    ) -> Result<MemoryNeeds> {
-        let &Config { hidden, intermediate, heads, kv_heads, head_dim, vocabulary, .. } =
-            &self.config;
-        let floats = |count: usize, times: usize| (4 * count as u64).saturating_mul(times as u64);
-        let part = |part: &Part| {
-            let tensor = |(_, shape): &Expected| {
-                let count = shape.iter().product::<usize>() as u64;
-                if let Some(format) = self.matrix_format(part)?.filter(|_| shape.len() > 1) {
-                    return Ok(count / format.block_len() as u64 * format.block_bytes() as u64);
-                }
-                let size =
-                    if shape.len() > 1 { self.matrix_dtype(part)? } else { DType::F32 }.size();
-                Ok(count * size as u64)
-            };
-            let own = part.tensors().filter(|_| !self.is_tied_head(part)).map(tensor);
-            let adapter = self.adapter.as_ref().map_or(0, |adapter| adapter.bytes(part));
-            own.sum::<Result<u64>>().map(|bytes| bytes + adapter)
-        };
-        let cache_per_token = 2 * (kv_heads * head_dim) as u64 * cache.size() as u64;
-        let cache_bytes = cache_per_token.saturating_mul(capacity as u64);
-        let layer =
-            |parts: &[Part; 6]| Ok(parts.iter().map(part).sum::<Result<u64>>()? + cache_bytes);
-        // What is alive at once while a chunk of the prompt passes a layer, or while a slab of a
-        // tensor is converted. Half precision counts as `f32`, to which a kernel may widen it.
-        let activations = floats(
-            4 * (hidden + intermediate) + 3 * (heads + 2 * kv_heads) * head_dim,
-            prompt.min(PREFILL_CHUNK),
-        );
-        let mask = match &self.config.window {
-            Some(_) => floats(capacity, prompt.min(PREFILL_CHUNK)),
-            None => 0,
-        };
-        let largest =
-            self.parts.tensors().map(|(_, shape)| shape.iter().product()).max().unwrap_or(0);
-        let converting = match (self.format, self.config.family) {
-            (Some(_), Family::Gpt2) => floats(hidden * intermediate.max(3 * hidden), 3),
-            // Each thread of a CPU widens a strip of a matrix.
-            (Some(_), _) => floats(intermediate, 4096),
-            (None, _) => {
-                floats(largest.min(1 << 20), if self.asked_dtype().is_some() { 3 } else { 0 })
-            }
-        };
-        Ok(MemoryNeeds {
-            // Choosing a token takes several copies of the logits, and room to sort them.
-            ends: self.parts.ends().into_iter().map(part).sum::<Result<u64>>()?
-                + floats(vocabulary, 12),
-            layer: self
-                .parts
-                .layers
-                .iter()
-                .map(layer)
-                .try_fold(0, |most, bytes: Result<u64>| bytes.map(|it| it.max(most)))?,
-            working: converting.max(activations + mask + floats(capacity, 8 * prompt.min(48))),
-        })
     }
 
     /// Sends all of the weights to `device`, showing progress.
@@ -211,13 +183,17 @@ impl Checkpoint {
     /// Sends each device the weights of its layers, showing progress. The first also gets the embeddings.
     pub fn load_split(mut self, placements: &[Placement]) -> Result<Model> {
         let first = &placements.first().context("no device is given")?.device;
+        self.check_options()?;
         let activations = self.activations_on(placements.iter().map(|it| &it.device))?;
-        let bytes = |part: &Part, (name, shape): &Expected| {
-            let data = self.files.get(name)?.data()?;
-            let format = self
-                .matrix_format(part)?
-                .filter(|_| shape.len() > 1 && part.layout != Layout::Transposed);
-            let sent = if let Some(format) = format { data.quantized(format)? } else { data };
+        let cache = self.cache_dtype(activations)?;
+        let bytes = |part: &Part, tensor: &Expected| {
+            let data = self.files.get(&tensor.0)?.data()?;
+            let sent = match self.form(part, tensor)? {
+                Form::Quantized(format) if part.layout != Layout::Transposed => {
+                    data.quantized(format)?
+                }
+                _ => data,
+            };
             anyhow::Ok(sent.bytes())
         };
         let parts = self.parts.all().filter(|part| !self.is_tied_head(part));
@@ -232,32 +208,17 @@ impl Checkpoint {
         };
         let bar = progress::bar(&format!("sending the weights to {target}"), total);
         self.files = self.files.on_progress(move |bytes| bar.inc(bytes));
-        let model = Loader::new(&self, activations).model(placements)?;
+        let model = Loader::new(&self, activations).model(placements, cache)?;
         for Placement { device, .. } in placements {
             device.sync().with_context(|| device.to_string())?;
         }
         Ok(model)
     }
+}
 
-    pub(crate) fn matrix_format(&self, part: &Part) -> Result<Option<Quantization>> {
-        let Some((name, shape)) = part.weights.first() else { return Ok(None) };
-        let Some(format) = self.format else { return Ok(None) };
-        let is_whole = |size: &usize| size.is_multiple_of(format.block_len());
-        let sides = if part.layout == Layout::Transposed { &shape[..] } else { &shape[1..] };
-        let fits = shape.len() == 2 && sides.iter().all(is_whole);
-        let fits =
-            fits && self.tuning != Tuning::Full && self.files.get(name)?.dtype()? != DType::F64;
-        Ok(fits.then_some(format))
-    }
-
-    pub(crate) fn matrix_dtype(&self, part: &Part) -> Result<DType> {
-        let stored = self.files.get(&part.weights[0].0)?.dtype()?;
-        Ok(if self.tuning == Tuning::Full || stored == DType::F64 {
-            self.asked_dtype().unwrap_or(DType::F32)
-        } else {
-            self.asked_dtype().unwrap_or(stored)
-        })
-    }
+/// What the first BERT checkpoints call a tensor.
+fn older_name(name: &str) -> String {
+    name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
 }
 
 fn are_equal([a, b]: [&WeightData; 2]) -> Result<bool> {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -20,9 +20,27 @@ enum OneOrMany<T> {
     Many(Vec<T>),
 }
 
+impl From<Fields> for Value {
+    fn from(fields: Fields) -> Self {
+        Self::Object(fields.0)
+    }
+}
+
 impl Fields {
     pub fn read(path: &Path) -> Result<Self> {
         files::json(path)
+    }
+
+    /// With each key of the object `defaults` that is not there at all.
+    pub fn with_defaults(mut self, defaults: Value) -> Self {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            self.0.entry(key).or_insert_with(|| value.clone());
+        }
+        self
+    }
+
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.0.insert(key.into(), value.into());
     }
 
     /// Whether the key is there, if only as `null`.
@@ -44,6 +62,13 @@ impl Fields {
 
     pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
         self.get(key)?.with_context(|| format!("it has no {key}"))
+    }
+
+    /// A number that must be above zero.
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
+        let value: Option<f64> = self.get(key)?;
+        ensure!(value.is_none_or(|value| value > 0.0), "{key} must be above 0");
+        Ok(value)
     }
 
     /// The values of a key that holds none, one, or a list.

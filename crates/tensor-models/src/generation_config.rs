@@ -4,16 +4,17 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use tensor_core::Error;
 
 use crate::config::Config;
 use crate::fields::Fields;
 
-/// What a model's files say about generating with it. The default changes no logit.
+/// How tokens are chosen, as a model's files say or a request does. The default changes no logit.
 #[derive(Clone, Debug)]
 pub struct GenerationConfig {
     /// The ids that end a text.
     pub stop: Vec<u32>,
-    /// The temperature at which the model is meant to be sampled.
+    /// The sampling temperature; 0 is greedy.
     pub temperature: f64,
     /// Sampling keeps this many of the most likely tokens; 0 for all.
     pub top_k: usize,
@@ -23,6 +24,12 @@ pub struct GenerationConfig {
     pub min_p: f64,
     /// Divides the positive logits of the tokens in the text so far, and multiplies the negative.
     pub repetition_penalty: f64,
+    /// Is taken from the logit of each token that is in the answer so far.
+    pub presence_penalty: f64,
+    /// Is taken from it once for each time that the token is there.
+    pub frequency_penalty: f64,
+    /// Token ids, and what is added to their logits.
+    pub logit_bias: Vec<(u32, f32)>,
     pub(crate) no_repeat_ngram_size: usize,
     /// Sequences of ids whose last may not follow the others. None is empty.
     pub(crate) bad_words: Vec<Vec<u32>>,
@@ -44,6 +51,9 @@ impl Default for GenerationConfig {
             top_p: 1.0,
             min_p: 0.0,
             repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
             no_repeat_ngram_size: 0,
             bad_words: Vec::new(),
             begin_suppress_tokens: Vec::new(),
@@ -57,6 +67,7 @@ impl Default for GenerationConfig {
 impl GenerationConfig {
     /// Reads `generation_config.json` in `folder`, or `config.json` if there is none. A setting that
     /// is not implemented is refused if it would change the text, which depends on `is_sampled`.
+    #[doc(hidden)]
     pub fn read(folder: &Path, config: &Config, is_sampled: bool) -> Result<Self> {
         let own = folder.join("generation_config.json");
         let path = if own.exists() { own } else { folder.join("config.json") };
@@ -112,14 +123,42 @@ impl GenerationConfig {
             min_length: count("min_length")?.unwrap_or(0),
             min_new_tokens: count("min_new_tokens")?,
             use_cache: json.get("use_cache")?.unwrap_or(true),
+            ..Self::default()
         })
+    }
+
+    /// Refuses a setting that is out of range for a model of `vocabulary` tokens.
+    pub(crate) fn check(&self, vocabulary: usize) -> tensor_core::Result<()> {
+        let biases = self.logit_bias.iter().map(|(_, bias)| ("logit_bias", f64::from(*bias), -1e6));
+        let numbers = [
+            ("temperature", self.temperature, 0.0),
+            ("top_p", self.top_p, 0.0),
+            ("min_p", self.min_p, 0.0),
+            ("repetition_penalty", self.repetition_penalty, 1e-6),
+            ("presence_penalty", self.presence_penalty, -1e6),
+            ("frequency_penalty", self.frequency_penalty, -1e6),
+        ];
+        for (name, value, least) in numbers.into_iter().chain(biases) {
+            let most = if name == "min_p" { 1.0 } else { 1e6 };
+            if !(least..=most).contains(&value) {
+                let message =
+                    format!("the {name} is {value}; give a number from {least} to {most}");
+                return Err(Error::invalid(message));
+            }
+        }
+        match self.logit_bias.iter().find(|(id, _)| *id as usize >= vocabulary) {
+            Some((id, _)) => Err(Error::invalid(format!(
+                "logit_bias has the token id {id}, and the model has only {vocabulary}"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Whether transformers would write another text for this key, by means that are not here.
     fn lacks(&self, key: &str, value: &Value, config: &Config, is_sampled: bool) -> bool {
         let is_not = |neutral: f64| value.as_f64() != Some(neutral);
         // These change at which token such a window starts to hold.
-        let cache_forgets = config.window.as_ref().is_some_and(|window| !window.covers_prompt);
+        let cache_forgets = config.only_cache_forgets();
         match key {
             _ if value.is_null() || *value == false => false,
             "num_beams"

@@ -1,39 +1,29 @@
-//! A language model with its tokenizer: from text to text.
+//! A language model with its tokenizer: from text to text, for many callers at once.
 
 use std::path::Path;
 
-use tensor_core::{DType, Device, Error, Result};
+use tensor_core::{Device, Error, Result};
 
-use crate::decode::Generation;
+use crate::decode::stream_text;
+use crate::engine::{Engine, EngineStats, Refusal, Request, Tokens};
 use crate::error;
 use crate::generation_config::GenerationConfig;
-use crate::model::Model;
+use crate::load_options::LoadOptions;
 use crate::source::Source;
+use crate::split::Placement;
 use crate::tokenizer::Tokenizer;
 
-/// A Llama, Qwen2 or GPT-2 model on a device.
+/// A language model on a device, or split over several.
+///
+/// Any number of threads may use it at once. Their requests are batched, and a prefix that one has
+/// computed, such as the earlier turns of a chat, serves the others.
 #[derive(Debug)]
 pub struct LanguageModel {
-    model: Model,
+    engine: Engine,
     tokenizer: Tokenizer,
-    source: Source,
-}
-
-/// How a [`LanguageModel`] is loaded. By default its weights keep their stored dtype. Its
-/// activations take that dtype too where the device has tensor cores for it, and are else `f32`.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct LoadOptions {
-    activations: Option<DType>,
-}
-
-impl LoadOptions {
-    /// The dtype of the activations and the KV cache: `f32`, `f16` or `bf16`. For the last two, the
-    /// weights are converted to it.
-    pub fn activations(mut self, dtype: DType) -> Self {
-        self.activations = Some(dtype);
-        self
-    }
+    placements: Vec<Placement>,
+    /// For greedy decoding and for sampling. A setting that is not implemented may matter to only one.
+    settings: [Result<GenerationConfig>; 2],
 }
 
 /// How a [`LanguageModel`] generates. The default is at most 256 tokens, each the most likely, in
@@ -71,8 +61,8 @@ impl GenerateOptions {
 }
 
 impl LanguageModel {
-    /// Loads a folder, a checkpoint that the device's server publishes, a hub id, or `ID@REVISION`.
-    /// Each may be a model, or a LoRA adapter that names one.
+    /// Loads a folder, a GGUF file, a checkpoint that the device's server publishes, a hub id,
+    /// `ID@REVISION` or `ID:QUANT`. Each may be a model, or a LoRA adapter that names one.
     pub fn from_pretrained(model: impl AsRef<Path>, device: &Device) -> Result<Self> {
         Self::from_pretrained_with(model, device, &LoadOptions::default())
     }
@@ -83,12 +73,33 @@ impl LanguageModel {
         device: &Device,
         options: &LoadOptions,
     ) -> Result<Self> {
+        Self::from_pretrained_on(model, std::slice::from_ref(device), options)
+    }
+
+    /// As [`from_pretrained_with`](Self::from_pretrained_with), with the layers split over `devices`.
+    pub fn from_pretrained_on(
+        model: impl AsRef<Path>,
+        devices: &[Device],
+        options: &LoadOptions,
+    ) -> Result<Self> {
         let load = || {
-            let source =
-                Source::find(&model.as_ref().to_string_lossy(), std::slice::from_ref(device))?;
-            let checkpoint = source.checkpoint()?.with_activations(options.activations);
+            anyhow::ensure!(!devices.is_empty(), Error::invalid("no device is given"));
+            let source = Source::find(&model.as_ref().to_string_lossy(), devices)?;
+            let checkpoint = source.checkpoint()?;
+            let config = checkpoint.config();
+            let encoder = "the model is an encoder, which gives embeddings and no text";
+            anyhow::ensure!(!config.is_encoder(), Error::invalid(encoder));
+            let limits = options.limits(config)?;
+            let settings = [false, true].map(|is_sampled| {
+                GenerationConfig::read(source.folder(), config, is_sampled).map_err(error::public)
+            });
+            if let [Err(error), Err(_)] = &settings {
+                return Err(error.clone().into());
+            }
             let tokenizer = Tokenizer::read(source.folder())?;
-            Ok(Self { model: checkpoint.load(device)?, tokenizer, source })
+            let model = checkpoint.load_on(devices, options)?;
+            let placements = model.placements();
+            Ok(Self { engine: Engine::start(model, limits)?, tokenizer, placements, settings })
         };
         load().map_err(error::public)
     }
@@ -96,6 +107,43 @@ impl LanguageModel {
     /// Its tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
+    }
+
+    /// The most tokens of a prompt and its answer.
+    pub fn context(&self) -> usize {
+        self.engine.limits.context
+    }
+
+    /// How many token ids it has.
+    pub fn vocabulary(&self) -> usize {
+        self.engine.model.config().vocabulary
+    }
+
+    /// Which device has which of its layers.
+    pub fn placements(&self) -> &[Placement] {
+        &self.placements
+    }
+
+    /// What the model's `generation_config.json` says. Unless `is_sampled`, the temperature is 0.
+    /// A setting there that would change the text, and is not implemented, is an error.
+    pub fn generation_config(&self, is_sampled: bool) -> Result<GenerationConfig> {
+        let settings = self.settings[usize::from(is_sampled)].clone()?;
+        Ok(if is_sampled { settings } else { GenerationConfig { temperature: 0.0, ..settings } })
+    }
+
+    /// Starts a request, and returns at once.
+    pub fn submit(&self, request: Request) -> Result<Tokens, Refusal> {
+        self.engine.submit(request)
+    }
+
+    /// What it is doing, and has done.
+    pub fn stats(&self) -> EngineStats {
+        self.engine.stats()
+    }
+
+    /// Why it serves no more requests, if a device's session is lost. Connect and load it again.
+    pub fn failure(&self) -> Option<Error> {
+        self.engine.failure()
     }
 
     /// The text that follows `prompt`, under the rules of the model's `generation_config.json`.
@@ -111,27 +159,19 @@ impl LanguageModel {
         mut on_text: impl FnMut(&str),
     ) -> Result<String> {
         let &GenerateOptions { max_tokens, temperature, is_raw } = options;
-        if !(temperature.is_finite() && temperature >= 0.0) {
-            return Err(Error::invalid(format!(
-                "the temperature is {temperature}; give a number from 0 up"
-            )));
-        }
-        let config = self.model.config();
-        let settings = GenerationConfig::read(self.source.folder(), config, temperature > 0.0)
-            .map_err(error::public)?;
+        let sampling =
+            GenerationConfig { temperature, ..self.generation_config(temperature > 0.0)? };
+        let stop = sampling.stop.clone();
         let prompt = self.tokenizer.encode_prompt(prompt, is_raw).map_err(error::public)?;
-        let generation = Generation {
-            prompt: &prompt,
-            max_tokens,
-            context: config.context,
-            temperature,
-            stop: &settings.stop,
-        };
-        generation.capacity(config).map_err(Error::invalid)?;
-        let streamed = generation.stream(&self.model, &settings, &self.tokenizer, |piece| {
+        let mut tokens =
+            self.submit(Request { prompt, max_tokens, sampling, ..Request::default() })?;
+        let show = |piece: &str| {
             on_text(piece);
             Ok(())
+        };
+        let streamed = stream_text(&self.tokenizer, &stop, show, |emit| {
+            std::iter::from_fn(|| tokens.wait()).try_for_each(|token| emit(token?.id))
         });
-        streamed.map(|(_, text)| text).map_err(error::public)
+        streamed.map(|((), text)| text).map_err(error::public)
     }
 }

@@ -1,5 +1,5 @@
-//! Pretrained models: their files on the Hugging Face hub, their tokenizers, and the Llama, Qwen2
-//! and GPT-2 families with decoding and training.
+//! Pretrained models: their files on the Hugging Face hub, their tokenizers, and one transformer for
+//! their families, with batched decoding and training.
 
 mod activation;
 mod adapter;
@@ -8,31 +8,44 @@ mod config;
 mod corpus;
 mod dataset;
 mod decode;
+mod engine;
 mod error;
+mod families;
 mod fields;
 mod files;
 mod fingerprint;
 mod formats;
 mod generation_config;
 mod hub;
+mod kv_cache;
 mod language_model;
+mod layer;
 mod load;
+mod load_options;
+mod memory;
 mod model;
+mod names;
 mod parts;
 mod precision;
 mod repository;
 mod rope;
+mod rotary;
 mod sampler;
 mod save;
 mod source;
 mod split;
+mod step;
 mod tokenizer;
 mod trainer;
 mod weight;
 mod window;
 
-pub use language_model::{GenerateOptions, LanguageModel, LoadOptions};
+pub use engine::{EngineStats, Finish, Refusal, Request, Token, Tokens};
+pub use generation_config::GenerationConfig;
+pub use language_model::{GenerateOptions, LanguageModel};
+pub use load_options::LoadOptions;
 pub use repository::Repository;
+pub use split::Placement;
 pub use tokenizer::Tokenizer;
 
 /// What Teletensor's own programs are written with. Any release may change it.

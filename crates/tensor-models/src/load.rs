@@ -1,13 +1,17 @@
 //! Builds a model on its devices from a checkpoint's tensors.
 
 use anyhow::Result;
-use tensor_core::{DType, Device};
-use tensor_nn::{LayerNorm, Parameter, RmsNorm};
+use tensor_core::{DType, Device, Tensor};
+use tensor_nn::Parameter;
 
 use crate::checkpoint::Checkpoint;
-use crate::config::Family;
-use crate::model::{Layer, Linear, Model, Norm, Stage};
-use crate::parts::{Expected, Layout, Part, Parts};
+use crate::config::NormKind;
+use crate::layer::{Layer, Linear, Mlp, Norm};
+use crate::model::{Model, Stage};
+use crate::parts::{Expected, Layout, Part};
+use crate::precision::Form;
+use crate::rope::Rope;
+use crate::rotary::Rotary;
 use crate::split::Placement;
 use crate::weight::{Lora, Tuning, Weight};
 
@@ -18,77 +22,106 @@ pub struct Loader<'a> {
     weights: Vec<Weight>,
 }
 
+fn names(tensors: &[Expected]) -> Vec<&String> {
+    tensors.iter().map(|(name, _)| name).collect()
+}
+
 impl<'a> Loader<'a> {
     pub fn new(checkpoint: &'a Checkpoint, activations: DType) -> Self {
         Self { checkpoint, activations, weights: Vec::new() }
     }
 
     /// There is at least one placement.
-    pub fn model(mut self, placements: &[Placement]) -> Result<Model> {
-        let Checkpoint {
-            config, parts: Parts { tokens, positions, norm, head, layers, .. }, ..
-        } = self.checkpoint;
+    pub fn model(mut self, placements: &[Placement], cache_dtype: DType) -> Result<Model> {
+        let Checkpoint { config, parts, .. } = self.checkpoint;
         let first = &placements[0].device;
-        let tokens = self.embedding(tokens, first)?;
-        let positions = (!positions.weights.is_empty())
-            .then(|| self.embedding(positions, first))
-            .transpose()?;
+        let tokens = self.matrix(&parts.tokens, DType::F32, first)?;
+        self.weights.push(tokens.clone());
+        let positions = self.optional_matrix(&parts.positions, first)?;
+        let token_types = self.optional_matrix(&parts.token_types, first)?;
         let mut stages = Vec::new();
-        for Placement { device, layers: range } in placements {
-            let layers = range
-                .clone()
-                .map(|index| self.layer(index, &layers[index], device))
-                .collect::<Result<_>>()?;
-            stages.push(Stage::new(config, device, layers)?);
+        for Placement { device, layers } in placements {
+            stages.push(Stage {
+                device: device.clone(),
+                layers: layers.clone().map(|it| self.layer(it, device)).collect::<Result<_>>()?,
+                rotary: self.rotary(config.rope.as_ref(), device)?,
+                local_rotary: self.rotary(config.local_rope.as_ref(), device)?,
+            });
         }
+        let norm = self.norm(&parts.norm, first)?;
+        let head = if config.tied {
+            // An adapter changes the two apart, though they share their matrix.
+            let adapter = self.adapter(&parts.head, DType::F32, first)?;
+            Some(Weight { parts: parts.head.weights.clone(), adapter, ..tokens.clone() })
+        } else {
+            self.optional_matrix(&parts.head, first)?
+        };
         Ok(Model {
             config: config.clone(),
             activations: self.activations,
-            round_trip: Default::default(),
-            positions,
-            stages,
-            norm: self.norm(norm, first)?,
-            head: Linear {
-                weight: if config.tied {
-                    // An adapter changes the two apart, though they share their matrix.
-                    let adapter = self.adapter(head, DType::F32, first)?;
-                    Weight { parts: head.weights.clone(), adapter, ..tokens.clone() }
-                } else {
-                    self.embedding(head, first)?
-                },
-                bias: None,
-            },
+            cache_dtype,
             tokens,
+            positions,
+            token_types,
+            stages,
+            norm,
+            head,
             weights: self.weights,
+            round_trip: Default::default(),
         })
     }
 
-    fn layer(
-        &mut self,
-        index: usize,
-        [first, qkv, out, second, up, down]: &[Part; 6],
-        device: &Device,
-    ) -> Result<Layer> {
+    fn rotary(&self, rope: Option<&Rope>, device: &Device) -> Result<Option<Rotary>> {
+        let Some(rope) = rope else { return Ok(None) };
+        let shape = [rope.frequencies.len(), rope.pairs()];
+        let mut frequencies = Tensor::from_vec(rope.frequencies.concat(), shape, device)?;
+        if !rope.stored_divisors.is_empty() {
+            let stored = names(&self.checkpoint.parts.rope_divisors.weights);
+            let divisors = self.checkpoint.files.load_joined(&stored, DType::F32, device)?;
+            frequencies = frequencies.div(&divisors.reshape([stored.len(), rope.pairs()])?)?;
+        }
+        Ok(Some(Rotary::new(rope, frequencies)))
+    }
+
+    fn layer(&mut self, index: usize, device: &Device) -> Result<Layer> {
+        let Checkpoint { config, parts, .. } = self.checkpoint;
+        let parts = &parts.layers[index];
+        let [query_norm, key_norm] = &parts.qk_norms;
         Ok(Layer {
-            attention_norm: self.norm(first, device)?,
-            qkv: self.linear(qkv, device)?,
-            out: self.linear(out, device)?,
-            mlp_norm: self.norm(second, device)?,
-            up: self.linear(up, device)?,
-            down: self.linear(down, device)?,
-            scale: self.checkpoint.config.attention_scale(index),
-            is_sliding: self
-                .checkpoint
-                .config
-                .window
-                .as_ref()
-                .is_some_and(|it| it.applies_to(index)),
+            attention_norm: self.norm(&parts.attention_norm, device)?,
+            qkv: self.linear(&parts.qkv, device)?,
+            query_norm: self.norm(query_norm, device)?,
+            key_norm: self.norm(key_norm, device)?,
+            out: self.linear(&parts.out, device)?,
+            attention_out_norm: self.norm(&parts.attention_out_norm, device)?,
+            mlp_norm: self.norm(&parts.mlp_norm, device)?,
+            mlp: match config.experts_of(index) {
+                Some(experts) => {
+                    let [gate, up, down] = &parts.experts;
+                    Mlp::Experts {
+                        experts: experts.clone(),
+                        router: self.kept_matrix(&parts.router, self.activations, device)?,
+                        matrices: Box::new([
+                            self.kept_matrix(gate, self.activations, device)?,
+                            self.kept_matrix(up, self.activations, device)?,
+                            self.kept_matrix(down, self.activations, device)?,
+                        ]),
+                    }
+                }
+                None => Mlp::Dense {
+                    up: self.linear(&parts.up, device)?,
+                    down: self.linear(&parts.down, device)?,
+                },
+            },
+            mlp_out_norm: self.norm(&parts.mlp_out_norm, device)?,
+            scale: config.attention_scale(index),
+            is_sliding: config.window.as_ref().is_some_and(|it| it.applies_to(index)),
+            is_last: index + 1 == config.layers,
         })
     }
 
-    fn fused(&self, parts: &[Expected], dtype: DType, device: &Device) -> Result<Weight> {
-        let names: Vec<_> = parts.iter().map(|(name, _)| name).collect();
-        let parameter = Parameter::from(self.checkpoint.files.load_joined(&names, dtype, device)?);
+    fn weight(&self, parts: &[Expected], value: Tensor) -> Result<Weight> {
+        let parameter = Parameter::from(value);
         parameter.set_trainable(self.checkpoint.tuning == Tuning::Full)?;
         Ok(Weight {
             parts: parts.into(),
@@ -105,28 +138,28 @@ impl<'a> Loader<'a> {
         adapter.map_or(Ok(None), |adapter| adapter.load(part, dtype, device))
     }
 
+    /// The matrices of `part`, which all have one form, fused.
     fn matrix(&self, part: &Part, adapter_dtype: DType, device: &Device) -> Result<Weight> {
+        let files = &self.checkpoint.files;
+        let names = names(&part.weights);
         let is_transposed = part.layout == Layout::Transposed;
+        let form = self.checkpoint.form(part, &part.weights[0])?;
+        let value = match form {
+            Form::Floats(dtype) => files.load_joined(&names, dtype, device)?,
+            Form::Blocks(_) => files.load_joined(&names, DType::U8, device)?,
+            // Blocks run along the inputs, so a matrix that is stored the other way is transposed on the device.
+            Form::Quantized(format) if is_transposed => {
+                let dtype = files.get(names[0])?.dtype()?;
+                files.load_joined(&names, dtype, device)?.t()?.quantize(format)?
+            }
+            Form::Quantized(format) => files.load_quantized(&names, format, device)?,
+            Form::Dequantized(format, dtype) => {
+                files.load_joined(&names, DType::U8, device)?.dequantize(format)?.to_dtype(dtype)?
+            }
+        };
         let adapter = self.adapter(part, adapter_dtype, device)?;
-        let weight = || self.fused(&part.weights, self.checkpoint.matrix_dtype(part)?, device);
-        let Some(format) = self.checkpoint.matrix_format(part)? else {
-            return Ok(Weight { is_transposed, adapter, ..weight()? });
-        };
-        // Blocks run along the inputs, so a matrix that is stored the other way is transposed on the device.
-        let blocks = if is_transposed {
-            weight()?.parameter.value().t()?.quantize(format)?
-        } else {
-            let names: Vec<_> = part.weights.iter().map(|(name, _)| name).collect();
-            self.checkpoint.files.load_quantized(&names, format, device)?
-        };
-        Ok(Weight {
-            parts: part.weights.clone(),
-            parameter: blocks.into(),
-            is_transposed,
-            format: Some(format),
-            lora: None,
-            adapter,
-        })
+        let weight = self.weight(&part.weights, value)?;
+        Ok(Weight { is_transposed, format: form.format(), adapter, ..weight })
     }
 
     fn keep(&mut self, weight: Weight) -> Weight {
@@ -134,36 +167,54 @@ impl<'a> Loader<'a> {
         weight
     }
 
-    fn embedding(&mut self, part: &Part, device: &Device) -> Result<Weight> {
-        Ok(self.keep(self.matrix(part, DType::F32, device)?))
+    fn kept_matrix(&mut self, part: &Part, dtype: DType, device: &Device) -> Result<Weight> {
+        Ok(self.keep(self.matrix(part, dtype, device)?))
     }
 
-    fn vector(&mut self, parts: &[Expected], dtype: DType, device: &Device) -> Result<Weight> {
-        Ok(self.keep(self.fused(parts, dtype, device)?))
+    fn optional_matrix(&mut self, part: &Part, device: &Device) -> Result<Option<Weight>> {
+        (!part.weights.is_empty()).then(|| self.kept_matrix(part, DType::F32, device)).transpose()
     }
 
-    fn bias(&mut self, part: &Part, dtype: DType, device: &Device) -> Result<Option<Weight>> {
-        (!part.biases.is_empty()).then(|| self.vector(&part.biases, dtype, device)).transpose()
+    fn vector(
+        &mut self,
+        parts: &[Expected],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Option<Parameter>> {
+        if parts.is_empty() {
+            return Ok(None);
+        }
+        let value = self.checkpoint.files.load_joined(&names(parts), dtype, device)?;
+        Ok(Some(self.keep(self.weight(parts, value)?).parameter))
     }
 
     fn linear(&mut self, part: &Part, device: &Device) -> Result<Linear> {
-        let mut weight = self.matrix(part, self.activations, device)?;
-        if let Tuning::Lora(rank) = self.checkpoint.tuning {
-            weight = weight.with_lora(rank)?;
+        let checkpoint = self.checkpoint;
+        let format = |(name, _): &Expected| checkpoint.stored_formats.get(name);
+        let mut weights = Vec::new();
+        for alike in part.weights.chunk_by(|a, b| format(a) == format(b)) {
+            let alike = Part { weights: alike.into(), biases: Vec::new(), layout: part.layout };
+            let mut weight = self.matrix(&alike, self.activations, device)?;
+            if let Tuning::Lora(rank) = checkpoint.tuning {
+                weight = weight.with_lora(rank)?;
+            }
+            weights.push(self.keep(weight));
         }
-        Ok(Linear { weight: self.keep(weight), bias: self.bias(part, self.activations, device)? })
+        Ok(Linear { weights, bias: self.vector(&part.biases, self.activations, device)? })
     }
 
     fn norm(&mut self, part: &Part, device: &Device) -> Result<Norm> {
-        let weight = self.vector(&part.weights, DType::F32, device)?.parameter;
+        let Some(weight) = self.vector(&part.weights, DType::F32, device)? else {
+            return Ok(Norm::None);
+        };
         let eps = self.checkpoint.config.eps;
-        Ok(match self.checkpoint.config.family {
-            Family::Llama => Norm::Rms(RmsNorm::from_parameters(weight, eps)),
-            Family::Gpt2 => Norm::Layer(LayerNorm::from_parameters(
-                weight,
-                self.bias(part, DType::F32, device)?.map(|it| it.parameter),
-                eps,
-            )),
+        Ok(match self.checkpoint.config.norm {
+            NormKind::Rms => Norm::Rms { weight, eps },
+            NormKind::RmsPlusOne if weight.is_trainable() => Norm::RmsPlusOne { weight, eps },
+            NormKind::RmsPlusOne => Norm::Rms { weight: weight.value().add(1.0)?.into(), eps },
+            NormKind::Layer => {
+                Norm::Layer { weight, bias: self.vector(&part.biases, DType::F32, device)?, eps }
+            }
         })
     }
 }

@@ -1,26 +1,37 @@
-//! The transformer, and its KV cache for one sequence.
+//! The transformer: its embeddings, its layers in stages on their devices, and its head.
 
-use tensor_core::{AttentionOptions, DType, Device, Result, Tensor};
-use tensor_nn::{KvCache, LayerNorm, Members, Module, RmsNorm, RotaryEmbedding, cross_entropy};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
-use crate::config::{Config, Family};
+use tensor_core::{DType, Device, Error, Pending, Result, Tensor};
+use tensor_nn::{Members, Module, cross_entropy};
+
+use crate::config::Config;
+use crate::kv_cache::{KvCache, LayerCache};
+use crate::layer::{Layer, Norm};
+use crate::rotary::Rotary;
+use crate::split::Placement;
+use crate::step::{Inputs, Row, Step};
 use crate::weight::{self, Weight};
 
-/// A language model whose weights are on their devices.
+/// A model whose weights are on their devices.
 #[derive(Debug)]
 pub struct Model {
     pub(crate) config: Config,
     pub(crate) activations: DType,
+    pub(crate) cache_dtype: DType,
     pub(crate) tokens: Weight,
     pub(crate) positions: Option<Weight>,
-    /// The first stage's device also has the embeddings, the last norm and the head.
+    pub(crate) token_types: Option<Weight>,
+    /// The first stage's device also has the embeddings, the norm and the head.
     pub(crate) stages: Vec<Stage>,
+    /// It comes before the head, or after an encoder's embeddings.
     pub(crate) norm: Norm,
-    pub(crate) head: Linear,
+    /// An encoder has none.
+    pub(crate) head: Option<Weight>,
     /// Each weight that the fields above hold, once: a tied head is not among them.
     pub(crate) weights: Vec<Weight>,
-    /// The time to its farthest device and back, once that has been measured.
-    pub(crate) round_trip: std::sync::OnceLock<std::time::Duration>,
+    pub(crate) round_trip: OnceLock<Duration>,
 }
 
 /// Its members are only what is trained. The rest is in the folder that it was loaded from.
@@ -30,53 +41,21 @@ impl Module for Model {
     }
 }
 
-#[derive(Debug)]
-pub(crate) struct Linear {
-    pub weight: Weight,
-    pub bias: Option<Weight>,
-}
-
 /// Neighbouring layers on one device.
 #[derive(Debug)]
 pub(crate) struct Stage {
     pub device: Device,
-    rotary: Option<RotaryEmbedding>,
-    layers: Vec<Layer>,
-}
-
-#[derive(Debug)]
-pub(crate) struct Layer {
-    pub attention_norm: Norm,
-    pub qkv: Linear,
-    pub out: Linear,
-    pub mlp_norm: Norm,
-    pub up: Linear,
-    pub down: Linear,
-    pub scale: f64,
-    /// Whether the model's sliding window applies to it.
-    pub is_sliding: bool,
-}
-
-#[derive(Debug)]
-pub(crate) enum Norm {
-    Rms(RmsNorm),
-    Layer(LayerNorm),
+    pub layers: Vec<Layer>,
+    pub rotary: Option<Rotary>,
+    /// That of the layers with a window, if it is another.
+    pub local_rotary: Option<Rotary>,
 }
 
 /// The KV cache and the position of one sequence.
 #[derive(Debug)]
 pub struct State {
-    stages: Vec<StageState>,
-    capacity: usize,
-    /// Whether the prefill is over. Some sliding windows hold only from then on.
-    pub(crate) is_decoding: bool,
-}
-
-#[derive(Debug)]
-struct StageState {
-    /// How many tokens came before. It is a tensor, so that each step is the same ops.
-    position: Tensor,
-    caches: Vec<KvCache>,
+    cache: KvCache,
+    len: usize,
 }
 
 impl Model {
@@ -85,7 +64,7 @@ impl Model {
         &self.config
     }
 
-    /// The dtype of its layers' activations and of its KV cache. Its logits are always `f32`.
+    /// The dtype of its layers' activations. Its logits are always `f32`.
     pub fn activations(&self) -> DType {
         self.activations
     }
@@ -95,29 +74,61 @@ impl Model {
         &self.stages[0].device
     }
 
-    /// The state before a sequence of at most `capacity` tokens.
-    pub fn start(&self, capacity: usize) -> Result<State> {
-        let shape = [1, self.config.kv_heads, capacity, self.config.head_dim];
-        let start = |Stage { device, layers, .. }: &Stage| {
-            let caches = layers
-                .iter()
-                .map(|_| KvCache::new(shape, self.activations, device))
-                .collect::<Result<_>>()?;
-            Ok(StageState { position: Tensor::zeros([1], DType::I32, device)?, caches })
+    /// Where its layers are.
+    pub fn placements(&self) -> Vec<Placement> {
+        let mut end = 0;
+        let place = |Stage { device, layers, .. }: &Stage| {
+            end += layers.len();
+            Placement { device: device.clone(), layers: end - layers.len()..end }
         };
-        let stages = self.stages.iter().map(start).collect::<Result<_>>()?;
-        Ok(State { stages, capacity, is_decoding: false })
+        self.stages.iter().map(place).collect()
     }
 
-    /// Takes the sequence's next token ids, `[count]`, and gives the logits of the token after them,
-    /// `[1, vocabulary]`. Nothing is read back.
+    /// The time to its farthest device and back. Each step has to reach them all.
+    pub(crate) fn round_trip(&self) -> Result<Duration> {
+        if let Some(known) = self.round_trip.get() {
+            return Ok(*known);
+        }
+        let sync = || {
+            let syncs = Vec::from_iter(self.stages.iter().map(|stage| stage.device.sync_async()));
+            syncs.into_iter().try_for_each(Pending::wait)
+        };
+        // The first also waits for whatever was queued before.
+        let start = sync().map(|()| Instant::now())?;
+        sync().map(|()| *self.round_trip.get_or_init(|| start.elapsed()))
+    }
+
+    /// The state before a sequence of at most `capacity` tokens.
+    pub fn start(&self, capacity: usize) -> Result<State> {
+        let mut cache = KvCache::new(self, capacity);
+        cache.grow(self, 1)?;
+        Ok(State { cache, len: 0 })
+    }
+
+    /// Takes the sequence's next token ids, `[count]`, as more of its prompt, and gives the logits of
+    /// the token after them, `[1, vocabulary]`. Nothing is read back.
     pub fn forward(&self, ids: &Tensor, state: &mut State) -> Result<Tensor> {
-        self.run(&ids.reshape([1, ids.numel()])?, Some(state))?.squeeze(0)
+        let len = ids.numel();
+        let is_long = self.config.is_long(state.len + len);
+        if state.len > 0 && is_long != self.config.is_long(state.len) {
+            return Err(Error::invalid(
+                "the text has outgrown its rotary frequencies; start again",
+            ));
+        }
+        let row = Row { position: state.len, len, blocks: &[0], is_decoding: false, is_long };
+        let step = Step::new(&self.config, &[row]);
+        let mut x = ids.clone();
+        for index in 0..self.stages.len() {
+            let on_device = x.to_device(&self.stages[index].device)?;
+            x = self.run_stage(index, on_device, &step, &mut state.cache)?;
+        }
+        state.len += len;
+        self.head(&x.to_device(self.device())?)?.reshape([1, self.config.vocabulary])
     }
 
     /// The logits after each token of whole sequences: `[batch, count]` to `[batch, count, vocabulary]`.
     pub fn logits(&self, ids: &Tensor) -> Result<Tensor> {
-        self.run(ids, None)
+        self.head(&self.run_whole(ids, None)?)
     }
 
     /// The mean next-token cross-entropy loss of `ids`, `[batch, count]`.
@@ -126,130 +137,95 @@ impl Model {
         cross_entropy(&self.logits(&ids.narrow(1, 0, count)?)?, &ids.narrow(1, 1, count)?, None)
     }
 
-    /// With a `state`, the sequences continue from it, and only their last tokens get logits.
-    fn run(&self, ids: &Tensor, mut state: Option<&mut State>) -> Result<Tensor> {
-        let count = ids.size(1)?;
-        let positions = |device: &Device, state: Option<&StageState>| {
-            let own = Tensor::arange(0, count, 1, DType::I32, device)?;
-            if let Some(state) = state { own + &state.position } else { Ok(own) }
-        };
-        let mut x = self.tokens.embed(ids, self.activations)?;
-        if let Some(embedding) = &self.positions {
-            let first_stage = state.as_ref().map(|it| &it.stages[0]);
-            let at = positions(self.device(), first_stage)?;
-            x = x.add(&embedding.embed(&at, self.activations)?)?;
+    /// An encoder's `f32` hidden states, `[batch, count, hidden]`, for `ids` and a `bool` mask that is
+    /// false at their padding, both `[batch, count]`.
+    pub fn encode(&self, ids: &Tensor, mask: &Tensor) -> Result<Tensor> {
+        if !self.config.is_encoder() {
+            return Err(Error::invalid("the model is no encoder, and gives no embeddings"));
         }
-        let keys = state.as_ref().map_or(count, |it| it.capacity);
-        let is_decoding = state.as_ref().is_some_and(|it| it.is_decoding);
-        let window = self.config.window.as_ref();
-        let window = window.filter(|it| it.size < keys && (it.covers_prompt || is_decoding));
-        let mut layers_left = self.config.layers;
+        self.run_whole(ids, Some(mask))?.to_dtype(DType::F32)
+    }
+
+    /// The last layer's result, on the first device.
+    fn run_whole(&self, ids: &Tensor, mask: Option<&Tensor>) -> Result<Tensor> {
+        let mut x = ids.clone();
         for (index, stage) in self.stages.iter().enumerate() {
-            let mut state = state.as_mut().map(|it| &mut it.stages[index]);
+            let inputs = Inputs::of_whole(&self.config, ids.size(1)?, mask, &stage.device)?;
             x = x.to_device(&stage.device)?;
-            let angles = stage
-                .rotary
-                .as_ref()
-                .map(|rotary| self.angles(rotary, &positions(&stage.device, state.as_deref())?))
-                .transpose()?;
-            let mask = window
-                .map(|window| window.mask(&positions(&stage.device, state.as_deref())?, keys))
-                .transpose()?;
-            for (index, layer) in stage.layers.iter().enumerate() {
-                let cache = state.as_mut().map(|it| (&mut it.caches[index], &it.position));
-                let mut attended =
-                    layer.attend(&self.config, &x, angles.as_ref(), mask.as_ref(), cache)?;
-                layers_left -= 1;
-                // After the last attention, only the last token matters.
-                if layers_left == 0 && count > 1 && state.is_some() {
-                    x = x.narrow(1, count - 1, 1)?;
-                    attended = attended.narrow(1, count - 1, 1)?;
-                }
-                x.add_(&layer.out.forward(&attended)?)?;
-                x.add_(&layer.mlp(&self.config, &x)?)?;
+            if index == 0 {
+                x = self.embed(&x, &inputs)?;
             }
-            if let Some(state) = state {
-                state.position.add_(count)?;
-            }
+            x = self.run_layers(stage, x, &inputs, &mut [])?;
         }
-        // Half-precision logits would tie often. For one row, the head is as fast in `f32`.
-        x = x.to_device(self.device())?.to_dtype(DType::F32)?;
-        self.head.forward(&self.norm.forward(&x)?)
+        x.to_device(self.device())
     }
 
-    /// The cosines and sines for `rope`. Only these are rounded: an angle needs all of `f32`.
-    fn angles(&self, rotary: &RotaryEmbedding, positions: &Tensor) -> Result<(Tensor, Tensor)> {
-        let (cos, sin) = rotary.angles(positions)?;
-        Ok((cos.to_dtype(self.activations)?, sin.to_dtype(self.activations)?))
-    }
-}
-
-impl Linear {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let y = self.weight.project(x)?;
-        if let Some(bias) = &self.bias { y + bias.parameter.value() } else { Ok(y) }
-    }
-}
-
-impl Stage {
-    pub fn new(config: &Config, device: &Device, layers: Vec<Layer>) -> Result<Self> {
-        let rotary = config.rope.as_ref().map(|it| RotaryEmbedding::new(&it.frequencies, device));
-        Ok(Self { device: device.clone(), rotary: rotary.transpose()?, layers })
-    }
-}
-
-impl Layer {
-    fn attend(
+    /// Takes a step through stage number `index`. `x` is on that stage's device: the step's token
+    /// ids for the first, and for any other the result of the one before.
+    pub(crate) fn run_stage(
         &self,
-        config: &Config,
-        x: &Tensor,
-        angles: Option<&(Tensor, Tensor)>,
-        window: Option<&Tensor>,
-        cache: Option<(&mut KvCache, &Tensor)>,
+        index: usize,
+        mut x: Tensor,
+        step: &Step,
+        cache: &mut KvCache,
     ) -> Result<Tensor> {
-        let &Config { heads, kv_heads, head_dim, .. } = config;
-        let batch = x.shape()[0];
-        let count = x.shape()[1];
-        let all = self.qkv.forward(&self.attention_norm.forward(x)?)?;
-        let all = all.reshape([batch, count, heads + 2 * kv_heads, head_dim])?.transpose(1, 2)?;
-        // Queries and keys lie side by side, and are rotated in one op.
-        let rotated = match angles {
-            Some((cos, sin)) => all.narrow(1, 0, heads + kv_heads)?.rope(cos, sin)?,
-            None => all.clone(),
-        };
-        let queries = rotated.narrow(1, 0, heads)?;
-        let keys = rotated.narrow(1, heads, kv_heads)?;
-        let values = all.narrow(1, heads + kv_heads, kv_heads)?;
-        let mut options = AttentionOptions::default().scale(self.scale);
-        if let Some(mask) = window.filter(|_| self.is_sliding) {
-            options = options.mask(mask);
+        let stage = &self.stages[index];
+        let cache = &mut cache.stages[index];
+        let inputs = step.inputs(&stage.device, &mut cache.uploads)?;
+        if index == 0 {
+            x = self.embed(&x.reshape(step.shape())?, &inputs)?;
         }
-        let attended = match cache {
-            Some((cache, position)) => {
-                cache.attend([&queries, &keys, &values], position, options)?
-            }
-            None => queries.attention(&keys, &values, options.causal())?,
-        };
-        attended.transpose(1, 2)?.reshape([batch, count, heads * head_dim])
+        for layer in &mut cache.layers {
+            step.copies.iter().try_for_each(|copy| layer.copy_block(*copy))?;
+        }
+        self.run_layers(stage, x, &inputs, &mut cache.layers)
     }
 
-    fn mlp(&self, config: &Config, x: &Tensor) -> Result<Tensor> {
-        let up = self.up.forward(&self.mlp_norm.forward(x)?)?;
-        let intermediate = config.intermediate;
-        let active = match config.family {
-            Family::Llama => (config.activation)(&up.narrow(2, 0, intermediate)?)?
-                .mul(&up.narrow(2, intermediate, intermediate)?)?,
-            Family::Gpt2 => (config.activation)(&up)?,
-        };
-        self.down.forward(&active)
+    fn embed(&self, ids: &Tensor, inputs: &Inputs) -> Result<Tensor> {
+        let mut x = self.tokens.embed(ids, self.activations)?;
+        if let Some(scale) = self.config.embedding_scale {
+            x = x.mul(scale)?;
+        }
+        if let Some(embedding) = &self.positions {
+            x = x.add(&embedding.embed(&inputs.positions, self.activations)?)?;
+        }
+        if let Some(embedding) = &self.token_types {
+            let first_type = Tensor::zeros([1], DType::I32, self.device())?;
+            x = self.norm.forward(&x.add(&embedding.embed(&first_type, self.activations)?)?)?;
+        }
+        Ok(x)
     }
-}
 
-impl Norm {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        match self {
-            Self::Rms(norm) => norm.forward(x),
-            Self::Layer(norm) => norm.forward(x),
+    /// `caches` has one for each layer, or none.
+    fn run_layers(
+        &self,
+        stage: &Stage,
+        mut x: Tensor,
+        inputs: &Inputs,
+        caches: &mut [LayerCache],
+    ) -> Result<Tensor> {
+        let angles = |rotary: &Rotary| {
+            rotary.angles(&inputs.positions, inputs.is_long.as_ref(), self.activations)
+        };
+        let global = stage.rotary.as_ref().map(angles).transpose()?;
+        let local = stage.local_rotary.as_ref().map(angles).transpose()?;
+        for (index, layer) in stage.layers.iter().enumerate() {
+            let angles = local.as_ref().filter(|_| layer.is_sliding).or(global.as_ref());
+            x = layer.forward(&self.config, x, inputs, angles, caches.get_mut(index))?;
+        }
+        Ok(x)
+    }
+
+    /// The logits for the last layer's result, which is on the first device.
+    pub(crate) fn head(&self, x: &Tensor) -> Result<Tensor> {
+        let Some(head) = &self.head else {
+            return Err(Error::invalid("the model is an encoder, and gives no logits"));
+        };
+        // Half-precision logits would tie often. For one row, the head is as fast in `f32`.
+        let logits = head.project(&self.norm.forward(&x.to_dtype(DType::F32)?)?)?;
+        match self.config.logit_cap {
+            Some(cap) => logits.div(cap)?.tanh()?.mul(cap),
+            None => Ok(logits),
         }
     }
 }

@@ -1,17 +1,117 @@
-//! Chooses the dtype of a model's activations.
+//! Chooses the form of each weight on its device, and the dtypes of the activations and the KV cache.
 
-use anyhow::{Context, Result};
-use tensor_core::{DType, Device, Error};
+use anyhow::{Context, Result, ensure};
+use tensor_core::{DType, Device, Error, Quantization};
 
 use crate::checkpoint::Checkpoint;
-use crate::parts::Layout;
+use crate::parts::{Expected, LayerParts, Layout, Part};
 use crate::weight::Tuning;
 
 fn is_half(dtype: &DType) -> bool {
     matches!(dtype, DType::F16 | DType::BF16)
 }
 
+/// How a stored tensor lies on its device.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Form {
+    Floats(DType),
+    /// As the blocks that it is stored as.
+    Blocks(Quantization),
+    /// As blocks that are made from its stored floats.
+    Quantized(Quantization),
+    /// As floats that are made from its stored blocks.
+    Dequantized(Quantization, DType),
+}
+
+impl Form {
+    /// The format of its blocks on the device.
+    pub fn format(self) -> Option<Quantization> {
+        match self {
+            Self::Blocks(format) | Self::Quantized(format) => Some(format),
+            Self::Floats(_) | Self::Dequantized(..) => None,
+        }
+    }
+
+    /// What `count` values take.
+    pub fn bytes(self, count: u64) -> u64 {
+        match self {
+            Self::Blocks(format) | Self::Quantized(format) => {
+                count / format.block_len() as u64 * format.block_bytes() as u64
+            }
+            Self::Floats(dtype) | Self::Dequantized(_, dtype) => count * dtype.size() as u64,
+        }
+    }
+}
+
 impl Checkpoint {
+    /// Refuses options that this checkpoint cannot follow.
+    pub(crate) fn check_options(&self) -> Result<()> {
+        if let Some(format) = self.format {
+            ensure!(format.is_writable(), "nothing quantizes to {format}; give q8_0 or q4_0");
+            ensure!(
+                self.stored_formats.is_empty(),
+                "the model is quantized already; leave out --dtype, or give its file for {format}"
+            );
+        }
+        let config = &self.config;
+        for (is_so, what) in [
+            (config.is_gguf, "a GGUF file"),
+            (config.is_encoder(), "an encoder"),
+            (config.is_part_of_model, "a model with a vision tower"),
+        ] {
+            ensure!(
+                !is_so || self.tuning == Tuning::Frozen,
+                "training {what} is not supported; give a language model as safetensors"
+            );
+        }
+        Ok(())
+    }
+
+    /// The form of one of the tensors of `part`.
+    pub(crate) fn form(&self, part: &Part, (name, shape): &Expected) -> Result<Form> {
+        if shape.len() == 1 {
+            return Ok(Form::Floats(DType::F32));
+        }
+        if let Some(&format) = self.stored_formats.get(name) {
+            let dequantized = self.asked_dtype().map(|dtype| Form::Dequantized(format, dtype));
+            return Ok(dequantized.unwrap_or(Form::Blocks(format)));
+        }
+        // The floats of a part are fused, so the first of them speaks for all.
+        let first = part.weights.iter().find(|(name, _)| !self.stored_formats.contains_key(name));
+        let stored = self.files.get(first.map_or(name, |(name, _)| name))?.dtype()?;
+        if self.tuning == Tuning::Full || stored == DType::F64 {
+            return Ok(Form::Floats(self.asked_dtype().unwrap_or(DType::F32)));
+        }
+        let sides = if part.layout == Layout::Transposed { 0 } else { shape.len() - 1 };
+        let fits = |format: &Quantization| {
+            shape[sides..].iter().all(|size| size.is_multiple_of(format.block_len()))
+        };
+        Ok(match self.format.filter(fits) {
+            Some(_) if self.is_sensitive(part) => Form::Quantized(Quantization::Q8_0),
+            Some(format) => Form::Quantized(format),
+            None => Form::Floats(self.asked_dtype().unwrap_or(stored)),
+        })
+    }
+
+    /// Whether four bits would cost the model far more here than they save.
+    fn is_sensitive(&self, part: &Part) -> bool {
+        let routers = self.parts.layers.iter().map(|layer| &layer.router);
+        self.parts.ends().into_iter().chain(routers).any(|it| std::ptr::eq(it, part))
+    }
+
+    /// The dtype of the KV cache under `activations`.
+    pub(crate) fn cache_dtype(&self, activations: DType) -> Result<DType> {
+        let cache = self.cache.unwrap_or(activations);
+        if cache == activations || (activations == DType::F32 && is_half(&cache)) {
+            return Ok(cache);
+        }
+        Err(Error::invalid(format!(
+            "the KV cache cannot be {cache} under {activations} activations; \
+             give it their dtype, or f16 or bf16 with --activations f32"
+        ))
+        .into())
+    }
+
     /// The dtype of the activations when `devices` hold the model.
     pub(crate) fn activations_on<'a>(
         &self,
@@ -25,6 +125,7 @@ impl Checkpoint {
             return Ok(dtype);
         }
         let half = self.layer_dtype()?.filter(is_half);
+        let half = half.filter(|half| self.cache.is_none_or(|cache| cache == *half));
         let Some(half) = half.filter(|_| self.tuning == Tuning::Frozen) else {
             return Ok(DType::F32);
         };
@@ -65,10 +166,14 @@ impl Checkpoint {
     /// The embeddings and the head may have any: their rows are cast, and the head takes `f32`.
     fn layer_dtype(&self) -> Result<Option<DType>> {
         let mut shared = None;
-        for part in self.parts.layers.iter().flatten().filter(|it| it.layout != Layout::Vector) {
-            let dtype = self.matrix_dtype(part)?;
-            if self.matrix_format(part)?.is_some() || *shared.get_or_insert(dtype) != dtype {
-                return Ok(None);
+        let parts = self.parts.layers.iter().flat_map(LayerParts::all);
+        for part in parts.filter(|it| it.layout != Layout::Vector) {
+            for tensor in &part.weights {
+                match self.form(part, tensor)? {
+                    Form::Floats(dtype) | Form::Dequantized(_, dtype)
+                        if *shared.get_or_insert(dtype) == dtype => {}
+                    _ => return Ok(None),
+                }
             }
         }
         Ok(shared)

@@ -9,7 +9,14 @@ use crate::fields::Fields;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rope {
-    pub frequencies: Vec<f32>,
+    /// One for each pair that is rotated: for short texts, and then for long ones if those differ.
+    pub frequencies: Vec<Vec<f32>>,
+    /// A text of more tokens than this is long.
+    pub long_after: Option<usize>,
+    /// The checkpoint's tensors that divide the frequencies, in the same order.
+    pub stored_divisors: &'static [&'static str],
+    /// Whether neighbours are a pair, and not an element of each half.
+    pub is_interleaved: bool,
     /// What the rotated queries and keys are multiplied by.
     pub attention_factor: f64,
 }
@@ -17,43 +24,78 @@ pub(crate) struct Rope {
 /// The rotary parameters, with what the rest of the configuration adds to them.
 struct Parameters {
     own: Fields,
+    kind: String,
     base: f64,
-    head_dim: usize,
+    /// How many of a head's elements are rotated.
+    size: usize,
+    partial: f64,
     context: f64,
     /// The context that the model had before it was extended.
     original: f64,
 }
 
 impl Rope {
+    /// That of a family which rotates whole heads.
     pub fn parse(json: &Fields, head_dim: usize, context: usize) -> Result<Self> {
-        ensure!(head_dim.is_multiple_of(2), "heads of the odd size {head_dim} cannot be rotated");
-        let key = if json.is_on("rope_scaling") { "rope_scaling" } else { "rope_parameters" };
-        let own: Fields = json.get(key)?.unwrap_or_default();
-        let original = "original_max_position_embeddings";
-        let context = context as f64;
-        let parameters = Parameters {
-            base: own.get("rope_theta")?.or(json.get("rope_theta")?).unwrap_or(10_000.0),
-            original: json.get(original)?.or(own.get(original)?).unwrap_or(context),
-            own,
-            head_dim,
-            context,
+        let (key, parameters) = Parameters::read(json, head_dim, context)?;
+        let rope = || {
+            // Without a scaling, these families rotate the whole head whatever the file says.
+            let is_whole = parameters.kind == "default" || parameters.partial == 1.0;
+            ensure!(is_whole, "partial_rotary_factor is not supported for this model type");
+            parameters.rope()
         };
-        parameters.rope(json.get("partial_rotary_factor")?).context(key)
+        rope().context(key)
+    }
+
+    /// Phi-3's, which may rotate only the start of a head, and whose only scaling is LongRoPE.
+    pub fn parse_partial(json: &Fields, head_dim: usize, context: usize) -> Result<Self> {
+        let (key, mut parameters) = Parameters::read(json, head_dim, context)?;
+        let partial = parameters.partial;
+        parameters.size = (head_dim as f64 * partial) as usize;
+        ensure!(
+            (2..=head_dim).contains(&parameters.size) && parameters.size.is_multiple_of(2),
+            "a partial_rotary_factor of {partial} gives no whole pairs of a head of {head_dim}"
+        );
+        match parameters.kind.as_str() {
+            "default" => parameters.rope(),
+            // The last two are older names.
+            "longrope" | "su" | "yarn" => parameters.longrope().context(key),
+            other => bail!("{key}: the type {other:?} is not supported; longrope is"),
+        }
+    }
+
+    pub fn pairs(&self) -> usize {
+        self.frequencies[0].len()
     }
 }
 
 impl Parameters {
-    fn rope(&self, partial: Option<f64>) -> Result<Rope> {
+    /// Also gives the key that they are under.
+    fn read(json: &Fields, head_dim: usize, context: usize) -> Result<(&'static str, Self)> {
+        ensure!(head_dim.is_multiple_of(2), "heads of the odd size {head_dim} cannot be rotated");
+        let key = if json.is_on("rope_scaling") { "rope_scaling" } else { "rope_parameters" };
+        let own: Fields = json.get(key)?.unwrap_or_default();
         ensure!(
-            !self.own.iter().any(|(_, value)| value.is_object()),
-            "parameters for each layer type are not supported"
+            !own.iter().any(|(_, value)| value.is_object()),
+            "{key}: parameters for each layer type are not supported for this model type"
         );
-        let kind: Option<String> = self.own.get("rope_type")?.or(self.own.get("type")?);
-        let kind = kind.as_deref().unwrap_or("default");
-        // Without a scaling, these families rotate the whole head whatever the file says.
-        let partial = self.own.get("partial_rotary_factor")?.or(partial).unwrap_or(1.0);
-        ensure!(kind == "default" || partial == 1.0, "partial_rotary_factor is not supported");
-        match kind {
+        let original = "original_max_position_embeddings";
+        let partial = "partial_rotary_factor";
+        let context = context as f64;
+        let parameters = Self {
+            kind: own.get("rope_type")?.or(own.get("type")?).unwrap_or("default".into()),
+            base: own.get("rope_theta")?.or(json.get("rope_theta")?).unwrap_or(10_000.0),
+            size: head_dim,
+            partial: own.get(partial)?.or(json.get(partial)?).unwrap_or(1.0),
+            original: json.get(original)?.or(own.get(original)?).unwrap_or(context),
+            own,
+            context,
+        };
+        Ok((key, parameters))
+    }
+
+    fn rope(&self) -> Result<Rope> {
+        match self.kind.as_str() {
             // Dynamic scaling starts only past the context, which no text here passes.
             "default" | "dynamic" => Ok(self.interpolated(1.0, |_, _| 0.0)),
             "linear" => Ok(self.interpolated(self.own.require("factor")?, |_, _| 1.0)),
@@ -65,6 +107,25 @@ impl Parameters {
         }
     }
 
+    /// Each pair has a factor for texts within the original context, and one for longer texts.
+    fn longrope(&self) -> Result<Rope> {
+        let plain = self.interpolated(1.0, |_, _| 0.0);
+        let divided = |key| {
+            let factors: Vec<f32> = self.own.require(key)?;
+            let pairs = plain.pairs();
+            ensure!(factors.len() == pairs, "{key} has {} numbers for {pairs}", factors.len());
+            Ok(plain.frequencies[0].iter().zip(factors).map(|(it, by)| it / by).collect())
+        };
+        let factor: f64 = self.own.get("factor")?.unwrap_or(self.context / self.original);
+        let implied = (1.0 + factor.max(1.0).log(self.original)).sqrt();
+        Ok(Rope {
+            frequencies: vec![divided("short_factor")?, divided("long_factor")?],
+            long_after: Some(self.original as usize),
+            attention_factor: self.own.get("attention_factor")?.unwrap_or(implied),
+            ..plain
+        })
+    }
+
     /// Divides each pair's frequency by `factor`, to the degree from 0 to 1 that `ramp` gives for
     /// its index and frequency.
     fn interpolated(&self, factor: f64, ramp: impl Fn(f64, f64) -> f64) -> Rope {
@@ -73,9 +134,12 @@ impl Parameters {
             let ramp = ramp(index as f64, frequency).clamp(0.0, 1.0);
             (frequency * (1.0 - ramp + ramp / factor)) as f32
         };
-        let plain = RotaryEmbedding::frequencies(self.head_dim, self.base);
+        let plain = RotaryEmbedding::frequencies(self.size, self.base);
         Rope {
-            frequencies: plain.into_iter().enumerate().map(interpolate).collect(),
+            frequencies: vec![plain.into_iter().enumerate().map(interpolate).collect()],
+            long_after: None,
+            stored_divisors: &[],
+            is_interleaved: false,
             attention_factor: 1.0,
         }
     }
@@ -93,7 +157,7 @@ impl Parameters {
     fn yarn(&self) -> Result<Rope> {
         let nonzero = |key| anyhow::Ok(self.own.get::<f64>(key)?.filter(|value| *value != 0.0));
         let factor: f64 = self.own.get("factor")?.unwrap_or(self.context / self.original);
-        let size = self.head_dim as f64;
+        let size = self.size as f64;
         let pair_with =
             |rotations: f64| size / 2.0 * (self.original / (rotations * TAU)).log(self.base);
         let mut first = pair_with(nonzero("beta_fast")?.unwrap_or(32.0));

@@ -1,195 +1,154 @@
-//! Samples each token on the device. Nothing here reads a value back, so steps can be queued ahead.
+//! Samples each sequence's token on the device. Nothing here waits for a value, so steps can be
+//! queued ahead.
 
-use std::collections::BTreeMap;
+mod rules;
 
-use tensor_core::{DType, Device, Result, Tensor};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tensor_core::{DType, Result, Tensor};
 
-use crate::decode::Generation;
+pub(crate) use self::rules::Rules;
 use crate::generation_config::GenerationConfig;
+use crate::layer::joined;
 
 /// Keeps a division by a temperature, and a comparison with `top_p`, clear of `f32`'s zero.
 const TINY: f64 = 1e-30;
 
-/// A chosen token, `[1]`.
-pub(crate) struct Choice {
-    /// Always a valid id, which the next step takes.
-    pub id: Tensor,
-    /// The same, but negative if the logits were no numbers.
-    pub checked: Tensor,
-}
-
-/// Sequences of one length whose last token may not follow the others.
-struct BadWords {
-    /// `[count, length - 1]`
-    starts: Tensor,
-    /// `[count]`
-    ends: Tensor,
-}
-
+/// How one row of logits becomes a token.
 pub(crate) struct Sampler<'a> {
-    settings: &'a GenerationConfig,
-    temperature: f64,
-    /// How long the text is, with the tokens that are only queued.
-    len: usize,
-    /// The text's ids, with room for the rest, if a rule looks back at them.
-    text: Option<Tensor>,
-    /// Ids that may not come while the text is shorter than a length.
-    suppressed: Vec<(Tensor, usize)>,
-    bad_words: Vec<BadWords>,
-    invalid: Tensor,
+    pub settings: &'a GenerationConfig,
+    pub rules: &'a Rules,
+    /// The seed of its random numbers, and how many of them come before its first token's. So a
+    /// sequence draws the same ones, whatever is in the batch with it.
+    pub random: (u64, u64),
+    /// How many alternatives are wanted beside its token's log-probability.
+    pub logprobs: Option<usize>,
 }
 
-fn ids_on(device: &Device, ids: impl IntoIterator<Item = u32>) -> Result<Tensor> {
-    let ids: Vec<i64> = ids.into_iter().map(i64::from).collect();
-    Tensor::from_slice(&ids, [ids.len()], device)
+/// A chosen token, as it is read back.
+pub(crate) struct Choice {
+    /// None if the logits were no numbers.
+    pub id: Option<u32>,
+    pub logprob: Option<f32>,
+    pub alternatives: Vec<(u32, f32)>,
 }
 
-impl<'a> Sampler<'a> {
-    /// For a text that grows to at most `capacity` tokens.
-    pub fn new(
-        generation: &Generation,
-        settings: &'a GenerationConfig,
-        vocabulary: usize,
-        capacity: usize,
-        device: &Device,
-    ) -> Result<Self> {
-        let len = generation.prompt.len();
-        let exists = |id: &u32| (*id as usize) < vocabulary;
-        let mut by_length = BTreeMap::<_, Vec<_>>::new();
-        for word in settings.bad_words.iter().filter(|word| word.iter().all(exists)) {
-            by_length.entry(word.len()).or_default().extend_from_slice(word);
-        }
+pub(crate) type Choices = BoxFuture<'static, Result<Vec<Choice>>>;
 
-        let always = by_length.remove(&1).unwrap_or_default();
-        let shortest =
-            settings.min_new_tokens.map_or(settings.min_length, |new| len.saturating_add(new));
-        let mut suppressed = Vec::new();
-        for (ids, until) in [
-            (&always[..], usize::MAX),
-            (&settings.begin_suppress_tokens, len + 1),
-            (generation.stop, shortest),
-        ] {
-            if until > len && ids.iter().any(exists) {
-                suppressed.push((ids_on(device, ids.iter().copied().filter(exists))?, until));
-            }
-        }
-        let mut bad_words = Vec::new();
-        for (length, ids) in by_length {
-            let words = ids_on(device, ids)?.reshape([-1, length as isize])?;
-            bad_words.push(BadWords {
-                starts: words.narrow(1, 0, length - 1)?,
-                ends: words.select(1, -1)?,
-            });
-        }
+/// Chooses a token for each row of `logits`. It gives their ids, which are always valid, for the
+/// next step, and the read of them.
+pub(crate) fn choose(logits: &Tensor, samplers: &[Sampler]) -> Result<(Tensor, Choices)> {
+    let mut ids = Vec::new();
+    let mut winners = Vec::new();
+    let mut start = 0;
+    for alike in samplers.chunk_by(Sampler::shares_ops_with) {
+        let scores = scores(logits.narrow(0, start, alike.len())?, alike)?;
+        let best = scores.argmax(1, true)?;
+        winners.push(scores.gather(1, &best)?);
+        ids.push(best);
+        start += alike.len();
+    }
+    let ids = joined(ids, 0)?;
+    // A NaN wins an argmax, so one look at the winner checks all of the logits.
+    let is_finite = joined(winners, 0)?.abs()?.le(f32::MAX)?;
+    let checked = ids.masked_fill(&is_finite.logical_not()?, -1)?;
+    let choices = read(logits, &ids, checked, samplers)?;
+    Ok((ids.squeeze(1)?, choices))
+}
 
-        let looks_back = settings.repetition_penalty != 1.0
-            || settings.no_repeat_ngram_size > 0
-            || !bad_words.is_empty();
-        let text = generation.prompt.iter().copied().chain(std::iter::repeat(0)).take(capacity);
-        Ok(Self {
-            settings,
-            temperature: generation.temperature,
-            len,
-            text: looks_back.then(|| ids_on(device, text)).transpose()?,
-            suppressed,
-            bad_words,
-            invalid: Tensor::full([1], -1, DType::I64, device)?,
-        })
+impl Sampler<'_> {
+    fn shares_ops_with(&self, other: &Self) -> bool {
+        let cutoffs = |it: &GenerationConfig| (it.top_k, it.top_p, it.min_p);
+        let temperature = self.settings.temperature;
+        !self.rules.are_active()
+            && !other.rules.are_active()
+            && temperature == other.settings.temperature
+            && (temperature == 0.0 || cutoffs(self.settings) == cutoffs(other.settings))
     }
 
-    /// The token that follows the text, from its logits, `[vocabulary]`.
-    pub fn choose(&mut self, mut logits: Tensor) -> Result<Choice> {
-        if let Some(text) = &self.text {
-            logits = self.penalize(logits, &text.narrow(0, 0, self.len)?)?;
-        }
-        for (ids, _) in self.suppressed.iter().filter(|(_, until)| self.len < *until) {
-            logits = logits.masked_fill(&among(&logits, ids, None)?, f32::NEG_INFINITY)?;
-        }
-        if self.temperature > 0.0 {
-            logits = self.truncate(logits)?;
-            // Adding Gumbel noise and taking the largest samples the softmax. The noise of a
-            // zero would be infinite.
-            let uniform =
-                Tensor::rand(logits.shape(), DType::F32, &logits.device())?.maximum(TINY)?;
-            logits.sub_(&uniform.log()?.neg()?.log()?.mul(self.temperature)?)?;
-        }
-        // A NaN wins an argmax, so one look at the winner checks all of the logits.
-        let id = logits.argmax(0, true)?;
-        let is_finite = logits.gather(0, &id)?.abs()?.le(f32::MAX)?;
-        if let Some(text) = &mut self.text {
-            text.slice_assign_([self.len], &id)?;
-        }
-        self.len += 1;
-        Ok(Choice { checked: is_finite.where_cond(&id, &self.invalid)?, id })
-    }
-
-    /// Applies the rules that depend on `text`, the ids so far.
-    fn penalize(&self, mut logits: Tensor, text: &Tensor) -> Result<Tensor> {
-        let penalty = self.settings.repetition_penalty;
-        if penalty != 1.0 {
-            let penalized =
-                logits.lt(0.0)?.where_cond(&logits.mul(penalty)?, &logits.div(penalty)?)?;
-            logits = among(&logits, text, None)?.where_cond(&penalized, &logits)?;
-        }
-        let size = self.settings.no_repeat_ngram_size;
-        if (1..=self.len).contains(&size) {
-            // Each earlier n-gram that starts as the text ends bans its last token.
-            let count = self.len - size + 1;
-            let mut matches = Tensor::ones([count], DType::Bool, &text.device())?;
-            for at in 0..size - 1 {
-                let same = text.narrow(0, at, count)?.eq(&text.narrow(0, count + at, 1)?)?;
-                matches = matches.logical_and(&same)?;
-            }
-            let repeats = among(&logits, &text.narrow(0, size - 1, count)?, Some(&matches))?;
-            logits = logits.masked_fill(&repeats, f32::NEG_INFINITY)?;
-        }
-        for BadWords { starts, ends } in
-            self.bad_words.iter().filter(|words| words.starts.shape()[1] < self.len)
-        {
-            let length = starts.shape()[1];
-            let matches =
-                starts.eq(&text.narrow(0, self.len - length, length)?)?.all_dim(1, false)?;
-            logits =
-                logits.masked_fill(&among(&logits, ends, Some(&matches))?, f32::NEG_INFINITY)?;
-        }
-        Ok(logits)
-    }
-
-    /// Leaves the tokens that `top_k`, then `top_p`, then `min_p` keep. Each sets a floor for logits.
-    fn truncate(&self, logits: Tensor) -> Result<Tensor> {
-        let &GenerationConfig { top_k, top_p, min_p, .. } = self.settings;
-        let all = logits.numel();
-        let k = if top_k == 0 { all } else { top_k.min(all) };
-        let mut floor = None;
-        if k < all || top_p < 1.0 {
-            let (mut top, _) = logits.topk(k, 0, true)?;
-            if top_p < 1.0 {
-                let probabilities =
-                    top.sub(&top.narrow(0, 0, 1)?)?.div(self.temperature.max(TINY))?.softmax(0)?;
-                let cumulative = probabilities.cumsum(0)?.sub(&probabilities)?;
-                top = top.masked_fill(&cumulative.ge(top_p.max(TINY))?, f32::INFINITY)?;
-            }
-            floor = Some(top.min()?);
-        }
-        if min_p > 0.0 {
-            let least = logits.max()?.add(self.temperature * min_p.ln())?;
-            floor = Some(match floor {
-                Some(floor) => floor.maximum(&least)?,
-                None => least,
-            });
-        }
-        match floor {
-            Some(floor) => logits.masked_fill(&logits.lt(&floor)?, f32::NEG_INFINITY),
-            None => Ok(logits),
-        }
+    fn uniform(&self, logits: &Tensor) -> Result<Tensor> {
+        let (seed, first) = self.random;
+        let vocabulary = logits.shape()[1];
+        let drawn = first.wrapping_add(self.rules.chosen() as u64 * vocabulary as u64);
+        Tensor::rand_from(seed, drawn, [1, vocabulary], &logits.device())
     }
 }
 
-/// For each of `logits`, whether its token is among `ids`, or among those of them that are `counted`.
-fn among(logits: &Tensor, ids: &Tensor, counted: Option<&Tensor>) -> Result<Tensor> {
-    let weights = match counted {
-        Some(counted) => counted.to_dtype(DType::F32)?,
-        None => Tensor::ones(ids.shape(), DType::F32, &ids.device())?,
+/// What each row's token is the largest of, for samplers that share their ops.
+fn scores(mut logits: Tensor, alike: &[Sampler]) -> Result<Tensor> {
+    let Sampler { settings, rules, .. } = alike[0];
+    if rules.are_active() {
+        logits = rules.apply(settings, logits.squeeze(0)?)?.unsqueeze(0)?;
+    }
+    if settings.temperature > 0.0 {
+        logits = truncate(logits, settings)?;
+        // Adding Gumbel noise and taking the largest samples the softmax. The noise of a zero
+        // would be infinite.
+        let uniform = alike.iter().map(|it| it.uniform(&logits)).collect::<Result<_>>()?;
+        let noise = joined(uniform, 0)?.maximum(TINY)?.log()?.neg()?.log()?;
+        logits.sub_(&noise.mul(settings.temperature)?)?;
+    }
+    Ok(logits)
+}
+
+/// Leaves the tokens that `top_k`, then `top_p`, then `min_p` keep. Each sets a floor for logits.
+fn truncate(logits: Tensor, settings: &GenerationConfig) -> Result<Tensor> {
+    let &GenerationConfig { temperature, top_k, top_p, min_p, .. } = settings;
+    let all = logits.shape()[1];
+    let k = if top_k == 0 { all } else { top_k.min(all) };
+    let mut floor = None;
+    if k < all || top_p < 1.0 {
+        let (mut top, _) = logits.topk(k, 1, true)?;
+        if top_p < 1.0 {
+            let probabilities =
+                top.sub(&top.narrow(1, 0, 1)?)?.div(temperature.max(TINY))?.softmax(1)?;
+            let cumulative = probabilities.cumsum(1)?.sub(&probabilities)?;
+            top = top.masked_fill(&cumulative.ge(top_p.max(TINY))?, f32::INFINITY)?;
+        }
+        floor = Some(top.min_dim(1, true)?);
+    }
+    if min_p > 0.0 {
+        let least = logits.max_dim(1, true)?.add(temperature * min_p.ln())?;
+        floor = Some(match floor {
+            Some(floor) => floor.maximum(&least)?,
+            None => least,
+        });
+    }
+    match floor {
+        Some(floor) => logits.masked_fill(&logits.lt(&floor)?, f32::NEG_INFINITY),
+        None => Ok(logits),
+    }
+}
+
+/// Reads the `checked` ids, and the log-probabilities that are wanted. Those are the model's own,
+/// before any penalty or temperature.
+fn read(logits: &Tensor, ids: &Tensor, checked: Tensor, samplers: &[Sampler]) -> Result<Choices> {
+    let wanted = Vec::from_iter(samplers.iter().map(|it| it.logprobs));
+    let most = wanted.iter().copied().max().flatten().map(|most| most.min(logits.shape()[1]));
+    let width = 1 + most.unwrap_or(0);
+    let (ids_read, logprobs_read) = match most {
+        None => (checked.to_vec_async::<i64>(), None),
+        Some(_) => {
+            let all = logits.log_softmax(1)?;
+            let (top, top_ids) = all.topk(width - 1, 1, true)?;
+            let logprobs = Tensor::cat(&[all.gather(1, ids)?, top], 1)?;
+            let ids = Tensor::cat(&[checked, top_ids.to_dtype(DType::I64)?], 1)?;
+            (ids.to_vec_async(), Some(logprobs.to_vec_async::<f32>()))
+        }
     };
-    logits.zeros_like()?.scatter_add(0, ids, &weights)?.gt(0.0)
+    let choices = async move {
+        let ids = ids_read.await?;
+        let logprobs = if let Some(read) = logprobs_read { read.await? } else { Vec::new() };
+        let choice = |(row, wanted): (usize, &Option<usize>)| {
+            let first = row * width;
+            let others = first + 1..first + 1 + wanted.unwrap_or(0).min(width - 1);
+            Choice {
+                id: u32::try_from(ids[first]).ok(),
+                logprob: wanted.map(|_| logprobs[first]),
+                alternatives: others.map(|at| (ids[at] as u32, logprobs[at])).collect(),
+            }
+        };
+        Ok(wanted.iter().enumerate().map(choice).collect())
+    };
+    Ok(choices.boxed())
 }

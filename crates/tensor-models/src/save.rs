@@ -15,12 +15,12 @@ use crate::source::Source;
 impl Model {
     /// Whether its head is its token embedding, so that [`save`](Self::save) writes only that.
     pub fn is_tied(&self) -> bool {
-        self.config.tied && self.tokens.adapter.is_none() && self.head.weight.adapter.is_none()
+        self.config.tied && self.head.iter().chain([&self.tokens]).all(|it| it.adapter.is_none())
     }
 
     /// Writes every weight under its name in the checkpoint. Only one at a time takes memory of its own.
     pub fn save(&self, path: &Path) -> tensor_core::Result<()> {
-        let untied_head = (self.config.tied && !self.is_tied()).then_some(&self.head.weight);
+        let untied_head = self.head.as_ref().filter(|_| self.config.tied && !self.is_tied());
         let parts: Vec<_> = self
             .weights
             .iter()

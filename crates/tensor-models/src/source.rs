@@ -133,11 +133,20 @@ impl Source {
         Ok(WeightFiles::from_data(self.given.name(), all.iter().map(|(name, data)| (*name, data))))
     }
 
+    /// Whether it is an encoder, for an `EmbeddingModel`, and no language model.
+    pub fn is_encoder(&self) -> Result<bool> {
+        Ok(self.checkpoint()?.config().is_encoder())
+    }
+
     /// The configuration, the weights and the adapter, once they are known to fit each other.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         let model = self.model();
-        let checkpoint =
-            Checkpoint::new(Config::read(model.folder())?, &model.weights()?, &model.name())?;
+        let checkpoint = Checkpoint::new(
+            Config::read(model.folder())?,
+            &model.weights()?,
+            BTreeMap::new(),
+            &model.name(),
+        )?;
         if !self.given.has(ADAPTER_CONFIG) {
             return Ok(checkpoint);
         }

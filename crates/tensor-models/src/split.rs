@@ -8,6 +8,7 @@ use tensor_core::{Device, Error, ErrorKind};
 
 use crate::checkpoint::Checkpoint;
 use crate::decode::Generation;
+use crate::memory::MemoryNeeds;
 
 /// The layers that one device runs.
 #[derive(Clone, Debug)]
@@ -18,24 +19,6 @@ pub struct Placement {
     pub layers: Range<usize>,
 }
 
-/// The bytes that a model takes.
-#[derive(Clone, Copy)]
-pub(crate) struct MemoryNeeds {
-    /// The embeddings, the last norm and the logits, which the first device has.
-    pub ends: u64,
-    /// One layer with its cache.
-    pub layer: u64,
-    /// What any device needs besides, while it works.
-    pub working: u64,
-}
-
-impl MemoryNeeds {
-    /// What device number `index` needs without any layer.
-    fn fixed(&self, index: usize) -> u64 {
-        self.working + if index == 0 { self.ends } else { 0 }
-    }
-}
-
 /// Gives each of `devices` its layers: in the `proportions` if there are any, and else so that
 /// they are about equally full. What cannot fit is refused, and nothing has then been sent.
 pub fn split(
@@ -44,11 +27,28 @@ pub fn split(
     devices: &[Device],
     proportions: &[f64],
 ) -> Result<Vec<Placement>> {
-    let layers = checkpoint.config().layers;
     let capacity = generation.capacity(checkpoint.config())?;
+    split_for(checkpoint, generation.prompt.len(), capacity, devices, proportions)
+}
+
+/// As [`split`], for a text of `capacity` tokens, `prompt` of them given.
+pub(crate) fn split_for(
+    checkpoint: &Checkpoint,
+    prompt: usize,
+    capacity: usize,
+    devices: &[Device],
+    proportions: &[f64],
+) -> Result<Vec<Placement>> {
+    let layers = checkpoint.config().layers;
+    ensure!(!devices.is_empty(), "no device is given");
+    checkpoint.check_options()?;
     // A device that ends up without layers can only make the cache larger here than it will be.
     let activations = checkpoint.activations_on(devices)?;
-    let needs = checkpoint.needs(generation.prompt.len(), capacity, activations)?;
+    let needs = checkpoint.needs(prompt, capacity, checkpoint.cache_dtype(activations)?)?;
+    ensure!(
+        proportions.iter().all(|part| part.is_finite() && *part >= 0.0),
+        "--split takes numbers from 0 up"
+    );
     ensure!(
         proportions.is_empty() || proportions.iter().any(|part| *part > 0.0),
         "--split gives no device any layer"

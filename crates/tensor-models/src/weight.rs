@@ -90,6 +90,19 @@ impl Weight {
         Ok(y)
     }
 
+    /// Takes `[tokens, slots or 1, in]` to `[tokens, slots, out]`, by the matrices that `index` names
+    /// among those of `count` experts.
+    pub fn project_by_expert(&self, x: &Tensor, index: &Tensor, count: usize) -> Result<Tensor> {
+        let mut stacked = self.parameter.value();
+        if stacked.rank() == 2 {
+            stacked = stacked.reshape([count, stacked.shape()[0] / count, stacked.shape()[1]])?;
+        }
+        match self.format {
+            Some(format) => x.expert_matmul_quantized(&stacked, index, format),
+            None => x.expert_matmul(&stacked.t()?, index),
+        }
+    }
+
     /// The name and the form of a stored tensor. One with a LoRA is `f32`, so none of that is lost.
     pub fn describe(&self, part: usize) -> (String, TensorSpec) {
         let dtype = if self.lora.is_some() || self.adapter.is_some() || self.format.is_some() {
