@@ -28,6 +28,7 @@ const USAGE: &str = "usage: cargo xtask CHORE
   fractal [HOST:PORT]    builds the example page for a browser, and serves it
   soak [OPTIONS]         200 clients, good and bad, on one server for ten minutes
   gpu-check              packs a folder that checks and times a GPU on a machine with no network
+  gguf-check             SmolLM2 as Q4_K_M and Q8_0 files, against llama.cpp's ids and perplexity
   release-check          packages the crates, and tries them as a new user would
   wheel-check [STEP]...  builds the wheel, and tries it as a new user would
   install-peers          builds Burn, PyTorch and llama.cpp for the benchmarks (an hour)";
@@ -113,6 +114,7 @@ fn chore(name: &str, rest: &[String]) -> Result {
         }
         "fractal" => run(cargo(&["run", "--package", "web", "--"]).args(rest)),
         "gpu-check" => gpu_check::pack(),
+        "gguf-check" => peers::check_gguf(),
         "release-check" => release::check(),
         "wheel-check" => python::check_wheel(rest),
         "install-peers" => peers::install(),

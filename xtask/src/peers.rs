@@ -25,11 +25,29 @@ pub fn install() -> Result {
             folder.join(format!("{name}{EXE_SUFFIX}")),
         )?;
     }
+    install_python()
+}
+
+fn python() -> Result<PathBuf> {
+    Ok(folder()?.join(if cfg!(windows) { "venv/Scripts/python" } else { "venv/bin/python" }))
+}
+
+fn install_python() -> Result {
     run(Command::new(if cfg!(windows) { "python" } else { "python3" })
         .args(["-m", "venv"])
-        .arg(folder.join("venv")))?;
-    let python = folder.join(if cfg!(windows) { "venv/Scripts/python" } else { "venv/bin/python" });
-    run(Command::new(python)
+        .arg(folder()?.join("venv")))?;
+    run(Command::new(python()?)
         .args(["-m", "pip", "install", "-r"])
-        .arg(sources.join("requirements.txt")))
+        .arg(root().join("xtask/peers/requirements.txt")))
+}
+
+/// Runs the test that makes GGUF files of SmolLM2 and compares them with llama.cpp.
+pub fn check_gguf() -> Result {
+    let mut probe = Command::new(python()?);
+    if !probe.args(["-c", "import gguf, llama_cpp"]).output().is_ok_and(|it| it.status.success()) {
+        install_python()?;
+    }
+    let mut test = cargo(&["test", "--workspace", "--test", "generate", "--"]);
+    test.args(["--ignored", "--nocapture", "gguf::smol"]);
+    run(test.env("TELETENSOR_PEER_PYTHON", python()?))
 }

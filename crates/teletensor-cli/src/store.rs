@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use teletensor::models::unstable::hub;
+use teletensor::models::unstable::{Gguf, hub};
 use teletensor::nn::WeightFiles;
 use teletensor::{Publication, WeightStore};
 
@@ -62,10 +62,10 @@ impl StoreFlags {
 pub enum Command {
     /// Publish a checkpoint, so that clients load it by name and send none of it
     Add {
-        /// A Hugging Face ID or ID@REVISION, a model folder or a safetensors file
+        /// A Hugging Face ID or ID@REVISION, REPO:QUANT, a model folder, or a safetensors or GGUF file
         #[arg(value_name = "ID_OR_DIR")]
         model: String,
-        /// What clients load it by [default: the id, or the folder's name]
+        /// What clients load it by [default: the id, or the name of the folder or file]
         #[arg(long = "name", value_name = "NAME")]
         published_as: Option<String>,
         /// The names of the tokens that may load it [default: every client]
@@ -139,14 +139,26 @@ pub fn run(command: &Command, out: &mut impl Write) -> Result<()> {
 fn read(model: &str) -> Result<Publication> {
     let given = Path::new(model);
     let path = if given.exists() { given.into() } else { hub::locate(model)? };
+    let gguf = Gguf::open(&path)?;
     let name = match std::path::absolute(given) {
         Ok(full) if given.is_dir() => {
             full.canonicalize()?.file_name().map(|it| it.to_string_lossy().into())
         }
-        Ok(full) if given.is_file() => full.file_stem().map(|it| it.to_string_lossy().into()),
+        Ok(full) if given.is_file() => match &gguf {
+            Some(gguf) => Some(gguf.stem()),
+            None => full.file_stem().map(|it| it.to_string_lossy().into()),
+        },
         _ => None,
     };
     let mut publication = Publication::new(name.unwrap_or_else(|| model.to_owned()));
+    if let Some(gguf) = gguf {
+        // No client could do anything with a model that is refused here.
+        gguf.checkpoint()?;
+        gguf.tokenizer()?;
+        publication.tensors = gguf.tensors().clone();
+        publication.files.insert(Gguf::HEADERS.into(), gguf.headers().into());
+        return Ok(publication);
+    }
     let has = |name| path.join(name).exists();
     let has_adapter = has("adapter_config.json");
     // Weights that lie with an adapter on the hub are not its base: it names that.

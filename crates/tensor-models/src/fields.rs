@@ -26,6 +26,12 @@ impl From<Fields> for Value {
     }
 }
 
+impl From<Map<String, Value>> for Fields {
+    fn from(fields: Map<String, Value>) -> Self {
+        Self(fields)
+    }
+}
+
 impl Fields {
     pub fn read(path: &Path) -> Result<Self> {
         files::json(path)

@@ -7,6 +7,7 @@ mod cache;
 mod client;
 mod download;
 mod file_names;
+mod gguf;
 mod hash;
 mod locate;
 mod name;

@@ -16,6 +16,7 @@ mod files;
 mod fingerprint;
 mod formats;
 mod generation_config;
+mod gguf;
 mod hub;
 mod kv_cache;
 mod language_model;
@@ -57,6 +58,7 @@ pub mod unstable {
     pub use crate::dataset::{DataFormat, Dataset};
     pub use crate::decode::{Generated, Generation};
     pub use crate::generation_config::GenerationConfig;
+    pub use crate::gguf::Gguf;
     pub use crate::model::{Model, State};
     pub use crate::source::{Source, locate};
     pub use crate::split::{Placement, split};

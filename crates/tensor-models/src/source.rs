@@ -1,5 +1,5 @@
-//! Where a model comes from: a folder, the store of the servers that run it, or the hub. Any of
-//! them may hold an adapter, whose base model comes from one of them in turn.
+//! Where a model comes from: a folder, a GGUF file, the store of the servers that run it, or the hub.
+//! A folder may hold an adapter, whose base model comes from one of them in turn.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -13,6 +13,8 @@ use tensor_nn::WeightFiles;
 
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
+use crate::fields::Fields;
+use crate::gguf::Gguf;
 use crate::hub::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, DEFAULT_TEMPLATE};
 use crate::tokenizer::Tokenizer;
 use crate::{adapter, formats};
@@ -20,8 +22,12 @@ use crate::{adapter, formats};
 /// The files of a base model that count even if its adapter has its own.
 const CONFIGS: [&str; 2] = ["config.json", "generation_config.json"];
 
-/// The folder of `model`, which is a folder or a hub id. What the cache lacks is downloaded.
+/// The folder or the GGUF file of `model`, which is one of those or a hub id. What the cache lacks
+/// is downloaded.
 pub fn locate(model: &str) -> Result<PathBuf> {
+    if let Some(file) = Gguf::file_of(Path::new(model))? {
+        return Ok(file);
+    }
     formats::check(Path::new(model))?;
     // A model that cannot be run is refused before its weights are fetched.
     hub::locate_checked(model, |fetch| {
@@ -48,13 +54,19 @@ pub struct Source {
 #[derive(Debug)]
 enum Place {
     Folder(PathBuf),
+    /// The folder has the text files that its metadata stands for.
+    Gguf {
+        model: Gguf,
+        folder: TempDir,
+        is_published: bool,
+    },
     /// The servers have the weights under this name, and the folder has the text files.
     #[cfg_attr(not(feature = "remote"), allow(dead_code, reason = "only a server publishes"))]
     Published(String, BTreeMap<String, WeightData>, TempDir),
 }
 
 impl Source {
-    /// The folder `model`; or else what all of `devices` publish as that; or else the hub's.
+    /// The folder or the GGUF file `model`; or else what all of `devices` publish as that; or else the hub's.
     pub fn find(model: &str, devices: &[Device]) -> Result<Self> {
         let given = Place::find(model, devices)?;
         let is_from_hub = matches!(given, Place::Folder(_)) && !Path::new(model).exists();
@@ -62,8 +74,7 @@ impl Source {
     }
 
     pub(crate) fn open(folder: &Path) -> Result<Self> {
-        formats::check(folder)?;
-        Self::with_base(Place::Folder(folder.into()), None, &[])
+        Self::with_base(Place::open(folder)?, None, &[])
     }
 
     fn with_base(given: Place, hub_id: Option<&str>, devices: &[Device]) -> Result<Self> {
@@ -92,11 +103,15 @@ impl Source {
         })?;
         let find = || {
             let base = match given {
-                Place::Folder(_) => Place::find(&name, devices)?,
+                Place::Folder(_) | Place::Gguf { .. } => Place::find(&name, devices)?,
                 // Otherwise a server could have any model that this user can read sent to it.
                 Place::Published(..) => Place::published(&name, devices)?
                     .context("it is not published; publish it too, under that name")?,
             };
+            ensure!(
+                !matches!(base, Place::Gguf { .. }),
+                "it is GGUF, on which no adapter goes; name the model's safetensors"
+            );
             Config::read(base.folder()).map(|_| base)
         };
         let base = find().with_context(|| {
@@ -106,14 +121,29 @@ impl Source {
         Ok(Self { given, base: Some((base, folder)) })
     }
 
-    /// Where `config.json` and the tokenizer are.
+    /// Where the tokenizer and the generation config are, and `config.json` unless it is GGUF.
     pub fn folder(&self) -> &Path {
         self.base.as_ref().map_or(self.given.folder(), |(_, folder)| folder.path())
     }
 
     /// Whether it is read through the sessions that it was found on, and so ends with them.
     pub fn is_published(&self) -> bool {
-        [&self.given, self.model()].iter().any(|it| matches!(it, Place::Published(..)))
+        let is_published =
+            |it| matches!(it, &Place::Published(..) | &Place::Gguf { is_published: true, .. });
+        is_published(&self.given) || is_published(self.model())
+    }
+
+    /// Whether it is a GGUF file, here or on the servers.
+    pub fn is_gguf(&self) -> bool {
+        self.gguf_metadata().is_some()
+    }
+
+    /// The keys of its GGUF file, if it is one.
+    pub(crate) fn gguf_metadata(&self) -> Option<&Fields> {
+        match &self.given {
+            Place::Gguf { model, .. } => Some(model.metadata()),
+            _ => None,
+        }
     }
 
     fn model(&self) -> &Place {
@@ -141,6 +171,9 @@ impl Source {
     /// The configuration, the weights and the adapter, once they are known to fit each other.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         let model = self.model();
+        if let Place::Gguf { model, .. } = model {
+            return model.checkpoint();
+        }
         let checkpoint = Checkpoint::new(
             Config::read(model.folder())?,
             &model.weights()?,
@@ -197,7 +230,21 @@ impl Place {
         {
             return Ok(published);
         }
-        locate(model).map(Self::Folder)
+        let path = locate(model)?;
+        Gguf::open(&path)?.map_or(Ok(Self::Folder(path)), |model| Self::gguf(model, false))
+    }
+
+    fn open(path: &Path) -> Result<Self> {
+        match Gguf::open(path)? {
+            Some(model) => Self::gguf(model, false),
+            None => formats::check(path).map(|()| Self::Folder(path.into())),
+        }
+    }
+
+    fn gguf(model: Gguf, is_published: bool) -> Result<Self> {
+        // An unknown family often has an unknown tokenizer too, and is the better cause to name.
+        model.config()?;
+        Ok(Self::Gguf { folder: model.text_files()?, model, is_published })
     }
 
     #[cfg(not(feature = "remote"))]
@@ -215,19 +262,25 @@ impl Place {
         let Some(published) = published.and_then(|all| all.into_iter().next()) else {
             return Ok(None);
         };
+        let tensors = published.tensors().map(|(name, data)| (name.to_owned(), data.clone()));
+        let tensors = tensors.collect();
+        if published.file_names().any(|name| name == Gguf::HEADERS) {
+            let model = Gguf::published(model, &published.read(Gguf::HEADERS)?, &tensors)?;
+            return Self::gguf(model, true).map(Some);
+        }
         let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
         for name in published.file_names() {
             let path = folder.path().join(name);
             fs::write(&path, published.read(name)?)
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }
-        let tensors = published.tensors().map(|(name, data)| (name.to_owned(), data.clone()));
-        Ok(Some(Self::Published(model.into(), tensors.collect(), folder)))
+        Ok(Some(Self::Published(model.into(), tensors, folder)))
     }
 
     fn name(&self) -> String {
         match self {
             Self::Folder(folder) => folder.display().to_string(),
+            Self::Gguf { model, .. } => model.name().into(),
             Self::Published(name, ..) => name.clone(),
         }
     }
@@ -235,7 +288,7 @@ impl Place {
     fn folder(&self) -> &Path {
         match self {
             Self::Folder(folder) => folder,
-            Self::Published(_, _, folder) => folder.path(),
+            Self::Gguf { folder, .. } | Self::Published(_, _, folder) => folder.path(),
         }
     }
 
@@ -249,6 +302,7 @@ impl Place {
             Self::Folder(_) => {
                 self.has("model.safetensors") || self.has("model.safetensors.index.json")
             }
+            Self::Gguf { .. } => true,
             Self::Published(_, tensors, _) => {
                 tensors.keys().any(|name| !name.starts_with(adapter::PREFIX))
             }
@@ -258,6 +312,7 @@ impl Place {
     fn weights(&self) -> Result<WeightFiles> {
         Ok(match self {
             Self::Folder(folder) => WeightFiles::open(folder)?,
+            Self::Gguf { model, .. } => model.weights(),
             Self::Published(name, tensors, _) => {
                 let own = tensors.iter().filter(|(name, _)| !name.starts_with(adapter::PREFIX));
                 WeightFiles::from_data(name, own.map(|(name, data)| (name.as_str(), data)))
@@ -267,13 +322,13 @@ impl Place {
 
     fn adapter_weights(&self) -> Result<WeightFiles> {
         Ok(match self {
-            Self::Folder(folder) => {
+            Self::Folder(_) | Self::Gguf { .. } => {
                 ensure!(
                     self.has(ADAPTER_WEIGHTS),
                     "it has no {}; save it as safetensors",
                     ADAPTER_WEIGHTS
                 );
-                WeightFiles::open(folder.join(ADAPTER_WEIGHTS))?
+                WeightFiles::open(self.folder().join(ADAPTER_WEIGHTS))?
             }
             Self::Published(name, tensors, _) => {
                 let own = tensors.iter().filter(|(name, _)| name.starts_with(adapter::PREFIX));

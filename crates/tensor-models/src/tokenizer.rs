@@ -5,6 +5,7 @@ mod chat;
 mod class;
 mod jinja;
 mod python;
+mod sentencepiece;
 mod settings;
 mod stream;
 
@@ -17,6 +18,7 @@ use tensor_core::{Device, Error, Tensor};
 pub use self::chat::Conversation;
 use self::chat::Template;
 use self::class::Class;
+use self::sentencepiece::SentencePiece;
 use self::stream::{Stream, clean_up};
 use crate::error;
 
@@ -26,6 +28,8 @@ pub struct Tokenizer {
     template: Option<Template>,
     /// Whether decoding takes away the spaces before punctuation.
     cleans_up: bool,
+    /// It stands in for the merges of a tokenizer that has scores.
+    sentencepiece: Option<SentencePiece>,
     /// Where Code Llama's tokenizer would cut a text in two, for the model to fill in the middle.
     fill_token: Option<String>,
     eos_token: Option<u32>,
@@ -84,6 +88,7 @@ impl Tokenizer {
         Ok(Self {
             template: Template::read(folder, &settings, &tokenizer)?,
             cleans_up: stream::cleans_up(&settings, &tokenizer),
+            sentencepiece: settings.scores.as_deref().map(SentencePiece::new),
             fill_token: fill_token.map(Into::into),
             eos_token: id_of("eos_token"),
             pad_token: id_of("pad_token"),
@@ -128,7 +133,10 @@ impl Tokenizer {
         if let Some(token) = self.fill_token.as_ref().filter(|token| text.contains(*token)) {
             bail!("filling in the middle is not supported; take {token} out of the text");
         }
-        let encoded = self.tokenizer.encode_fast(text, add_special_tokens);
+        let encoded = match &self.sentencepiece {
+            Some(pieces) => pieces.encode(&self.tokenizer, text, add_special_tokens),
+            None => self.tokenizer.encode_fast(text, add_special_tokens),
+        };
         Ok(encoded.map_err(|e| anyhow!("cannot tokenize the text: {e}"))?.get_ids().to_vec())
     }
 

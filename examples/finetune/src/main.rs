@@ -182,6 +182,11 @@ fn run(arguments: &Arguments) -> Result<()> {
     let mut kept = None;
     recover::with_retries(arguments, &out, |devices, shortage| {
         let source = kept.take().map_or_else(|| Source::find(&arguments.model, devices), Ok)?;
+        ensure!(
+            !source.is_gguf(),
+            "{} is GGUF, which cannot be trained; give the model's safetensors",
+            arguments.model
+        );
         let result = train(arguments, &dataset, &source, &out, devices, shortage);
         kept = (!source.is_published()).then_some(source);
         result

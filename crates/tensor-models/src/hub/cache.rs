@@ -24,8 +24,13 @@ impl<'a> Cache<'a> {
         Ok(Self { model, folder: root.join(&name), locks: root.join(".locks").join(name) })
     }
 
-    fn reference(&self) -> PathBuf {
-        self.folder.join("refs").join(self.model.revision)
+    /// Each quantization has its own, so that it stays cached when another comes from a later commit.
+    fn reference(&self, quantization: Option<&str>) -> PathBuf {
+        let refs = self.folder.join("refs");
+        match quantization {
+            Some(name) => refs.join("gguf").join(name.to_uppercase()).join(self.model.revision),
+            None => refs.join(self.model.revision),
+        }
     }
 
     /// The commit that the revision had when it was last downloaded.
@@ -33,14 +38,16 @@ impl<'a> Cache<'a> {
         if let Some(commit) = self.model.commit() {
             return Some(commit.into());
         }
-        let commit = tensor_core::text::read(&self.reference(), 1).ok()?;
+        let read = |quantization| tensor_core::text::read(&self.reference(quantization), 1).ok();
+        let commit = read(self.model.quantization).or_else(|| read(None))?;
         Some(commit.trim().to_owned()).filter(|commit| is_plain(commit))
     }
 
     /// Points the revision at `commit`. A cache that is read-only stays as it is.
     pub fn set_commit(&self, commit: &str) {
         if self.commit().as_deref() != Some(commit) {
-            let _ = open(&self.reference()).map(|_| fs::write(self.reference(), commit));
+            let reference = self.reference(self.model.quantization);
+            let _ = open(&reference).map(|_| fs::write(&reference, commit));
         }
     }
 

@@ -211,7 +211,7 @@ impl<'a> Hub<'a> {
 
     /// Passes a success, a missing file and a range past the end.
     fn check(&self, response: Response) -> Result<Response> {
-        let ModelName { id, revision } = self.model;
+        let ModelName { id, revision, .. } = self.model;
         let code = response.status().as_u16();
         ensure!(
             header(&response, "x-error-code") != Some("RevisionNotFound"),

@@ -1,4 +1,4 @@
-//! The names of models: `ID` or `ID@REVISION`.
+//! The names of models: `ID` or `ID@REVISION`, and either with `:QUANT` for a GGUF file.
 
 use std::fmt;
 
@@ -16,6 +16,8 @@ pub struct ModelName<'a> {
     pub id: &'a str,
     /// A branch, a tag, a commit, or a ref such as `refs/pr/1`.
     pub revision: &'a str,
+    /// Which of a repository's GGUF files: its quantization, or its name.
+    pub quantization: Option<&'a str>,
 }
 
 impl<'a> ModelName<'a> {
@@ -29,7 +31,19 @@ impl<'a> ModelName<'a> {
             revision.split('/').all(is_plain),
             "{revision:?} is no revision; put a branch, a tag, a commit or refs/pr/N after the @"
         );
-        Ok(Self { id, revision })
+        Ok(Self { id, revision, quantization: None })
+    }
+
+    /// As [`parse`](Self::parse), and `text` may end in `:QUANT`.
+    pub fn parse_with_quantization(text: &'a str) -> Result<Self> {
+        // What has a slash after its colon is a path or a URL.
+        let parts = text.rsplit_once(':').filter(|(_, end)| !end.contains(['/', '\\']));
+        let Some((name, quantization)) = parts else { return Self::parse(text) };
+        ensure!(
+            is_plain(quantization),
+            "{quantization:?} is no quantization; end the name in one such as :Q4_K_M"
+        );
+        Ok(Self { quantization: Some(quantization), ..Self::parse(name)? })
     }
 
     /// The revision, if it is a whole commit hash, which never moves.
@@ -41,9 +55,10 @@ impl<'a> ModelName<'a> {
 
 impl fmt::Display for ModelName<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.revision {
-            "main" => f.write_str(self.id),
-            revision => write!(f, "{}@{revision}", self.id),
+        f.write_str(self.id)?;
+        if self.revision != "main" {
+            write!(f, "@{}", self.revision)?;
         }
+        self.quantization.map_or(Ok(()), |quantization| write!(f, ":{quantization}"))
     }
 }

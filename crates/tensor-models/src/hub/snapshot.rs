@@ -12,6 +12,14 @@ use super::file_names::{
     VOCAB_AND_MERGES, WEIGHTS, WEIGHTS_INDEX,
 };
 use super::name::is_plain;
+use crate::gguf::names;
+
+/// The repository has GGUF files, and no safetensors.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{0} has its weights as GGUF, which only language and embedding models load; give a model in the safetensors format"
+)]
+pub struct OnlyGguf(String);
 
 pub struct Snapshot<'a> {
     cache: &'a Cache<'a>,
@@ -42,7 +50,7 @@ impl<'a> Snapshot<'a> {
         let Some(first) = first else {
             return Err(other_format(&hub, revision).unwrap_or_else(|| {
                 Error::new(Refused(format!(
-                    "the hub has no {CONFIG} for {}; check the name, and that it is a model in the safetensors format and not GGUF",
+                    "the hub has no {CONFIG} for {}; check the name, and that it is a model in the safetensors format; for GGUF, give REPO:QUANT",
                     cache.model
                 )))
             }));
@@ -142,29 +150,32 @@ impl<'a> Snapshot<'a> {
         Ok(self.has(name))
     }
 
+    /// The refusal of a repository that the hub lists with weights, and no safetensors.
+    pub fn other_format(&self) -> Option<Error> {
+        other_format(self.hub.as_ref()?, &self.commit)
+    }
+
     pub fn lacks_weights(&self, name: &str) -> Error {
-        self.hub.as_ref().and_then(|hub| other_format(hub, &self.commit)).unwrap_or_else(|| {
+        self.other_format().unwrap_or_else(|| {
             anyhow!(
-                "{} has no {name}; give a model in the safetensors format, since GGUF and PyTorch's .bin are not supported",
+                "{} has no {name}; give a model in the safetensors format or GGUF's REPO:QUANT, since PyTorch's .bin is not supported",
                 self.cache.model
             )
         })
     }
 }
 
-/// The refusal of a repository whose weights are all in a format that is not supported.
 fn other_format(hub: &Hub, revision: &str) -> Option<Error> {
     let names = hub.list(revision);
     if names.iter().any(|name| name.ends_with(".safetensors")) {
         return None;
     }
-    let (name, format) = names.iter().find_map(|name| match name.rsplit_once('.')? {
-        (_, "gguf") => Some((name, "GGUF")),
-        (stem, "bin") if stem.contains("model") => Some((name, "PyTorch's .bin")),
-        _ => None,
-    })?;
+    if !names::models(&names).is_empty() {
+        return Some(OnlyGguf(hub.model.to_string()).into());
+    }
+    let name = names.iter().find(|name| name.ends_with(".bin") && name.contains("model"))?;
     Some(anyhow!(
-        "{} has its weights as {format} ({name:?}), which is not supported; give a model in the safetensors format",
+        "{} has its weights as PyTorch's .bin ({name:?}), which is not supported; give a model in the safetensors format",
         hub.model
     ))
 }

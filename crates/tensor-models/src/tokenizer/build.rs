@@ -33,7 +33,9 @@ pub fn read(folder: &Path) -> Result<(Tokenizer, Settings)> {
     if !file["model"].is_object() {
         return Err(files::damaged(&path, "it has no model"));
     }
-    let settings = Settings::read(folder, &config, class, has_file.then_some(&file))?;
+    let mut settings = Settings::read(folder, &config, class, has_file.then_some(&file))?;
+    let scores = file.as_object_mut().and_then(|file| file.remove("scores")).unwrap_or_default();
+    settings.scores = serde_json::from_value(scores).map_err(|e| files::damaged(&path, e))?;
 
     class.rebuild(&mut file, &settings)?;
     if class != Class::Generic {

@@ -30,6 +30,8 @@ pub struct Settings {
     pub extra: Vec<Token>,
     /// Tokens by the ids that the files give them, which decide only their order.
     pub added: BTreeMap<u32, Token>,
+    /// Each token's score, for SentencePiece from a GGUF file.
+    pub scores: Option<Vec<f32>>,
 }
 
 /// A token as the settings have it: a string, or an object with flags.

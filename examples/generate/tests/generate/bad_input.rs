@@ -119,12 +119,7 @@ fn logits_that_are_no_numbers_are_an_error_however_tokens_are_chosen() {
 
 #[test]
 fn weights_in_another_format_are_refused_by_its_name() {
-    let cases = [
-        ("tiny-q8_0.gguf", "GGUF", "GGUF"),
-        ("sha256-0123", "GGUF", "GGUF"),
-        ("pytorch_model.bin", "PK", "PyTorch pickle"),
-        ("model.onnx", "", "ONNX"),
-    ];
+    let cases = [("pytorch_model.bin", "PK", "PyTorch pickle"), ("model.onnx", "", "ONNX")];
     for (name, start, format) in cases {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join(name), start).unwrap();

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod cache;
+mod gguf;
 mod repository;
 mod stand_in;
 mod transfers;
@@ -137,10 +138,10 @@ fn weights_in_another_format_are_refused_by_its_name() {
     pickled.files.insert("pytorch_model.bin".into(), b"PK".into());
     let gguf =
         Commit { files: [("tiny-q8_0.gguf".into(), b"GGUF".into())].into(), ..pickled.clone() };
-    for (commit, format) in [(pickled, "PyTorch's .bin"), (gguf, "GGUF")] {
-        let line = Home::new().refusal(MODEL, &StandIn::serving(&commit).url);
-        assert!(line.contains(&format!("has its weights as {format}")), "{line}");
+    let line = Home::new().refusal(MODEL, &StandIn::serving(&pickled).url);
+    assert!(line.contains("has its weights as PyTorch's .bin"), "{line}");
 
+    for (commit, format) in [(pickled, "PyTorch's .bin"), (gguf, "REPO:QUANT")] {
         let unlisted = StandIn::start(move |request| {
             if request.path.starts_with("/api") {
                 Answer::status(404)

@@ -4,6 +4,7 @@
 mod adapters;
 mod bad_input;
 mod faults;
+mod gguf;
 mod gpu;
 mod half_precision;
 mod hub;
