@@ -51,7 +51,7 @@ fn a_missing_or_damaged_file_is_named() {
 #[test]
 fn a_configuration_that_is_unsupported_or_does_not_fit_the_weights_says_why() {
     let cases: [(&str, Value, &str); 12] = [
-        ("model_type", json!("bert"), "\"bert\" is not supported"),
+        ("model_type", json!("t5"), "\"t5\" is not supported"),
         ("quantization_config", json!({}), "quantized"),
         ("rope_parameters", json!({ "rope_type": "longrope" }), "\"longrope\" is not supported"),
         ("partial_rotary_factor", json!(0.5), "partial_rotary_factor is not supported"),

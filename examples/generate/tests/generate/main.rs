@@ -3,6 +3,7 @@
 
 mod adapters;
 mod bad_input;
+mod batching;
 mod faults;
 mod gguf;
 mod gpu;

@@ -66,7 +66,7 @@ fn only_the_blocks_cross_the_wire_and_a_published_model_is_quantized_by_its_serv
         [SMOL, SMOL, "smol"].map(|model| report(&mut generate_cached(model, &flags)));
     let sent = [&first, &again, &published].map(|it| it["bytes_sent"].as_u64().unwrap());
     assert!(
-        (75_000_000..77_000_000).contains(&sent[0]) && sent[1].max(sent[2]) < 500_000,
+        (89_000_000..91_000_000).contains(&sent[0]) && sent[1].max(sent[2]) < 500_000,
         "{sent:?}"
     );
     assert!(
