@@ -48,7 +48,8 @@ impl LoadOptions {
         Self { quantization: Some(format), ..self }
     }
 
-    /// Keeps the KV cache as `f16` or `bf16` under `f32` activations.
+    /// The dtype of the KV cache alone, which may be `f16` or `bf16` under `f32` activations. By default
+    /// it is theirs, or `f16` for a quantized GGUF file.
     pub fn cache(self, dtype: DType) -> Self {
         Self { cache: Some(dtype), ..self }
     }

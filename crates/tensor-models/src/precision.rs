@@ -99,9 +99,12 @@ impl Checkpoint {
         self.parts.ends().into_iter().chain(routers).any(|it| std::ptr::eq(it, part))
     }
 
-    /// The dtype of the KV cache under `activations`.
+    /// The dtype of the KV cache under `activations`. Beside a file's own blocks it is `f16`, as in
+    /// llama.cpp: they have cost far more precision, and are chosen to save memory.
     pub(crate) fn cache_dtype(&self, activations: DType) -> Result<DType> {
-        let cache = self.cache.unwrap_or(activations);
+        let keeps_blocks = !self.stored_formats.is_empty() && self.asked_dtype().is_none();
+        let is_narrow = keeps_blocks && self.activations.is_none();
+        let cache = self.cache.unwrap_or(if is_narrow { DType::F16 } else { activations });
         if cache == activations || (activations == DType::F32 && is_half(&cache)) {
             return Ok(cache);
         }
