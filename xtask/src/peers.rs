@@ -36,7 +36,10 @@ fn install_python() -> Result {
     run(Command::new(if cfg!(windows) { "python" } else { "python3" })
         .args(["-m", "venv"])
         .arg(folder()?.join("venv")))?;
+    // GCC 12 takes llama.cpp's set-up of AMX tiles for dead stores, and its batches then crash.
+    let flags = if cfg!(target_os = "linux") { "-fno-tree-dse -fno-dse" } else { "" };
     run(Command::new(python()?)
+        .env("CXXFLAGS", flags)
         .args(["-m", "pip", "install", "-r"])
         .arg(root().join("xtask/peers/requirements.txt")))
 }
