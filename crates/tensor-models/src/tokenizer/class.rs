@@ -20,6 +20,7 @@ pub enum Class {
     Generic,
     Llama,
     CodeLlama,
+    Gemma,
     Qwen2,
     Gpt2,
     GptNeoX,
@@ -41,6 +42,10 @@ impl Class {
         Ok(match (model_type, declared.map(|name| name.trim_end_matches("Fast"))) {
             // Too many Qwen2 models name a wrong class for transformers to believe them.
             (Some("qwen2"), name) if name.is_none() || !has_own_code => Self::Qwen2,
+            // And it takes the files of these as they are.
+            (Some("mistral" | "phi3"), _) if !has_own_code => Self::Generic,
+            (Some("qwen3" | "qwen3_moe"), None) => Self::Qwen2,
+            (Some("gemma2" | "gemma3" | "gemma3_text"), None) => Self::Gemma,
             (Some("gpt2"), None) => Self::Gpt2,
             (Some("bert"), None) => Self::Bert,
             (_, None) if has_own_code => {
@@ -50,6 +55,7 @@ impl Class {
             (_, Some("LlamaTokenizer")) if is_byte_level && !has_own_code => Self::Generic,
             (_, Some("LlamaTokenizer")) => Self::Llama,
             (_, Some("CodeLlamaTokenizer")) => Self::CodeLlama,
+            (_, Some("GemmaTokenizer")) => Self::Gemma,
             (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
             (_, Some("GPT2Tokenizer")) => Self::Gpt2,
             (_, Some("GPTNeoXTokenizer")) => Self::GptNeoX,
@@ -91,6 +97,10 @@ impl Class {
                 ];
                 [llama, infilling].concat()
             }
+            Self::Gemma => {
+                let others = vec![("pad_token", Some("<pad>")), ("mask_token", Some("<mask>"))];
+                [named(Some("<bos>"), Some("<eos>"), Some("<unk>")), others].concat()
+            }
             Self::Qwen2 => {
                 [named(None, END_OF_TEXT, END_OF_TEXT), vec![("pad_token", END_OF_TEXT)]].concat()
             }
@@ -124,6 +134,12 @@ impl Class {
             Self::Generic => return Ok(()),
             Self::Bert => return rebuild_bert(file, settings),
             Self::Llama | Self::CodeLlama => self.sentencepiece(prefix_space, settings),
+            Self::Gemma => {
+                let [_, _, decoder] = self.sentencepiece(false, settings);
+                let spaces =
+                    json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" });
+                [spaces, Value::Null, decoder]
+            }
             Self::Qwen2 => {
                 let words = json!({
                     "type": "Split",
@@ -149,9 +165,9 @@ impl Class {
         );
         let mut bpe = json!({
             "type": "BPE",
-            "unk_token": settings.token("unk_token").filter(|_| self == Self::CodeLlama),
-            "fuse_unk": is_llama,
-            "byte_fallback": is_llama,
+            "unk_token": settings.token("unk_token").filter(|_| matches!(self, Self::CodeLlama | Self::Gemma)),
+            "fuse_unk": is_llama || self == Self::Gemma,
+            "byte_fallback": is_llama || self == Self::Gemma,
         });
         bpe["vocab"] = model["vocab"].take();
         bpe["merges"] = model["merges"].take();

@@ -78,7 +78,8 @@ fn tokenizers() -> Vec<(Value, Vec<Option<&'static str>>)> {
     });
     let bytes = ["GPT2Tokenizer", "Qwen2TokenizerFast", "GPTNeoXTokenizer"].map(Some);
     let any = [None, Some("PreTrainedTokenizerFast"), Some("LlamaTokenizerFast")];
-    let llama = ["LlamaTokenizer", "CodeLlamaTokenizer", "TokenizersBackend"].map(Some);
+    let llama =
+        ["LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "TokenizersBackend"].map(Some);
     vec![
         (json!({ "tokenizer.json": byte_level() }), [bytes, any].concat()),
         (json!({ "tokenizer.json": bare }), [bytes, any].concat()),
@@ -130,6 +131,36 @@ fn each_class_with_each_setting_tokenizes_as_in_transformers() {
     }
     let answers = assert_same(&questions);
     assert!(answers.iter().all(|answer| answer.chats[0].is_some()));
+}
+
+#[test]
+fn each_family_gets_the_class_that_transformers_picks_for_it() {
+    let folders = Folders::new();
+    let mut questions = Vec::new();
+    for model_type in ["mistral", "phi3", "qwen3", "qwen3_moe", "gemma2", "gemma3", "gemma3_text"] {
+        for (file, class) in [
+            (sentencepiece(), None),
+            (sentencepiece(), Some("LlamaTokenizer")),
+            (sentencepiece(), Some("GemmaTokenizerFast")),
+            (byte_level(), Some("GPT2Tokenizer")),
+            (byte_level(), Some("Qwen2Tokenizer")),
+            (byte_level(), Some("PreTrainedTokenizerFast")),
+        ] {
+            let config = class.map_or(json!({}), |class| json!({ "tokenizer_class": class }));
+            questions.push(Question {
+                label: format!("{model_type} with {class:?}"),
+                folder: folders.add(&json!({
+                    "config.json": { "model_type": model_type },
+                    "tokenizer.json": file,
+                    "tokenizer_config.json": config,
+                })),
+                texts: TEXTS.into(),
+                ids: vec![(0..260).rev().collect()],
+                ..Question::default()
+            });
+        }
+    }
+    assert_same(&questions);
 }
 
 #[test]
