@@ -24,6 +24,16 @@ impl Window {
         Ok(window.map(|window| Self { covers_prompt: false, ..window }))
     }
 
+    /// That of a family whose mask is the same in all layers, whatever `layer_types` says.
+    pub fn of_all_layers(json: &Fields, size: Option<usize>, count: usize) -> Result<Option<Self>> {
+        let window = Self::new(json, size, count, |_| true)?;
+        ensure!(
+            size.is_none() || window.as_ref().is_some_and(|it| !it.layers.contains(&false)),
+            "layer_types without the sliding_window are not supported for this model type"
+        );
+        Ok(window)
+    }
+
     /// Without `layer_types`, `by_default` says which of `count` layers have the window.
     pub fn new(
         json: &Fields,

@@ -108,5 +108,6 @@ fn gemma3_text(json: Fields) -> Result<Config> {
 fn gemma3(json: Fields) -> Result<Config> {
     let config = gemma3_text(json.get("text_config")?.unwrap_or_default())?;
     let tied = json.get("tie_word_embeddings")?.unwrap_or(true);
-    Ok(Config { tied, is_part_of_model: true, ..config })
+    // With its vision tower, transformers leaves the logits without a soft cap.
+    Ok(Config { tied, logit_cap: None, is_part_of_model: true, ..config })
 }

@@ -27,7 +27,7 @@ fn configure(json: Fields) -> Result<Config> {
     Ok(Config {
         names: &NAMES,
         rope: Some(Rope::parse_partial(&json, config.head_dim, config.context)?),
-        window: Window::new(&json, json.get("sliding_window")?, config.layers, |_| true)?,
+        window: Window::of_all_layers(&json, json.get("sliding_window")?, config.layers)?,
         ..config
     })
 }

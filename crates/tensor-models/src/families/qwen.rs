@@ -26,13 +26,19 @@ fn qwen2(json: Fields) -> Result<Config> {
         "intermediate_size": 22_016,
         "num_key_value_heads": 32,
         "max_position_embeddings": 32_768,
-        "sliding_window": 4096,
     }));
     let config = Config::rotary(&json)?;
-    let size = if json.is_on("use_sliding_window") { json.get("sliding_window")? } else { None };
     let first = json.get("max_window_layers")?.unwrap_or(28);
-    let window = Window::new(&json, size, config.layers, |layer| layer >= first)?;
+    let window = Window::new(&json, window_size(&json)?, config.layers, |layer| layer >= first)?;
     Ok(Config { window, biases: [true, false, false], ..config })
+}
+
+fn window_size(json: &Fields) -> Result<Option<usize>> {
+    match json.is_on("use_sliding_window") {
+        true if json.has("sliding_window") => json.get("sliding_window"),
+        true => Ok(Some(4096)),
+        false => Ok(None),
+    }
 }
 
 fn qwen3(json: Fields) -> Result<Config> {
@@ -45,14 +51,12 @@ fn with_qk_norm(json: Fields) -> Result<Config> {
 }
 
 fn qwen3_moe(json: Fields) -> Result<Config> {
-    let mut json = json.with_defaults(json!({
+    let json = json.with_defaults(json!({
         "hidden_size": 2048,
         "intermediate_size": 6144,
         "num_hidden_layers": 24,
         "num_key_value_heads": 4,
     }));
-    // Its window is every layer's.
-    json.set("max_window_layers", 0);
     let count_key = if json.has("num_local_experts") { "num_local_experts" } else { "num_experts" };
     let experts = Experts {
         count: size(&json, count_key, 128)?,
@@ -64,5 +68,7 @@ fn qwen3_moe(json: Fields) -> Result<Config> {
     };
     let Experts { count, active, .. } = experts;
     ensure!(active <= count, "num_experts_per_tok is {active}, and there are {count} experts");
-    Ok(Config { experts: Some(experts), ..with_qk_norm(json)? })
+    let config = with_qk_norm(json.clone())?;
+    let window = Window::of_all_layers(&json, window_size(&json)?, config.layers)?;
+    Ok(Config { experts: Some(experts), window, ..config })
 }

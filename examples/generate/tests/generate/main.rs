@@ -4,6 +4,7 @@
 mod adapters;
 mod bad_input;
 mod batching;
+mod families;
 mod faults;
 mod gguf;
 mod gpu;
@@ -35,7 +36,13 @@ fn read_json(path: &Path) -> Value {
 
 fn copy_files(from: &Path, to: &Path) {
     for file in from.read_dir().unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), to.join(file.file_name())).unwrap();
+        let target = to.join(file.file_name());
+        if file.path().is_dir() {
+            std::fs::create_dir(&target).unwrap();
+            copy_files(&file.path(), &target);
+        } else {
+            std::fs::copy(file.path(), target).unwrap();
+        }
     }
 }
 
