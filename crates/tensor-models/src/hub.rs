@@ -21,5 +21,6 @@ pub use client::Refused;
 pub use file_names::{
     ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, DEFAULT_TEMPLATE, TEMPLATE, companions,
 };
+pub use file_names::{ENCODER_CONFIG, MODULES, PROMPTS_CONFIG, pooling_config};
 pub use locate::{locate, locate_checked};
 pub use pinned::Pinned;

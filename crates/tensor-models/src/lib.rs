@@ -8,6 +8,7 @@ mod config;
 mod corpus;
 mod dataset;
 mod decode;
+mod embedding;
 mod engine;
 mod error;
 mod families;
@@ -41,6 +42,7 @@ mod trainer;
 mod weight;
 mod window;
 
+pub use embedding::EmbeddingModel;
 pub use engine::{EngineStats, Finish, Refusal, Request, Token, Tokens};
 pub use generation_config::GenerationConfig;
 pub use language_model::{GenerateOptions, LanguageModel};

@@ -8,8 +8,8 @@ use tensor_nn::WeightFiles;
 use super::cache::Cache;
 use super::client::{Hub, Refused};
 use super::file_names::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, CONFIG, DEFAULT_TEMPLATE, TOKENIZER,
-    VOCAB_AND_MERGES, WEIGHTS, WEIGHTS_INDEX,
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, CONFIG, DEFAULT_TEMPLATE, ENCODER_FILES, MODULES,
+    TOKENIZER, VOCAB_AND_MERGES, WEIGHTS, WEIGHTS_INDEX,
 };
 use super::name::is_plain;
 use crate::gguf::names;
@@ -60,6 +60,11 @@ impl<'a> Snapshot<'a> {
         snapshot.require(&first.name)?;
         snapshot.fetch_companions()?;
         snapshot.fetch(ADAPTER_CONFIG)?;
+        if snapshot.fetch(MODULES)? {
+            for name in ENCODER_FILES {
+                snapshot.fetch(name)?;
+            }
+        }
         Ok(snapshot)
     }
 

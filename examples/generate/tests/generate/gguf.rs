@@ -26,7 +26,7 @@ pub fn bytes_of(name: &str) -> Vec<u8> {
 }
 
 /// Where what follows the only name `name` starts: a key's type, or a tensor's rank.
-fn after(bytes: &[u8], name: &str) -> usize {
+pub fn after(bytes: &[u8], name: &str) -> usize {
     let name = string(name);
     bytes.windows(name.len()).position(|window| window == name).unwrap() + name.len()
 }

@@ -168,7 +168,8 @@ fn a_tokenizer_that_cannot_be_read_is_refused_before_the_weights_are_downloaded(
 fn the_files_of_the_tokenizer_and_of_an_adapter_are_fetched() {
     let optional = "tokenizer_config.json special_tokens_map.json added_tokens.json \
         chat_template.jinja chat_template.json generation_config.json \
-        additional_chat_templates/default.jinja";
+        additional_chat_templates/default.jinja modules.json 1_Pooling/config.json \
+        sentence_bert_config.json config_sentence_transformers.json";
     let model = format!("config.json {WEIGHTS}");
     let adapter = "adapter_config.json adapter_model.safetensors";
     for (wanted, unwanted) in [

@@ -4,6 +4,7 @@
 mod adapters;
 mod bad_input;
 mod batching;
+mod embeddings;
 mod families;
 mod faults;
 mod gguf;
