@@ -125,8 +125,8 @@ impl Server {
     /// The command for a server on loopback, by default of the CPU. It has no `TELETENSOR_HOME` yet.
     pub fn command(transport: Transport, arguments: &[&str]) -> Command {
         let mut command = clean_command(built("teletensor"));
-        command.args(["serve", "--threads", "2"]).args(transport.flags()).args(arguments);
-        for default in [["--listen", "127.0.0.1:0"], ["--device", "cpu"]] {
+        command.arg("serve").args(transport.flags()).args(arguments);
+        for default in [["--listen", "127.0.0.1:0"], ["--device", "cpu"], ["--threads", "2"]] {
             if !arguments.contains(&default[0]) {
                 command.args(default);
             }

@@ -14,7 +14,7 @@ use crate::machine::{each_way, link};
 use crate::rows::{GOAL, LIMIT, NEAR, OURS};
 use crate::{Figures, Sides, median, median_seconds, ours};
 
-const ROUND_TRIP: Duration = Duration::from_millis(50);
+pub const ROUND_TRIP: Duration = Duration::from_millis(50);
 
 pub fn measure(workload: &str, transport: Transport) -> Result<Sides> {
     let count = if workload == "far-split" { 2 } else { 1 };

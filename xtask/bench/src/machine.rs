@@ -79,7 +79,7 @@ fn weight_bytes(format: Option<Quantization>) -> Result<usize> {
 }
 
 /// The seconds for two threads to read `bytes` of huge pages between them, each in four streams.
-fn scan(bytes: usize) -> Result<f64> {
+pub fn scan(bytes: usize) -> Result<f64> {
     let mut memory = memmap2::MmapMut::map_anon(bytes)?;
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);

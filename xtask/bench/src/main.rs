@@ -5,6 +5,7 @@ mod far;
 mod gpu;
 mod gpu_check;
 mod hub;
+mod llm;
 mod machine;
 mod models;
 mod ours;
@@ -90,6 +91,9 @@ fn run_round(rows: &[&Row], spec: &str, peers: &Peers) -> Result<Sides> {
         .map_or((workload, Transport::Ws), |work| (work, Transport::Iroh));
     if work.starts_with("far-") {
         return far::measure(work, transport);
+    }
+    if work.starts_with("llm-") {
+        return llm::measure(work, peers);
     }
     if work.starts_with("scale-") {
         return scale::measure(work);

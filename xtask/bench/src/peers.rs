@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 use teletensor::GpuAdapter;
 use tensor_testkit::Transport;
 
@@ -66,7 +67,7 @@ impl Peers {
                     self.python("torchvision", "torch_model_peer.py", workload)
                 }
                 TORCH => self.python("torch", "torch_peer.py", workload),
-                LLAMA => self.python("llama_cpp", "llama_peer.py", workload),
+                LLAMA => self.llama(workload),
                 _ => Ok(Vec::new()),
             };
             Ok((peer, figures.context(peer)?))
@@ -98,28 +99,72 @@ impl Peers {
     }
 
     fn python(&self, module: &str, script: &str, workload: &str) -> Result<Figures> {
-        let python = python_in(&self.folder);
-        if !has_module(&python, module) {
+        if !has_module(&python_in(&self.folder), module) {
             return Ok(Vec::new());
         }
         let model = match workload {
             "encode" => Some(locate(models::ENCODER)?),
             "finetune" => Some(locate(ours::TRAINED_MODEL)?),
-            _ if workload == "prefill" || workload.starts_with("decode") => {
-                Some(locate(ours::MODEL)?)
-            }
+            "prefill" => Some(locate(ours::MODEL)?),
             _ => None,
         };
-        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../peers").join(script);
+        figures(self.script(script)?.arg(workload).args(model))
+    }
+
+    fn script(&self, name: &str) -> Result<Command> {
+        let mut command = Command::new(python_in(&self.folder));
+        command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("../peers").join(name));
         // These pin old kernels on some machines, which would slow a peer down.
-        figures(
-            cache_bytecode(&mut Command::new(python))?
-                .arg(script)
-                .arg(workload)
-                .args(model)
-                .env_remove("OPENBLAS_CORETYPE")
-                .env_remove("OPENBLAS_L2_SIZE"),
-        )
+        cache_bytecode(&mut command)?
+            .env_remove("OPENBLAS_CORETYPE")
+            .env_remove("OPENBLAS_L2_SIZE");
+        Ok(command)
+    }
+
+    fn llama(&self, workload: &str) -> Result<Figures> {
+        let form = workload.strip_prefix("decode-").filter(|form| form.starts_with('q'));
+        let Some(file) = self.smol_lm(form.unwrap_or("bf16"))? else { return Ok(Vec::new()) };
+        figures(self.script("llama_peer.py")?.arg(workload).arg(file))
+    }
+
+    /// The seconds that llama.cpp takes for a run of `job`, whose answers it checks.
+    pub fn llama_seconds(&self, file: &Path, job: &Value) -> Result<f64> {
+        let mut command = self.script("llama_peer.py")?;
+        let figures =
+            figures(command.arg("llm-job").arg(file).arg(job.to_string())).context(LLAMA)?;
+        Ok(figures.first().context("llama.cpp printed no time")?.1)
+    }
+
+    /// [`ours::MODEL`] as a GGUF file of `form`.
+    pub fn smol_lm(&self, form: &str) -> Result<Option<PathBuf>> {
+        let folder = locate(ours::MODEL)?;
+        let commit = folder.file_name().unwrap_or_default().display();
+        self.gguf(&format!("{commit}-{form}"), |target| {
+            figures(self.script("gguf_files.py")?.arg(&folder).arg(target).arg(form))
+        })
+    }
+
+    /// A Q4_K_M file of random weights, in the shapes of a 1B Llama.
+    pub fn random_llama(&self) -> Result<Option<PathBuf>> {
+        self.gguf("llama-1b-q4_k_m", |target| figures(self.script("random_llama.py")?.arg(target)))
+    }
+
+    /// The file that `write` makes once. None unless llama.cpp is installed.
+    fn gguf(
+        &self,
+        name: &str,
+        write: impl Fn(&Path) -> Result<Figures>,
+    ) -> Result<Option<PathBuf>> {
+        if !has_module(&python_in(&self.folder), "llama_cpp") {
+            return Ok(None);
+        }
+        let folder = self.folder.join("gguf");
+        let file = folder.join(format!("{name}.gguf"));
+        if !file.exists() {
+            std::fs::create_dir_all(folder)?;
+            write(&file).with_context(|| format!("cannot write {}", file.display()))?;
+        }
+        Ok(Some(file))
     }
 }
 

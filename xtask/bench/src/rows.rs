@@ -11,6 +11,9 @@ pub const LIMIT: &str = "limit";
 /// What stands in a peer's place where a row has none.
 pub const NEAR: &str = "without the delay";
 pub const USUAL: &str = "at the usual size";
+pub const ONE_AT_A_TIME: &str = "one at a time";
+pub const RECOMPUTED: &str = "computed again";
+pub const ONE_SERVER: &str = "on one server";
 const UNCOMPILED: &str = "uncompiled";
 pub const GOAL: &str = "a fixed goal";
 
@@ -62,6 +65,13 @@ pub const CPU_ROWS: &[Row] = &[
     row("cnn-train", "cnn-train", "ms", &[TORCH], [0.0, 1.1]),
     row("attention", "attention", "ms", &[TORCH], [0.0, 1.1]),
     row("attention", "attention-backward", "ms", &[TORCH], [0.0, 1.1]),
+    row("llm-decode", "llm-decode", "tokens/s", &[LLAMA], [0.0, 1.2]),
+    row("llm-prefill", "llm-prefill", "tokens/s", &[LLAMA], [0.0, 1.0]),
+    row("llm-batch", "llm-batch", "tokens/s", &[LLAMA], [0.0, 1.2]),
+    row("llm-api", "llm-api", "tokens/s", &[ONE_AT_A_TIME], [0.0, 3.0]),
+    row("llm-turn", "llm-turn", "ms", &[RECOMPUTED], [0.0, 10.0]),
+    row("llm-pipeline", "llm-pipeline", "tokens/s", &[ONE_SERVER], [0.0, 1.6]),
+    row("llm-far", "llm-far", "tokens/s", &[NEAR], [0.0, 0.9]),
     row("torch-op", "torch-op", "ms", &[TORCH], [0.0, 0.7]),
     row("torch-generate", "torch-generate", "ms", &[TORCH], [0.0, 1.1]),
     row("torch-lora", "torch-lora", "ms", &[TORCH], [0.0, 1.0]),
@@ -161,6 +171,7 @@ impl Row {
     fn group(&self) -> &'static str {
         match self.workload.split('-').next() {
             Some("rtt" | "stream" | "bulk" | "train") => "The link",
+            Some("llm") => "Language models",
             Some("torch") => "PyTorch programs",
             Some("served") => "The PyTorch backend",
             Some("far") => "A long link",
