@@ -4,6 +4,7 @@
 mod activation;
 mod adapter;
 mod checkpoint;
+mod completion;
 mod config;
 mod corpus;
 mod dataset;
@@ -42,6 +43,7 @@ mod trainer;
 mod weight;
 mod window;
 
+pub use completion::{Chunk, Completion, CompletionOptions, FinishReason, Logprob, Prompt};
 pub use embedding::EmbeddingModel;
 pub use engine::{EngineStats, Finish, Refusal, Request, Token, Tokens};
 pub use generation_config::GenerationConfig;
@@ -49,7 +51,7 @@ pub use language_model::{GenerateOptions, LanguageModel};
 pub use load_options::LoadOptions;
 pub use repository::Repository;
 pub use split::Placement;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Chat, Message, Tokenizer, Tool, ToolCall};
 
 /// What Teletensor's own programs are written with. Any release may change it.
 #[doc(hidden)]

@@ -4,6 +4,7 @@ mod build;
 mod chat;
 mod class;
 mod jinja;
+mod messages;
 mod python;
 mod sentencepiece;
 mod settings;
@@ -11,6 +12,7 @@ mod stream;
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use tensor_core::{Device, Error, Tensor};
@@ -18,13 +20,15 @@ use tensor_core::{Device, Error, Tensor};
 pub use self::chat::Conversation;
 use self::chat::Template;
 use self::class::Class;
+pub use self::messages::{Chat, Message, Tool, ToolCall};
 use self::sentencepiece::SentencePiece;
-use self::stream::{Stream, clean_up};
+pub(crate) use self::stream::Stream as Detokenizer;
+use self::stream::clean_up;
 use crate::error;
 
 /// A model's tokenizer. It gives the ids that transformers' `AutoTokenizer` gives from the same files.
 pub struct Tokenizer {
-    tokenizer: tokenizers::Tokenizer,
+    tokenizer: Arc<tokenizers::Tokenizer>,
     template: Option<Template>,
     /// Whether decoding takes away the spaces before punctuation.
     cleans_up: bool,
@@ -75,6 +79,23 @@ impl Tokenizer {
     pub fn token_to_id(&self, token: &str) -> Option<u32> {
         self.tokenizer.token_to_id(token)
     }
+
+    /// The bytes that a token stands for, which may be part of a character. Those of a special token
+    /// are its name.
+    pub fn token_bytes(&self, id: u32) -> Vec<u8> {
+        self.detokenizer().token_bytes(id)
+    }
+
+    /// Whether the model has a chat template. One without only continues texts.
+    pub fn has_chat_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    /// The text that the chat template makes of `chat`, up to where the assistant's answer starts.
+    pub fn render_chat(&self, chat: &Chat) -> tensor_core::Result<String> {
+        let text = self.template().and_then(|template| template.render_chat(chat));
+        text.map_err(|error| Error::invalid(format_args!("{error:#}")))
+    }
 }
 
 #[doc(hidden)]
@@ -92,7 +113,7 @@ impl Tokenizer {
             fill_token: fill_token.map(Into::into),
             eos_token: id_of("eos_token"),
             pad_token: id_of("pad_token"),
-            tokenizer,
+            tokenizer: Arc::new(tokenizer),
         })
     }
 
@@ -125,8 +146,41 @@ impl Tokenizer {
     /// The text that the chat template makes of `messages`. With `add_generation_prompt`, it ends
     /// where the assistant's answer starts.
     pub fn render(&self, messages: &Conversation, add_generation_prompt: bool) -> Result<String> {
-        let template = self.template.as_ref().context("the model has no chat template")?;
-        template.render(messages, add_generation_prompt)
+        self.template()?.render(messages, add_generation_prompt)
+    }
+
+    fn template(&self) -> Result<&Template> {
+        self.template.as_ref().context("the model has no chat template")
+    }
+
+    /// The chat template that a chat with tools goes through.
+    pub(crate) fn tool_template(&self) -> Option<&str> {
+        self.template.as_ref()?.source(true).ok()
+    }
+
+    /// The id of `token`, if it is one that decoding leaves out.
+    pub(crate) fn special_token(&self, token: &str) -> Option<u32> {
+        let is_special = self.tokenizer.get_added_vocabulary().is_special_token(token);
+        self.token_to_id(token).filter(|_| is_special)
+    }
+
+    /// The ids of `text`. Of one with far more than `limit`, they are those of a start of it that has
+    /// more than `limit` too, so that refusing a huge text takes little time.
+    pub fn encode_up_to(&self, text: &str, add_special: bool, limit: usize) -> Result<Vec<u32>> {
+        // The cut may add a few tokens that the whole text does not have.
+        let too_many = limit.saturating_add(64);
+        let mut length = too_many.saturating_mul(16);
+        loop {
+            let ids = self.ids(&text[..text.floor_char_boundary(length)], add_special)?;
+            if length >= text.len() || ids.len() > too_many {
+                return Ok(ids);
+            }
+            length = length.saturating_mul(4);
+        }
+    }
+
+    pub(crate) fn detokenizer(&self) -> Detokenizer {
+        Detokenizer::new(self.tokenizer.clone(), self.cleans_up)
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
@@ -143,7 +197,7 @@ impl Tokenizer {
     /// Turns ids into text one at a time. What a later token could change is held back, so the
     /// pieces always add up to the start of what [`decode`](Self::decode) gives.
     pub fn stream(&self) -> impl FnMut(u32) -> Result<String> {
-        let mut stream = Stream::new(&self.tokenizer, self.cleans_up);
+        let mut stream = self.detokenizer();
         move |id| stream.step(id)
     }
 }

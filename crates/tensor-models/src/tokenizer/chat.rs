@@ -7,6 +7,7 @@ use serde::Deserialize;
 use tokenizers::Tokenizer;
 
 use super::jinja;
+use super::messages::Chat;
 use super::python::{Kind, Value};
 use super::settings::Settings;
 use crate::files;
@@ -47,6 +48,8 @@ impl Conversation {
 pub struct Template {
     /// None, if the model has templates for special uses only.
     source: Option<String>,
+    /// The one for chats with tools, if that is another.
+    tool_source: Option<String>,
     special_tokens: Vec<(String, Value)>,
     /// With `sanitize_control_tokens`, those that transformers spells out where a message has them.
     control_tokens: Vec<String>,
@@ -62,6 +65,11 @@ impl Template {
             (None, Some(setting)) => default_template(setting).map(Into::into),
             (None, None) => return Ok(None),
         };
+        let tool_path = folder.join(DEFAULT_TEMPLATE).with_file_name("tool_use.jinja");
+        let tool_source = match settings.get("chat_template") {
+            _ if tool_path.exists() => Some(files::text(&tool_path)?),
+            setting => setting.and_then(|it| named_template(it, "tool_use")).map(Into::into),
+        };
         let mut control_tokens = Vec::new();
         if settings.is_on("sanitize_control_tokens") {
             for token in tokenizer.get_added_tokens_decoder().into_values() {
@@ -75,7 +83,7 @@ impl Template {
         }
         let named = settings.named.iter();
         let special_tokens = named.map(|(name, it)| (name.clone(), (*it.content).into())).collect();
-        Ok(Some(Self { source, special_tokens, control_tokens }))
+        Ok(Some(Self { source, tool_source, special_tokens, control_tokens }))
     }
 
     /// The text of a conversation.
@@ -84,8 +92,28 @@ impl Template {
         conversation: &Conversation,
         add_generation_prompt: bool,
     ) -> Result<String> {
-        let source = self.source.as_ref();
-        let source = source.context("none of the model's chat templates is named \"default\"")?;
+        self.run(self.source(false)?, conversation, add_generation_prompt, Vec::new())
+    }
+
+    /// The text of `chat`, up to where the assistant's answer starts.
+    pub fn render_chat(&self, chat: &Chat) -> Result<String> {
+        let source = self.source(!chat.tools.is_empty())?;
+        self.run(source, &Conversation(chat.message_list()?), true, chat.variables()?)
+    }
+
+    /// The template for a chat with or without tools.
+    pub fn source(&self, has_tools: bool) -> Result<&str> {
+        let source = self.tool_source.as_deref().filter(|_| has_tools).or(self.source.as_deref());
+        source.context("none of the model's chat templates is named \"default\"")
+    }
+
+    fn run(
+        &self,
+        source: &str,
+        conversation: &Conversation,
+        add_generation_prompt: bool,
+        more_variables: Vec<(&str, Value)>,
+    ) -> Result<String> {
         let messages = conversation.messages()?;
         if let Some(token) = self.control_tokens.iter().find(|token| mentions(&messages, token)) {
             bail!("a message holds {token}, and \"sanitize_control_tokens\" is not supported");
@@ -97,6 +125,7 @@ impl Template {
             ("documents", Value::None),
         ];
         variables.extend(self.special_tokens.iter().map(|(name, it)| (name.as_str(), it.clone())));
+        variables.extend(more_variables);
         let text = jinja::render(source, &variables).context("the model's chat template failed")?;
         ensure!(!text.is_empty(), "the model's chat template gave no text");
         Ok(text)
@@ -105,10 +134,12 @@ impl Template {
 
 /// The setting is one template, a dict of them by name, or a list of names and templates.
 fn default_template(setting: &Value) -> Option<&str> {
-    let Some(list) = setting.as_seq(Kind::List) else {
-        return setting.get("default").unwrap_or(setting).as_str();
-    };
-    list.iter().rfind(|it| it.get("name") == Some(&"default".into()))?.get("template")?.as_str()
+    setting.as_str().or_else(|| named_template(setting, "default"))
+}
+
+fn named_template<'a>(setting: &'a Value, name: &str) -> Option<&'a str> {
+    let Some(list) = setting.as_seq(Kind::List) else { return setting.get(name)?.as_str() };
+    list.iter().rfind(|it| it.get("name") == Some(&name.into()))?.get("template")?.as_str()
 }
 
 fn mentions(value: &Value, token: &str) -> bool {

@@ -42,3 +42,20 @@ fn the_pieces_of_any_ids_add_up_to_their_text() {
         }
     }
 }
+
+#[test]
+fn the_bytes_of_tokens_add_up_to_their_text_even_inside_a_character() {
+    for tokenizer in [byte_level(), sentencepiece()] {
+        let text = read(&json!({ "tokenizer.json": tokenizer })).unwrap();
+        let ids = text.encode_plain(" a\n日\u{7f}\u{ad} b</s>").unwrap();
+        let bytes = Vec::from_iter(ids.iter().flat_map(|id| text.token_bytes(*id)));
+        assert_eq!(String::from_utf8(bytes).unwrap().trim_start(), "a\n日\u{7f}\u{ad} b</s>");
+    }
+}
+
+#[test]
+fn an_endless_run_of_stray_bytes_is_not_held_back_for_ever() {
+    let text = read(&json!({ "tokenizer.json": byte_level() })).unwrap();
+    let stray = text.encode_plain("é").unwrap()[1];
+    assert_eq!(pieces(&text, &[stray; 512]).concat(), "\u{fffd}".repeat(512));
+}
