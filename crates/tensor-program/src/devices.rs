@@ -15,10 +15,22 @@ pub fn connect(
     specs: &[String],
     token_file: Option<&Path>,
 ) -> Result<(Option<RunningServer>, Vec<Device>)> {
+    let devices = open_devices(specs, token_file)?;
+    devices.iter().try_for_each(report_trouble)?;
+    if !devices.is_empty() {
+        return Ok((None, devices));
+    }
+    let server = RemoteServer::new([Device::cpu()]).with_websocket("127.0.0.1:0").start()?;
+    let devices = open_devices(server.device_strings(), token_file)?;
+    Ok((Some(server), devices))
+}
+
+/// The devices that `specs` name, which may be none. Each of a server has a new session.
+pub fn open_devices(specs: &[String], token_file: Option<&Path>) -> Result<Vec<Device>> {
     let tokens = token_file.map(TokenFile::read).transpose()?.unwrap_or_default();
     let open = |spec: &String| {
         if spec.contains("://") {
-            Ok(spec.parse::<RemoteOptions>()?.token_file(&tokens).init()?)
+            Ok(spec.parse::<RemoteOptions>()?.token_file(&tokens).new_session().init()?)
         } else {
             Ok(spec.parse()?)
         }
@@ -36,13 +48,7 @@ pub fn connect(
             );
         }
     }
-    devices.iter().try_for_each(report_trouble)?;
-    if !devices.is_empty() {
-        return Ok((None, devices));
-    }
-    let server = RemoteServer::new([Device::cpu()]).with_websocket("127.0.0.1:0").start()?;
-    let devices = server.device_strings().iter().map(open).collect::<Result<_>>()?;
-    Ok((Some(server), devices))
+    Ok(devices)
 }
 
 /// Says so when the link to `device` stays down for a while, or when its server is shutting down.

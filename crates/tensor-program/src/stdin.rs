@@ -10,21 +10,27 @@ use anyhow::{Context, Result};
 const PATIENCE: Duration = Duration::from_secs(1);
 const MAX_MIB: u64 = 16;
 
-/// All of standard input, without the line break at its end. None if that is a terminal, is empty,
-/// or gives no first byte in time.
-pub fn piped_prompt() -> Result<Option<String>> {
+/// Whether standard input has something to read. None if it is a pipe that stays silent.
+pub fn has_piped_input() -> Option<bool> {
     if std::io::stdin().is_terminal() {
-        return Ok(None);
+        return Some(false);
     }
     let (sender, receiver) = mpsc::channel();
     // Input that cannot be read at all, as under `nohup`, is no input.
     std::thread::spawn(move || {
         sender.send(std::io::stdin().lock().fill_buf().is_ok_and(|bytes| !bytes.is_empty()))
     });
-    if receiver.recv_timeout(PATIENCE) != Ok(true) {
-        return Ok(None);
-    }
+    receiver.recv_timeout(PATIENCE).ok()
+}
+
+/// All of standard input, without the line break at its end.
+pub fn read_piped() -> Result<String> {
     let text =
         teletensor::text::read_from(std::io::stdin(), MAX_MIB).context("the piped prompt")?;
-    Ok(Some(text.trim_end_matches('\n').into()))
+    Ok(text.trim_end_matches('\n').into())
+}
+
+/// As [`read_piped`]. None if standard input is a terminal, is empty, or gives no first byte in time.
+pub fn piped_prompt() -> Result<Option<String>> {
+    (has_piped_input() == Some(true)).then(read_piped).transpose()
 }

@@ -33,22 +33,18 @@ fn run(arguments: &Arguments) -> Result<()> {
             .with_context(|| format!("cannot write the profile to {}", path.display()))
     };
     let trace = arguments.profile.as_ref().map(create).transpose()?;
-    let (_server, devices) = connect(&arguments.devices, arguments.token_file.as_deref())?;
+    let Arguments { load, sampling, .. } = arguments;
+    let (_server, devices) = connect(&load.devices, load.token_file.as_deref())?;
 
-    let (dtype, format) = arguments.dtype.unwrap_or_default();
     let source = Source::find(&arguments.model, &devices)?;
-    let checkpoint = source
-        .checkpoint()?
-        .with_dtype(dtype)
-        .with_quantization(format)
-        .with_activations(arguments.activations);
+    let checkpoint = source.checkpoint()?.with_options(&load.load_options());
     let tokenizer = Tokenizer::read(source.folder())?;
     let mut settings =
-        GenerationConfig::read(source.folder(), checkpoint.config(), arguments.is_sampled())?;
-    arguments.override_config(&mut settings);
+        GenerationConfig::read(source.folder(), checkpoint.config(), sampling.is_sampled())?;
+    sampling.override_config(&mut settings);
     let prompt = tokenizer.encode_prompt(question, arguments.raw)?;
     let longest = checkpoint.config().context;
-    let context = arguments.context.unwrap_or(longest);
+    let context = load.context.unwrap_or(longest);
     ensure!(context <= longest, "--context {context} is past the model's own, {longest}");
     let generation = Generation {
         prompt: &prompt,
@@ -57,7 +53,7 @@ fn run(arguments: &Arguments) -> Result<()> {
         temperature: settings.temperature,
         stop: &settings.stop,
     };
-    let placements = split(&checkpoint, &generation, &devices, &arguments.split)?;
+    let placements = split(&checkpoint, &generation, &devices, &load.split)?;
     if devices.len() > 1 {
         for Placement { device, layers } in &placements {
             log(format_args!("layers {layers:?} on {device}"));
@@ -70,7 +66,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     }
 
     let model = checkpoint.load_split(&placements)?;
-    if let Some(seed) = arguments.seed {
+    if let Some(seed) = sampling.seed {
         model.device().manual_seed(seed);
     }
     let show = |piece: &str| if arguments.json { Ok(()) } else { print(piece) };
