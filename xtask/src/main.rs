@@ -27,6 +27,7 @@ const USAGE: &str = "usage: cargo xtask CHORE
   bench-torch [OPTIONS]  the PyTorch programs among those, alone
   fractal [HOST:PORT]    builds the example page for a browser, and serves it
   soak [OPTIONS]         200 clients, good and bad, on one server for ten minutes
+  api-memory [REQUESTS]  whether the memory of `teletensor api` and its server is flat over 10,000 requests
   gpu-check              packs a folder that checks and times a GPU on a machine with no network
   gguf-check             SmolLM2 as Q4_K_M and Q8_0 files, against llama.cpp's ids and perplexity
   release-check          packages the crates, and tries them as a new user would
@@ -104,6 +105,9 @@ fn chore(name: &str, rest: &[String]) -> Result {
         "test-remote" => run(cargo(&["test", "--workspace", "--test", "remote"]).args(rest)),
         "test-python" => python::run_for_tests(&["-m", "pytest"], rest),
         "op-db" => python::run_for_tests(&["crates/teletensor-python/tests/op_db.py"], rest),
+        "api-memory" => {
+            python::run_for_tests(&["crates/teletensor-python/tests/api_memory.py"], rest)
+        }
         "bench-torch" => python::bench(rest),
         "bench" => {
             run(Command::new(build_bench()?).arg("--peers").arg(peers::folder()?).args(rest))

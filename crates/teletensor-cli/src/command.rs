@@ -5,14 +5,20 @@ use std::io::Write;
 
 use clap::{CommandFactory, Parser};
 
-use crate::{DeviceFamily, admin, config, devices, doctor, output, serve, status, store};
+use crate::{
+    DeviceFamily, admin, api, chat, config, devices, doctor, output, serve, status, store,
+};
 
-/// Hosts tensor devices for other machines, and inspects servers.
+/// Hosts tensor devices for other machines, and runs language models on them.
 #[derive(Parser)]
 #[command(name = "teletensor", version)]
 pub enum Command {
     /// Host this machine's devices
     Serve(Box<serve::Arguments>),
+    /// Answer a prompt with a language model, or chat with it
+    Run(Box<chat::Arguments>),
+    /// Serve a language model to OpenAI's clients
+    Api(Box<api::Arguments>),
     /// List this machine's devices, or a server's
     Devices(devices::Arguments),
     /// Show a server's sessions, memory and throughput
@@ -38,13 +44,15 @@ pub enum Command {
 /// Runs the command line `arguments`, whose first is the program's name, and gives the exit code.
 /// `serve --device` also takes the devices of `families`.
 ///
-/// It never ends the process. `serve` takes over the panic hook and the signals that stop it, and
-/// sets the global `tracing` subscriber unless there is one.
+/// It never ends the process. `serve` and `api` take over the panic hook and the signals that stop
+/// them, and set the global `tracing` subscriber unless there is one. A chat takes over Ctrl+C.
 pub fn run(arguments: impl IntoIterator<Item: Into<OsString>>, families: &[DeviceFamily]) -> u8 {
     let words = arguments.into_iter().map(Into::into).collect();
     let mut out = output::Output::default();
     let result = config::parse(words).and_then(|command| match command {
         Command::Serve(arguments) => serve::run(&arguments, families),
+        Command::Run(arguments) => chat::run(&arguments, &mut out),
+        Command::Api(arguments) => api::run(&arguments),
         Command::Devices(arguments) => devices::run(&arguments, families, &mut out),
         Command::Doctor(arguments) => doctor::run(&arguments, &mut out),
         Command::Status(arguments) => status::run(&arguments, &mut out),

@@ -1,4 +1,5 @@
-//! The `teletensor` command: hosts this machine's devices, and inspects servers.
+//! The `teletensor` command: hosts this machine's devices, inspects servers, and runs and serves
+//! language models.
 //!
 //! [`run`] is all of it, so that another program can offer the command, with devices of its own:
 //!
@@ -11,12 +12,15 @@
 //! ```
 
 mod admin;
+mod api;
+mod chat;
 mod client;
 mod command;
 mod config;
 mod device_family;
 mod devices;
 mod doctor;
+mod loader;
 mod output;
 mod serve;
 mod status;

@@ -4,9 +4,11 @@ mod access;
 mod hosted;
 mod identity;
 mod limits;
-mod log;
-mod output;
-mod paste;
+pub mod log;
+pub mod origins;
+pub mod output;
+pub mod paste;
+pub mod tls;
 mod transports;
 
 use std::path::PathBuf;

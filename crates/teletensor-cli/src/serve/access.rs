@@ -20,9 +20,8 @@ pub struct Access {
     /// Let in anyone who can reach the server, this machine's other users too, without a token
     #[arg(long, conflicts_with = "token_file")]
     open: bool,
-    /// A web origin whose pages may connect, such as https://example.org; repeat it for more
-    #[arg(long, value_name = "ORIGIN")]
-    allow_origin: Vec<String>,
+    #[command(flatten)]
+    origins: super::origins::OriginFlags,
     /// The servers that this one may dial to fetch a client's tensor: any, none, or device strings.
     /// With any, one on loopback is dialled only for a client that is on loopback
     #[arg(long, value_name = "any|none|SPEC,…", value_delimiter = ',', default_value = "any")]
@@ -37,13 +36,7 @@ impl Access {
         mut server: RemoteServer,
         exposed: bool,
     ) -> Result<(RemoteServer, Option<MadeToken>)> {
-        for origin in &self.allow_origin {
-            let host = origin.split_once("://").map(|(_, host)| host.trim_end_matches('/'));
-            let is_origin = host.is_some_and(|host| !host.is_empty() && !host.contains(['/', '*']));
-            ensure!(
-                is_origin,
-                "--allow-origin {origin:?} is no origin; write a scheme and a host, such as https://example.org"
-            );
+        for origin in self.origins.allowed()? {
             server = server.with_allowed_origin(origin);
         }
         server = server.with_peers(match &self.peers[..] {

@@ -20,7 +20,7 @@ pub fn run_token(token: &Credential, file: Option<PathBuf>) -> String {
 }
 
 /// Whether standard output is a log: systemd's, Slurm's, or a file that other users can open.
-fn others_may_read_output() -> bool {
+pub fn others_may_read_output() -> bool {
     let is_managed =
         ["JOURNAL_STREAM", "SLURM_JOB_ID"].iter().any(|it| std::env::var_os(it).is_some());
     !std::io::stdout().is_terminal() && (is_managed || output_is_a_shared_file())

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use teletensor::{IrohIdentity, IrohRelays, IrohTransport, RemoteServer, TlsCertificate};
+use teletensor::{IrohIdentity, IrohRelays, IrohTransport, RemoteServer};
 use tensor_server::is_beyond_loopback;
 
 #[derive(clap::Args)]
@@ -13,19 +13,8 @@ pub struct Transports {
     /// Where to take WebSocket links; port 0 picks a free one
     #[arg(long, value_name = "ADDR", default_value = RemoteServer::DEFAULT_ADDRESS)]
     listen: String,
-    /// Speak wss:// on loopback too, with a self-signed certificate that the printed device string
-    /// pins. Beyond loopback that is the default
-    #[arg(long)]
-    tls: bool,
-    /// Speak plain ws:// and HTTP beyond loopback too: tokens and tensors cross the network in the clear
-    #[arg(long, conflicts_with_all = ["tls", "tls_cert", "tls_key"])]
-    no_tls: bool,
-    /// Speak wss://, with this PEM certificate chain
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    tls_cert: Option<PathBuf>,
-    /// The PEM private key of --tls-cert
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    tls: super::tls::TlsFlags,
     /// Where to serve a live page, /metrics and /healthz; beyond loopback, over HTTPS
     #[arg(long, value_name = "ADDR")]
     http: Option<String>,
@@ -55,11 +44,9 @@ impl Transports {
     ) -> Result<(RemoteServer, Option<File>)> {
         let mut server = server.with_websocket(&self.listen);
         server = self.http.iter().fold(server, RemoteServer::with_http);
-        if let Some((chain, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) {
-            server = server.with_tls(TlsCertificate::from_pem_files(chain, key)?);
-        } else if self.tls {
-            server = server.with_tls(TlsCertificate::in_home()?);
-        } else if self.no_tls {
+        if let Some(certificate) = self.tls.certificate(false)? {
+            server = server.with_tls(certificate);
+        } else if self.tls.no_tls {
             server = server.without_tls();
         }
         if !self.iroh {

@@ -1,0 +1,145 @@
+//! Keeps models loaded: when a session is lost, it connects and loads them again.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use teletensor::models::{EmbeddingModel, LanguageModel};
+use teletensor::{ConnectionState, ConnectionWatch, Device};
+use tensor_program::{ModelFlags, open_devices};
+use tokio::sync::watch;
+
+/// How often the sessions are looked at.
+const CHECK_EVERY: Duration = Duration::from_millis(50);
+/// A link that is back within this time only delays its requests.
+const LINK_PATIENCE: Duration = Duration::from_secs(3);
+/// The pause before the next attempt to load doubles from the first of these to the second.
+const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
+
+/// What is loaded.
+pub struct Models {
+    pub language: Option<LanguageModel>,
+    pub embedding: Option<EmbeddingModel>,
+}
+
+#[derive(Clone)]
+pub enum State {
+    /// For the first time.
+    Loading,
+    Ready(Arc<Models>),
+    /// For this cause, until a link is back or the models are loaded again.
+    Down(String),
+    /// The first load has failed, and there is no other.
+    Failed(String),
+}
+
+/// The state of the models. Their thread ends, and frees them, with the last clone.
+pub type Loader = watch::Receiver<State>;
+
+/// Loads models on the devices of `flags`, or else on this machine's best, in the background.
+pub fn start(
+    flags: &ModelFlags,
+    load: impl Fn(&[Device]) -> Result<Models> + Send + 'static,
+) -> Result<Loader> {
+    let flags = flags.clone();
+    let connect_and_load = move || {
+        let mut devices = open_devices(&flags.devices, flags.token_file.as_deref())?;
+        if devices.is_empty() {
+            devices.push(Device::from_env()?);
+        }
+        let mut links = Vec::new();
+        for device in &devices {
+            if let Some(watch) = device.watch_connection()? {
+                links.push(Link { name: format!("{device:.48}"), watch, down_since: None });
+            }
+        }
+        Ok((Arc::new(load(&devices)?), links))
+    };
+    let (state, loader) = watch::channel(State::Loading);
+    let thread = std::thread::Builder::new().name("tt-loader".into());
+    thread.spawn(move || keep_loaded(&state, connect_and_load))?;
+    Ok(loader)
+}
+
+fn keep_loaded(state: &watch::Sender<State>, load: impl Fn() -> Result<(Arc<Models>, Vec<Link>)>) {
+    let [first_pause, longest_pause] = PAUSES;
+    let mut pause = first_pause;
+    while !state.is_closed() {
+        let is_first = matches!(*state.borrow(), State::Loading);
+        match load() {
+            Ok((models, links)) => {
+                pause = first_pause;
+                watch_until_lost(state, &models, links);
+            }
+            Err(error) if is_first => {
+                state.send_replace(State::Failed(format!("{error:#}")));
+                return;
+            }
+            Err(error) => {
+                set_down(state, format!("{error:#}"));
+                pause = longest_pause.min(2 * pause);
+            }
+        }
+        std::thread::sleep(pause);
+    }
+}
+
+fn watch_until_lost(state: &watch::Sender<State>, models: &Arc<Models>, mut links: Vec<Link>) {
+    while !state.is_closed() {
+        let failure = models.language.as_ref().and_then(LanguageModel::failure);
+        let lost = links.iter().find_map(Link::loss).or(failure.map(|error| error.to_string()));
+        if let Some(cause) = lost {
+            return set_down(state, cause);
+        }
+        // Each link is asked, so that each knows since when it is down.
+        let outage = links.iter_mut().filter_map(Link::outage).min();
+        let is_ready = matches!(*state.borrow(), State::Ready(_));
+        match outage {
+            Some(cause) => set_down(state, cause),
+            None if is_ready => {}
+            None => {
+                tracing::info!("the model is ready");
+                state.send_replace(State::Ready(models.clone()));
+            }
+        }
+        std::thread::sleep(CHECK_EVERY);
+    }
+}
+
+fn set_down(state: &watch::Sender<State>, cause: String) {
+    if !matches!(&*state.borrow(), State::Down(known) if *known == cause) {
+        tracing::warn!(cause, "the model is unavailable, until its devices are back");
+        state.send_replace(State::Down(cause));
+    }
+}
+
+/// The link to a server.
+struct Link {
+    name: String,
+    watch: ConnectionWatch,
+    down_since: Option<Instant>,
+}
+
+impl Link {
+    /// Why the session is of no more use. A server that drains waits for its sessions to end, so
+    /// this one ends with the requests that it has.
+    fn loss(&self) -> Option<String> {
+        match self.watch.state() {
+            ConnectionState::Ended(error) => Some(error.to_string()),
+            ConnectionState::Draining { .. } => {
+                Some(format!("{}: the server is shutting down", self.name))
+            }
+            _ => None,
+        }
+    }
+
+    /// Why the link is down, once it has been for a while.
+    fn outage(&mut self) -> Option<String> {
+        let ConnectionState::Reconnecting { cause, .. } = self.watch.state() else {
+            self.down_since = None;
+            return None;
+        };
+        let down_for = self.down_since.get_or_insert_with(Instant::now).elapsed();
+        (down_for >= LINK_PATIENCE).then(|| format!("{}: {cause}", self.name))
+    }
+}
