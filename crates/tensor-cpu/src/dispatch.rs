@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 use tensor_compute::{kernel_table, unlisted};
-use tensor_ir::{CoreOp, DType, Meta, Op, Quantization, Result};
+use tensor_ir::{CoreOp, DType, Meta, Op, Result};
 
 use crate::compute_type::{with_compute_type, with_real};
 use crate::context::Context;
@@ -198,12 +198,9 @@ kernel_table! {
             with_real!(dtype, C => experts::matmul::<C>(cx, x, weights, index, *precision, out)),
         Op::Quantize { format }, [x] => quantized::quantize(cx, x, *format, out),
         Op::Dequantize { format }, [x] => quantized::dequantize(cx, x, *format, out),
-        Op::QuantizedMatmul { format: Quantization::Q8_0 }, [a, blocks] =>
-            quantized::tuned_matmul::<quantized::Q8_0>(cx, a, blocks, out),
-        Op::QuantizedMatmul { format: Quantization::Q4_0 }, [a, blocks] =>
-            quantized::tuned_matmul::<quantized::Q4_0>(cx, a, blocks, out),
-        Op::QuantizedMatmul { format }, [a, blocks] =>
-            quantized::matmul(cx, a, blocks, *format, out),
+        Op::QuantizedMatmul { format }, [a, blocks] => quantized::matmul(cx, a, blocks, *format, out),
+        Op::QuantizedExpertMatmul { format }, [x, blocks, index] =>
+            experts::quantized_matmul(cx, x, blocks, index, *format, out),
         Op::SgdStep { params }, [weight, g] =>
             with_real!(dtype, C => optimizer::sgd::<C>(cx, params, weight, g)),
         Op::SgdStep { params }, [weight, velocity, g] =>

@@ -255,7 +255,7 @@ pub type Scalar = Portable<1, 1>;
 
 /// Plain arrays, which the compiler turns into the target's baseline vectors.
 #[derive(Clone, Copy)]
-pub struct Portable<const LANES: usize, const TILE: usize>([f32; LANES]);
+pub struct Portable<const LANES: usize, const TILE: usize>(pub [f32; LANES]);
 
 impl<const N: usize, const TILE: usize> Portable<N, TILE> {
     #[inline(always)]

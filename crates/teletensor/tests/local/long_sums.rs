@@ -165,7 +165,7 @@ fn a_long_quantized_matmul_is_exact_where_its_factors_are() -> Result<()> {
                 row.iter().zip(&steps).map(|(w, x)| f64::from(*w) * f64::from(*x)).sum::<f64>()
             };
             let exact = Vec::from_iter(weights.chunks(TERMS).map(dot));
-            // Thirteen rows take the kernel that widens the weight.
+            // One row has a kernel of its own.
             for rows in [1, 13] {
                 let got = x.expand([rows, TERMS])?.matmul_quantized(&blocks, format)?;
                 let error = error(&got, &exact)?;

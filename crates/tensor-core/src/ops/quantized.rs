@@ -27,7 +27,7 @@ impl Tensor {
 
     /// Takes `f32` rows `[..., in]` to `[..., out]`, by the blocks of an `[out, in]` matrix.
     ///
-    /// For a few rows, a CPU rounds them to blocks of eight bits too, and multiplies integers.
+    /// A CPU rounds the rows to blocks of eight bits too, and multiplies integers.
     pub fn matmul_quantized(&self, blocks: &Self, format: Quantization) -> Result<Self> {
         self.apply(Op::QuantizedMatmul { format }, &[blocks])
     }

@@ -258,7 +258,7 @@ fn multiply<W: Factor>(
 
 /// How many of `count` columns of `bytes` each make one task that streams them from memory. A
 /// stream takes a while to reach its speed, so the shares are few, and equal for the threads.
-pub fn streamed_share(count: usize, bytes: usize, threads: usize) -> usize {
+fn streamed_share(count: usize, bytes: usize, threads: usize) -> usize {
     let shares = (count * bytes).div_ceil(384 << 10).max(1).next_multiple_of(threads);
     count.div_ceil(shares).next_multiple_of(thin::COLUMNS)
 }

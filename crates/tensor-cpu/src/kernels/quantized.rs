@@ -4,22 +4,21 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
-mod dots;
+mod formats;
+mod lanes;
 #[cfg(target_arch = "aarch64")]
 mod neon;
-mod tuned;
+mod panel;
+mod product;
+mod rounded;
+mod sums;
 
-use tensor_ir::{DType, Meta, Precision, Quantization, Result};
+use tensor_ir::{DType, Meta, Quantization, Result};
 
-pub use self::dots::{Q4_0, Q8_0};
-pub use self::tuned::tuned_matmul;
+pub use self::product::multiply;
 use super::copy;
-use super::matmul::{Format, Matrix, Tiles, gemm};
 use crate::context::{Context, SLICE};
 use crate::tensor::CpuTensor;
-
-/// The weight's rows that one task dequantizes.
-const STRIP: usize = 48;
 
 pub fn quantize(
     cx: &Context,
@@ -64,7 +63,6 @@ pub fn dequantize(
     })
 }
 
-/// The matmul for any format: each task dequantizes a strip of the weight, and multiplies in `f32`.
 pub fn matmul(
     cx: &Context,
     a: &CpuTensor,
@@ -77,22 +75,14 @@ pub fn matmul(
     }
     let a = copy::contiguous(cx, a)?;
     let weight = copy::contiguous(cx, weight)?;
-    let (n, row_bytes) = (weight.dims()[0], weight.dims()[1]);
+    let n = weight.dims()[0];
     let m = out.shape.numel() / n;
     let k = a.layout.numel() / m;
-    let a = Matrix::new(a.elements::<f32>(), [m, k], [k, 1]);
-    let packing = Format::choose(cx.isa, [DType::F32; 2], Precision::Highest, [m, k, n]);
-    // Each task splits the left side again, which more columns have to repay.
-    let strip = if packing == Format::Floats { STRIP } else { 4 * STRIP };
-
     let mut buffer = cx.buffer(m * n, DType::F32)?;
-    let tiles = Tiles::new(buffer.as_mut::<f32>(), [m, n], [m, strip]);
-    cx.tasks(tiles.len(), (m * n).saturating_mul(k) / 8, &|_| {
-        let Some(mut tile) = tiles.next() else { return Ok(()) };
-        let mut strip = cx.buffer(tile.out.columns() * k, DType::F32)?;
-        unpack(cx, format, &weight.elements()[tile.column * row_bytes..], strip.as_mut())?;
-        let b = Matrix::new(strip.as_mut::<f32>(), [k, tile.out.columns()], [1, k]);
-        gemm(cx, packing, a, b, &mut tile.out)
-    })?;
+    let spans = std::iter::once((0, m));
+    multiply(cx, format, (a.elements(), weight.elements()), [n, k], spans, buffer.as_mut())?;
     Ok(CpuTensor::new(buffer, &out.shape, DType::F32))
 }
+
+#[cfg(test)]
+mod tests;

@@ -47,7 +47,7 @@ fn transpose_4x4([a, b, c, d]: [float32x4_t; 4]) -> [float32x4_t; 4] {
 }
 
 #[derive(Clone, Copy)]
-pub struct Neon(float32x4_t);
+pub struct Neon(pub float32x4_t);
 
 impl Simd for Neon {
     const LANES: usize = 4;

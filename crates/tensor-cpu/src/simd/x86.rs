@@ -60,7 +60,7 @@ fn first_of_16(count: usize) -> __mmask16 {
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx2(__m256);
+pub struct Avx2(pub __m256);
 
 impl Simd for Avx2 {
     const LANES: usize = 8;

@@ -1,125 +1,131 @@
-//! Integer dot products with blocks on NEON, with each of four rows' sums in a lane.
+//! Four rows of a weight at once, on NEON.
 #![allow(unsafe_code, reason = "vector loads take pointers")]
 
 use std::arch::aarch64::*;
-use std::arch::{asm, is_aarch64_feature_detected};
+use std::arch::asm;
 
-use super::dots::{GROUP, Rounded, Tuned};
-use crate::simd::neon::widen_f16;
-use crate::simd::{prefetch_stream, strided_rows};
+use bytemuck::cast;
 
-/// The rows that share each load of the activations.
-const ROWS: usize = 4;
+use super::formats::Format;
+use super::lanes::{LEVELS, Lanes, Rows, intrinsics, unrolled};
+use super::rounded::{BIAS, Rounded};
+use crate::simd::neon::{Neon, widen_f16};
 
-/// The first and the last sixteen integers of a block.
-type Block = [int8x16_t; 2];
-
-/// As [`super::dots::dots`].
-pub fn dots<F: Tuned>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
-    if is_aarch64_feature_detected!("dotprod") {
-        // SAFETY: the CPU has the extension.
-        unsafe { sdot_dots::<F>(x, blocks, out) }
-    } else {
-        widening_dots::<F>(x, blocks, out)
-    }
-}
+/// Without `SDOT` it is for CPUs that lack that instruction, such as the Raspberry Pi 4's.
+#[derive(Clone, Copy)]
+pub struct Words<const SDOT: bool>(int32x4_t);
 
 #[target_feature(enable = "neon,dotprod")]
-fn sdot_dots<F: Tuned>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
-    dots_with::<F>(x, blocks, out, |sums, weights, x| {
-        sdot(sdot(sums, weights[0], x[0]), weights[1], x[1])
-    })
+fn with_sdot(work: impl FnOnce()) {
+    work()
 }
 
-/// `vdotq_s32`, which is not stable.
+/// `vdotq_laneq_s32`, which is not stable.
 #[inline]
 #[target_feature(enable = "neon,dotprod")]
-fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
+fn sdot<const LANE: u8>(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     // SAFETY: the instruction touches only these registers.
     unsafe {
         asm!(
-            "sdot {sums:v}.4s, {a:v}.16b, {b:v}.16b",
+            "sdot {sums:v}.4s, {a:v}.16b, {b:v}.4b[{lane}]",
             sums = inout(vreg) sums,
             a = in(vreg) a,
             b = in(vreg) b,
+            lane = const LANE,
             options(pure, nomem, nostack, preserves_flags),
         );
     }
     sums
 }
 
-/// As [`dots`], for CPUs with no `sdot`, such as the Raspberry Pi 4's.
-pub fn widening_dots<F: Tuned>(x: &[Rounded], blocks: &[u8], out: &mut [f32]) {
-    // SAFETY: every AArch64 CPU has NEON.
-    dots_with::<F>(x, blocks, out, |sums, weights, x| unsafe {
+/// Adds the products of the signed bytes of each of `weights` with those of its word of `x`.
+#[inline]
+#[target_feature(enable = "neon")]
+fn add_widened(sums: int32x4_t, weights: [int32x4_t; 4], x: [i32; 4]) -> int32x4_t {
+    let (mut low, mut high) = (vdupq_n_s32(0), vdupq_n_s32(0));
+    for i in [0, 2] {
+        let [a, b] = [i, i + 1].map(|i| vreinterpretq_s8_s32(weights[i]));
+        let [p, q] = [i, i + 1].map(|i| vreinterpretq_s8_s32(vdupq_n_s32(x[i])));
         // An activation is never -128, so two products fit in 16 bits.
-        let pairs = |a, b| vmlal_high_s8(vmull_s8(vget_low_s8(a), vget_low_s8(b)), a, b);
-        vpadalq_s16(vpadalq_s16(sums, pairs(weights[0], x[0])), pairs(weights[1], x[1]))
-    })
+        let first = vmull_s8(vget_low_s8(a), vget_low_s8(p));
+        low = vpadalq_s16(low, vmlal_s8(first, vget_low_s8(b), vget_low_s8(q)));
+        high = vpadalq_s16(high, vmlal_high_s8(vmull_high_s8(a, p), b, q));
+    }
+    vaddq_s32(sums, vpaddq_s32(low, high))
 }
 
-/// `add_products` adds the products of weights and activations to a vector, in any of its lanes.
-#[inline(always)]
-fn dots_with<F: Tuned>(
-    x: &[Rounded],
-    blocks: &[u8],
-    out: &mut [f32],
-    add_products: impl Fn(int32x4_t, Block, Block) -> int32x4_t,
-) {
-    let pitch = blocks.len() / out.len();
-    for step in 0..out.len().div_ceil(ROWS) {
-        let places = strided_rows::<ROWS>(step, out.len());
-        let rows = places.map(|place| blocks[place * pitch..].as_ptr());
-        let mut totals = [0.0; ROWS];
-        // SAFETY: every AArch64 CPU has NEON. Each row has `pitch` bytes, and every load lies
-        // within one of its blocks, or within an entry of `x`.
+impl<const SDOT: bool> Lanes for Words<SDOT> {
+    type Floats = Neon;
+    const IS_ROOMY: bool = SDOT;
+
+    unsafe fn vectorize(work: impl FnOnce()) {
+        // SAFETY: the contract is the same.
+        if SDOT { unsafe { with_sdot(work) } } else { work() }
+    }
+
+    #[inline(always)]
+    unsafe fn load4(rows: &Rows, at: usize) -> [Self; 4] {
+        // SAFETY: the caller vouches for the bytes.
         unsafe {
-            let mut sums = vdupq_n_f32(0.0);
-            for at in 0..pitch / F::BYTES {
-                let (x, place) = (&x[at / GROUP], at % GROUP);
-                let activations =
-                    [vld1q_s8(x.low[place].as_ptr()), vld1q_s8(x.high[place].as_ptr())];
-                // Nibbles are multiplied as they are stored, and this takes away their offset of 8.
-                let offset = if F::HAS_NIBBLES {
-                    vshlq_n_s32::<3>(vld1q_s32(x.minus_sums[place].as_ptr()))
-                } else {
-                    vdupq_n_s32(0)
-                };
-                let mut products = [offset; ROWS];
-                let mut scales = [0; ROWS];
-                for r in 0..ROWS {
-                    let block = rows[r].add(at * F::BYTES);
-                    if at.is_multiple_of(2) {
-                        prefetch_stream(block);
-                    }
-                    scales[r] = block.cast::<u16>().read_unaligned();
-                    products[r] = add_products(offset, load_weights::<F>(block), activations);
-                }
-                let [a, b, c, d] = products;
-                let products = vcvtq_f32_s32(vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d)));
-                let scales = vmulq_n_f32(widen_f16(vld1_u16(scales.as_ptr())), x.scales[place][0]);
-                sums = vfmaq_f32(sums, scales, products);
-            }
-            vst1q_f32(totals.as_mut_ptr(), sums);
-        }
-        for r in 0..ROWS {
-            out[places[r]] = totals[r];
+            let of = |row| vreinterpretq_s32_u8(vld1q_u8(rows.at(row, at)));
+            let (a, b, c, d) = (of(0), of(1), of(2), of(3));
+            let (ac_low, bd_low) = (vzip1q_s32(a, c), vzip1q_s32(b, d));
+            let (ac_high, bd_high) = (vzip2q_s32(a, c), vzip2q_s32(b, d));
+            [
+                Self(vzip1q_s32(ac_low, bd_low)),
+                Self(vzip2q_s32(ac_low, bd_low)),
+                Self(vzip1q_s32(ac_high, bd_high)),
+                Self(vzip2q_s32(ac_high, bd_high)),
+            ]
         }
     }
-}
 
-/// # Safety
-/// `block` points to a whole block of `F`.
-#[inline(always)]
-unsafe fn load_weights<F: Tuned>(block: *const u8) -> Block {
-    // SAFETY: the integers follow the scale, in 16 bytes as nibbles and in 32 otherwise.
-    unsafe {
-        let first = vld1q_u8(block.add(2));
-        let (low, high) = if F::HAS_NIBBLES {
-            (vandq_u8(first, vdupq_n_u8(15)), vshrq_n_u8::<4>(first))
-        } else {
-            (first, vld1q_u8(block.add(18)))
-        };
-        [vreinterpretq_s8_u8(low), vreinterpretq_s8_u8(high)]
+    intrinsics! {
+        fn and(self, mask: u32) -> Self { Self(vandq_s32(self.0, vdupq_n_s32(mask as i32))) }
+        fn xor(self, mask: u32) -> Self { Self(veorq_s32(self.0, vdupq_n_s32(mask as i32))) }
+        fn or(self, other: Self) -> Self { Self(vorrq_s32(self.0, other.0)) }
+        fn times(self, factor: u32) -> Self { Self(vmulq_n_s32(self.0, factor as i32)) }
+        fn left(self, bits: usize) -> Self { Self(vshlq_s32(self.0, vdupq_n_s32(bits as i32))) }
+        fn right(self, bits: usize) -> Self {
+            Self(vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(self.0), vdupq_n_s32(-(bits as i32)))))
+        }
+        fn right_signed(self, bits: usize) -> Self { Self(vshlq_s32(self.0, vdupq_n_s32(-(bits as i32)))) }
+        fn levels(self) -> Self {
+            Self(vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(LEVELS.as_ptr()), vreinterpretq_u8_s32(self.0))))
+        }
+        fn half(self) -> Neon { Neon(widen_f16(vmovn_u32(vreinterpretq_u32_s32(self.0)))) }
+        fn scaled(self, unit: Neon) -> Neon { Neon(vmulq_f32(vcvtq_f32_s32(self.0), unit.0)) }
+        fn unbiased(self, unit: Neon) -> Neon {
+            Neon(vfmaq_f32(vmulq_n_f32(unit.0, -BIAS), vreinterpretq_f32_s32(self.0), unit.0))
+        }
+    }
+
+    #[inline(always)]
+    fn dots<F: Format, const N: usize, const PART: usize>(
+        integers: &[Self; 8],
+        x: &[Rounded; N],
+    ) -> [Self; N] {
+        // The instructions take signed bytes, which smaller integers are as they stand.
+        let flip = if F::BITS == 8 { 0x8080_8080 } else { 0 };
+        let mut sums = [integers[0]; N];
+        for (Self(sum), x) in sums.iter_mut().zip(x) {
+            // SAFETY: there are vectors, so the CPU has their instructions.
+            unsafe {
+                *sum = vdupq_n_s32(if F::BITS == 8 { cast(BIAS) } else { x.start::<F>(PART) });
+                unrolled!(HALF in 0 1 => {
+                    if const { HALF * F::PARTS / 2 == PART } {
+                        let [a, b, c, d] = [0, 1, 2, 3].map(|i| integers[4 * HALF + i].xor(flip).0);
+                        let words = x.words.as_chunks::<4>().0[HALF];
+                        *sum = if SDOT {
+                            let x = vld1q_s32(words.as_ptr());
+                            sdot::<3>(sdot::<2>(sdot::<1>(sdot::<0>(*sum, a, x), b, x), c, x), d, x)
+                        } else {
+                            add_widened(*sum, [a, b, c, d], words)
+                        };
+                    }
+                });
+            }
+        }
+        sums
     }
 }
