@@ -8,7 +8,7 @@ use tensor_testkit::{Server, Transport, built, clean_command, hub_model};
 use crate::reference::{SMOL, cases, generate_cached};
 use crate::{fixture, read_json, report};
 
-/// The perplexity of the text at once, and a token at a time, which takes the integer kernels.
+/// The perplexity of the text at once, and a token at a time, which takes other kernels.
 fn perplexities(model: &str, format: Quantization) -> [f64; 2] {
     let (folder, device) = (hub_model(model).unwrap(), Device::cpu_with(&CpuOptions::default()));
     let text = std::fs::read_to_string(fixture("gettysburg.txt")).unwrap().replace('\r', "");
@@ -31,19 +31,19 @@ fn perplexities(model: &str, format: Quantization) -> [f64; 2] {
     [model.loss(&ids), stepwise].map(|loss| f64::from(loss.unwrap().item::<f32>().unwrap()).exp())
 }
 
+/// PyTorch does not round activations. That moves so short a text's perplexity by about 1% either way.
 #[test]
-fn perplexity_is_near_that_of_f32_for_q8_0_and_that_of_pytorch_for_q4_0() {
+fn perplexity_is_near_that_of_pytorch_with_the_same_blocks() {
     for model in
         [SMOL, "distilbert/distilgpt2"].into_iter().filter(|model| !cases(model).is_empty())
     {
         let expected = &read_json(&fixture("perplexity.json"))[model];
-        for (format, like, bound) in
-            [(Quantization::Q8_0, "f32", 0.01), (Quantization::Q4_0, "q4_0", 0.02)]
-        {
-            let (got, want) = (perplexities(model, format), expected[like].as_f64().unwrap());
-            println!("{model} as {format}: {got:?}, against {want} for {like}");
+        for format in [Quantization::Q8_0, Quantization::Q4_0] {
+            let (got, want) =
+                (perplexities(model, format), expected[format.name()].as_f64().unwrap());
+            println!("{model} as {format}: {got:?}, against {want}");
             assert!(
-                got.iter().all(|got| (got / want - 1.0).abs() < bound),
+                got.iter().all(|got| (got / want - 1.0).abs() < 0.02),
                 "{model} as {format}: {got:?}, not {want}"
             );
         }
