@@ -83,7 +83,6 @@ impl Api {
     /// Streams the answer, as a chat app does, and checks it.
     fn complete(&self, count: Count) -> Result<()> {
         let body = json!({
-            "model": "any",
             "prompt": count.prompt(),
             "max_tokens": TOKENS,
             "temperature": 0,
