@@ -28,7 +28,7 @@ use tensor_server::is_beyond_loopback;
 use tokio::sync::watch;
 
 use self::routes::Endpoint;
-use crate::loader::{self, Loader, Models, State};
+use crate::loader::{self, Loader, LoaderThread, Models, State};
 use crate::serve::{log, origins, output, tls};
 
 /// How long running requests may go on after SIGTERM. Container runtimes wait for 10 s.
@@ -77,7 +77,7 @@ impl Arguments {
         self.model_name.as_deref().unwrap_or(&self.model)
     }
 
-    fn start_loading(&self) -> Result<Loader> {
+    fn start_loading(&self) -> Result<(LoaderThread, Loader)> {
         let mut options =
             self.load.load_options().max_batch(self.max_batch).max_queue(self.max_queue);
         if let Some(tokens) = self.cache_tokens {
@@ -119,12 +119,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let _ = rlimit::increase_nofile_limit(1 << 16);
     // One thread moves the bytes. What takes long runs on the runtime's blocking threads.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(serve(arguments, &log));
+    let loader_thread = runtime.block_on(serve(arguments, &log));
+    // Requests hold the models, so they end first.
     runtime.shutdown_timeout(Duration::from_secs(1));
-    result
+    loader_thread.map(drop)
 }
 
-async fn serve(arguments: &Arguments, log: &log::Started) -> Result<()> {
+/// Serves until a signal comes.
+async fn serve(arguments: &Arguments, log: &log::Started) -> Result<LoaderThread> {
     // Whatever can be refused is refused before the model is loaded.
     let (key, key_hint) = credentials::key()?;
     let guard = guard::Guard::new(key, arguments.origins.allowed()?);
@@ -138,13 +140,13 @@ async fn serve(arguments: &Arguments, log: &log::Started) -> Result<()> {
     }
     let mut signals = Signals::catch().context("cannot catch signals")?;
 
-    let mut loader = arguments.start_loading()?;
+    let (loader_thread, mut loader) = arguments.start_loading()?;
     let router = routes::router(Arc::new(Endpoint::new(arguments, guard, loader.clone())));
     // Each connection holds a receiver, so the sender knows when the last has ended.
     let (stop, stopping) = watch::channel(false);
     let announce = async {
         let state = loader.wait_for(|state| !matches!(state, State::Loading)).await;
-        if let State::Failed(cause) = &*state.context("loading the model has failed")? {
+        if let State::Ended(cause) = &*state.context("loading the model has failed")? {
             bail!(cause.clone());
         }
         log.flush();
@@ -165,7 +167,7 @@ async fn serve(arguments: &Arguments, log: &log::Started) -> Result<()> {
             _ = signals.next() => {}
         }
     }
-    Ok(())
+    Ok(loader_thread)
 }
 
 /// Ctrl+C, and SIGTERM or Ctrl+Break.

@@ -98,7 +98,7 @@ pub fn run(arguments: &Arguments, out: &mut Output) -> Result<()> {
     }
     let name = arguments.model.clone();
     let options = arguments.load.load_options().max_batch(1);
-    let mut loader = loader::start(&arguments.load, move |devices| {
+    let (_thread, mut loader) = loader::start(&arguments.load, move |devices| {
         let model = LanguageModel::from_pretrained_on(&name, devices, &options)?;
         Ok(Models { language: Some(model), embedding: None })
     })?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use teletensor::models::{EmbeddingModel, LanguageModel};
 use teletensor::{ConnectionState, ConnectionWatch, Device};
 use tensor_program::{ModelFlags, open_devices};
@@ -15,6 +16,8 @@ const CHECK_EVERY: Duration = Duration::from_millis(50);
 const LINK_PATIENCE: Duration = Duration::from_secs(3);
 /// The pause before the next attempt to load doubles from the first of these to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
+/// How long the command's end waits for the models to be freed. They may still be loading.
+const UNLOAD_TIME: Duration = Duration::from_secs(1);
 
 /// What is loaded.
 pub struct Models {
@@ -29,18 +32,37 @@ pub enum State {
     Ready(Arc<Models>),
     /// For this cause, until a link is back or the models are loaded again.
     Down(String),
-    /// The first load has failed, and there is no other.
-    Failed(String),
+    /// For good: the first load has failed, or the command is ending.
+    Ended(String),
 }
 
-/// The state of the models. Their thread ends, and frees them, with the last clone.
+/// The state of the models, as it changes.
 pub type Loader = watch::Receiver<State>;
+
+/// Dropping it frees the models. Their sessions so end, where a server would keep their memory for
+/// its grace period.
+pub struct LoaderThread {
+    stop: Option<Sender<()>>,
+    ended: Receiver<()>,
+}
+
+impl Drop for LoaderThread {
+    fn drop(&mut self) {
+        self.stop = None;
+        let _ = self.ended.recv_timeout(UNLOAD_TIME);
+    }
+}
+
+/// Sleeps for `time`. False if the thread is to end.
+fn sleep(stop: &Receiver<()>, time: Duration) -> bool {
+    stop.recv_timeout(time) == Err(RecvTimeoutError::Timeout)
+}
 
 /// Loads models on the devices of `flags`, or else on this machine's best, in the background.
 pub fn start(
     flags: &ModelFlags,
     load: impl Fn(&[Device]) -> Result<Models> + Send + 'static,
-) -> Result<Loader> {
+) -> Result<(LoaderThread, Loader)> {
     let flags = flags.clone();
     let connect_and_load = move || {
         let mut devices = open_devices(&flags.devices, flags.token_file.as_deref())?;
@@ -56,36 +78,50 @@ pub fn start(
         Ok((Arc::new(load(&devices)?), links))
     };
     let (state, loader) = watch::channel(State::Loading);
-    let thread = std::thread::Builder::new().name("tt-loader".into());
-    thread.spawn(move || keep_loaded(&state, connect_and_load))?;
-    Ok(loader)
+    let (stop, stopped) = crossbeam_channel::bounded(0);
+    let (alive, ended) = crossbeam_channel::bounded(0);
+    std::thread::Builder::new().name("tt-loader".into()).spawn(move || {
+        let _alive: Sender<()> = alive;
+        let cause = keep_loaded(&state, &stopped, connect_and_load);
+        state.send_replace(State::Ended(cause));
+    })?;
+    Ok((LoaderThread { stop: Some(stop), ended }, loader))
 }
 
-fn keep_loaded(state: &watch::Sender<State>, load: impl Fn() -> Result<(Arc<Models>, Vec<Link>)>) {
+/// Gives why it has ended.
+fn keep_loaded(
+    state: &watch::Sender<State>,
+    stop: &Receiver<()>,
+    load: impl Fn() -> Result<(Arc<Models>, Vec<Link>)>,
+) -> String {
     let [first_pause, longest_pause] = PAUSES;
     let mut pause = first_pause;
-    while !state.is_closed() {
+    loop {
         let is_first = matches!(*state.borrow(), State::Loading);
         match load() {
             Ok((models, links)) => {
                 pause = first_pause;
-                watch_until_lost(state, &models, links);
+                watch_until_lost(state, stop, &models, links);
             }
-            Err(error) if is_first => {
-                state.send_replace(State::Failed(format!("{error:#}")));
-                return;
-            }
+            Err(error) if is_first => return format!("{error:#}"),
             Err(error) => {
                 set_down(state, format!("{error:#}"));
                 pause = longest_pause.min(2 * pause);
             }
         }
-        std::thread::sleep(pause);
+        if !sleep(stop, pause) {
+            return "the command is ending".into();
+        }
     }
 }
 
-fn watch_until_lost(state: &watch::Sender<State>, models: &Arc<Models>, mut links: Vec<Link>) {
-    while !state.is_closed() {
+fn watch_until_lost(
+    state: &watch::Sender<State>,
+    stop: &Receiver<()>,
+    models: &Arc<Models>,
+    mut links: Vec<Link>,
+) {
+    loop {
         let failure = models.language.as_ref().and_then(LanguageModel::failure);
         let lost = links.iter().find_map(Link::loss).or(failure.map(|error| error.to_string()));
         if let Some(cause) = lost {
@@ -102,7 +138,9 @@ fn watch_until_lost(state: &watch::Sender<State>, models: &Arc<Models>, mut link
                 state.send_replace(State::Ready(models.clone()));
             }
         }
-        std::thread::sleep(CHECK_EVERY);
+        if !sleep(stop, CHECK_EVERY) {
+            return;
+        }
     }
 }
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -11,7 +12,7 @@ import api_memory
 import openai
 import pytest
 import scripted_model
-from endpoint import LLAMA, Api
+from endpoint import COMMAND, LLAMA, Api
 from links import Link
 
 GREEDY = {"temperature": 0, "logprobs": 2, "extra_body": {"ignore_eos": True}}
@@ -156,6 +157,18 @@ def test_sigterm_lets_an_answer_finish_and_ctrl_c_does_not_wait(server, scripted
         api.process.send_signal(signal.SIGINT)
         assert api.process.wait() == 0
         assert "panicked" not in api.log()
+
+
+def test_neither_command_leaves_its_session_on_the_server(start_server, scripted):
+    server = start_server()
+    device = ["--device", server.spec]
+    subprocess.run([*COMMAND, "run", scripted, "@hello", *device], input=b"", check=True)
+    with Api(scripted, *device) as api, api.chat("@again", stream=True):
+        api.process.send_signal(signal.SIGINT)
+        assert api.process.wait() == 0
+    # A server that drains would wait for one.
+    server.process.terminate()
+    assert server.process.wait(timeout=20) == 0
 
 
 def test_memory_is_flat_over_a_sample_of_requests(environment):

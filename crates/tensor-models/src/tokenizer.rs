@@ -169,13 +169,13 @@ impl Tokenizer {
     pub fn encode_up_to(&self, text: &str, add_special: bool, limit: usize) -> Result<Vec<u32>> {
         // The cut may add a few tokens that the whole text does not have.
         let too_many = limit.saturating_add(64);
-        let mut length = too_many.saturating_mul(16);
+        let mut length = too_many.saturating_mul(6);
         loop {
             let ids = self.ids(&text[..text.floor_char_boundary(length)], add_special)?;
             if length >= text.len() || ids.len() > too_many {
                 return Ok(ids);
             }
-            length = length.saturating_mul(4);
+            length = length.saturating_mul(3);
         }
     }
 

@@ -31,7 +31,7 @@ pub struct ModelFlags {
     /// [default: the weights' dtype if every device has tensor cores for it, or else f32]
     #[arg(long, value_name = "D", value_parser = float_dtype)]
     activations: Option<DType>,
-    /// Keep the KV cache in f32, f16 or bf16 [default: as the activations]
+    /// Keep the KV cache in f32, f16 or bf16 [default: f16 for a quantized GGUF file, or else as the activations]
     #[arg(long, value_name = "D", value_parser = float_dtype)]
     cache_dtype: Option<DType>,
 }

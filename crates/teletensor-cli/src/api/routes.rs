@@ -59,7 +59,7 @@ impl Endpoint {
         match &*self.loader.borrow() {
             loader::State::Ready(models) => Ok(models.clone()),
             loader::State::Loading => Err(ApiError::unavailable("it is being loaded")),
-            loader::State::Down(cause) | loader::State::Failed(cause) => {
+            loader::State::Down(cause) | loader::State::Ended(cause) => {
                 Err(ApiError::unavailable(cause))
             }
         }

@@ -21,7 +21,7 @@ pub fn wait_for_models(loader: &mut Loader, interrupt: &Interrupt) -> Result<Arc
         let state = loader.borrow_and_update().clone();
         match state {
             State::Ready(models) => return Ok(models),
-            State::Failed(cause) => bail!(cause),
+            State::Ended(cause) => bail!(cause),
             State::Down(cause) if !has_told => {
                 tell_outage(&cause);
                 has_told = true;
