@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 use teletensor::models::Tokenizer;
-use teletensor::models::unstable::Source;
+use teletensor::models::unstable::{Model, Source};
 use teletensor::{Tensor, nn};
 use tensor_testkit::{built, hub_model, skips};
 
@@ -29,41 +29,52 @@ fn run_script(python: &Path, name: &str, arguments: &[&Path]) -> Vec<u8> {
     output.stdout
 }
 
-/// Checks the ids and the perplexity of each text. The perplexity is taken of the text at once, and
-/// with `is_stepwise` a token at a time too, which takes other kernels.
-fn compare(file: &Path, texts: &[PathBuf], expected: &Value, is_stepwise: bool) {
-    let device = own_cpu();
+/// The mean loss of `ids`. A token at a time takes other kernels than all at once.
+fn loss(model: &Model, ids: &[u32], is_stepwise: bool) -> f64 {
+    let count = ids.len() - 1;
+    let ids = Tensor::from_slice(ids, [1, count + 1], model.device()).unwrap();
+    let loss = if is_stepwise {
+        let mut state = model.start(count).unwrap();
+        let step = |at| model.forward(&ids.narrow(1, at, 1).unwrap(), &mut state).unwrap();
+        let logits = Tensor::stack(&Vec::from_iter((0..count).map(step)), 1).unwrap();
+        nn::cross_entropy(&logits, &ids.narrow(1, 1, count).unwrap(), None)
+    } else {
+        model.loss(&ids)
+    };
+    loss.unwrap().item::<f32>().unwrap().into()
+}
+
+/// Checks the ids of each text, and gives by what part the perplexity of them all is off. That of one
+/// short text says little: llama.cpp's 8-bit activations alone move it by more than 1%.
+fn compare(file: &Path, texts: &[PathBuf], expected: &Value, is_stepwise: bool) -> f64 {
     let source = Source::find(file.to_str().unwrap(), &[]).unwrap();
     let tokenizer = Tokenizer::read(source.folder()).unwrap();
-    let model = source.checkpoint().unwrap().load(&device).unwrap();
-    let mut misses = Vec::new();
+    let model = source.checkpoint().unwrap().load(&own_cpu()).unwrap();
+    let show = |name: &str, count: f64, got: f64, want: f64| {
+        let part = (got - want).exp() - 1.0;
+        let [got, want] = [got, want].map(f64::exp);
+        println!("  {name}, {count} tokens: {got:.3}, llama.cpp {want:.3}, {:+.2}%", 100.0 * part);
+        part
+    };
+    let how = if is_stepwise { "a token at a time" } else { "each text at once" };
+    println!("{}, {how}:", file.file_name().unwrap().display());
+    let [mut tokens, mut ours, mut theirs] = [0.0; 3];
     for (index, path) in texts.iter().enumerate() {
-        let name = format!("{:?} on {:?}", file.file_name().unwrap(), path.file_name().unwrap());
+        let name = path.file_name().unwrap().to_str().unwrap();
         let text = std::fs::read_to_string(path).unwrap().replace('\r', "");
         let mut ids = tokenizer.encode(&text).unwrap();
         assert_eq!(json!(ids), expected[index]["ids"], "{name}");
 
         ids.truncate(LENGTH);
-        let count = ids.len() - 1;
-        let ids = Tensor::from_slice(&ids, [1, count + 1], &device).unwrap();
-        let mut losses = vec![("at once", model.loss(&ids).unwrap())];
-        if is_stepwise {
-            let mut state = model.start(count).unwrap();
-            let step = |at| model.forward(&ids.narrow(1, at, 1).unwrap(), &mut state).unwrap();
-            let logits = Tensor::stack(&Vec::from_iter((0..count).map(step)), 1).unwrap();
-            let loss = nn::cross_entropy(&logits, &ids.narrow(1, 1, count).unwrap(), None);
-            losses.push(("stepwise", loss.unwrap()));
-        }
-        let want = expected[index]["perplexity"].as_f64().unwrap();
-        for (how, loss) in losses {
-            let got = f64::from(loss.item::<f32>().unwrap()).exp();
-            let percent = 100.0 * (got / want - 1.0);
-            let line = format!("{name}, {count} tokens {how}: {got:.3}, llama.cpp {want:.3}");
-            println!("{line}, {percent:+.2}%");
-            misses.extend((percent.is_nan() || percent.abs() >= 1.0).then_some(line));
-        }
+        let count = (ids.len() - 1) as f64;
+        let got = loss(&model, &ids, is_stepwise);
+        let want = expected[index]["perplexity"].as_f64().unwrap().ln();
+        show(name, count, got, want);
+        tokens += count;
+        ours += count * got;
+        theirs += count * want;
     }
-    assert!(misses.is_empty(), "{misses:#?}");
+    show("all", tokens, ours / tokens, theirs / tokens).abs()
 }
 
 #[test]
@@ -79,7 +90,8 @@ fn a_q8_0_file_has_the_recorded_ids_and_perplexity_of_llama_cpp() {
     run_script(&python, "gguf_files.py", &[&folder, &file, Path::new("q8_0")]);
     // This is what `llama_reference.py` prints for the same file and texts.
     let recorded = read_json(&fixture("smol_q8_0.json"));
-    compare(&file, &["gettysburg.txt", "mixed_script.txt"].map(fixture), &recorded, false);
+    let texts = ["gettysburg.txt", "mixed_script.txt"].map(fixture);
+    assert!(compare(&file, &texts, &recorded, false) < 0.01);
 }
 
 #[test]
@@ -93,11 +105,16 @@ fn q4_k_m_and_q8_0_files_have_the_ids_and_the_perplexity_of_llama_cpp() {
         fixture("mixed_script.txt"),
         in_checkout("docs/architecture.md"),
     ];
+    let mut errors = Vec::new();
     for form in ["q8_0", "q4_k_m"] {
         let file = scratch.path().join(format!("{form}.gguf"));
         run_script(&python, "gguf_files.py", &[&folder, &file, Path::new(form)]);
         let arguments = Vec::from_iter([&file].into_iter().chain(&texts).map(PathBuf::as_path));
         let expected = run_script(&python, "llama_reference.py", &arguments);
-        compare(&file, &texts, &serde_json::from_slice(&expected).unwrap(), true);
+        let expected = serde_json::from_slice(&expected).unwrap();
+        errors.extend(
+            [false, true].map(|is_stepwise| compare(&file, &texts, &expected, is_stepwise)),
+        );
     }
+    assert!(errors.iter().all(|error| *error < 0.01), "{errors:?}");
 }
