@@ -42,14 +42,17 @@ fn with_string(bytes: &[u8], key: &str, value: &str) -> Vec<u8> {
     [&bytes[..start], &string(value), &bytes[start + 8 + len..]].concat()
 }
 
-/// How far the last four logits of the model at `path` are from those recorded for `name`, as a
+fn open(path: &Path) -> Checkpoint {
+    Checkpoint::open(path).unwrap().with_activations(Some(DType::F32))
+}
+
+/// How far the last four logits of `checkpoint` are from those recorded for `name`, as a
 /// part of the largest. The tokens before them go in at once, and those four one at a time.
-fn error_of(path: &Path, name: &str, device: &Device) -> f32 {
+fn error_of(checkpoint: Checkpoint, name: &str, device: &Device) -> f32 {
     let recorded =
         WeightFiles::open(fixture("gguf-models/logits.safetensors")).unwrap().without_store();
     let ids = recorded.load_as("ids", DType::U32, device).unwrap();
     let want = recorded.load(name, device).unwrap();
-    let checkpoint = Checkpoint::open(path).unwrap().with_activations(Some(DType::F32));
     let model = checkpoint.load(device).unwrap();
     let count = ids.numel();
     let mut state = model.start(count).unwrap();
@@ -71,7 +74,7 @@ fn own_cpu() -> Device {
 #[test]
 fn each_family_gives_the_logits_of_transformers() {
     let names = "llama mistral qwen2 qwen3 qwen3moe gemma2 gemma3 phi3 phi3-longrope gpt2";
-    let errors = names.split(' ').map(|name| (name, error_of(&file(name), name, &own_cpu())));
+    let errors = names.split(' ').map(|name| (name, error_of(open(&file(name)), name, &own_cpu())));
     let errors = Vec::from_iter(errors);
     assert!(errors.iter().all(|(_, error)| *error < 1e-4), "{errors:?}");
 }
@@ -90,10 +93,11 @@ fn bert_gives_the_hidden_states_of_transformers() {
 
 fn check_quantized_files(device: &Device) {
     for name in ["llama-q4_k_m", "qwen3moe-q8_0", "phi3-q5_1"] {
-        // Kernels for blocks may round the activations to eight bits.
-        let error = error_of(&file(name), name, device);
-        println!("{name} on {device} is off by {error}");
-        assert!(error < 0.05, "{name} on {device} is off by {error}");
+        let widened = error_of(open(&file(name)).with_dtype(Some(DType::F32)), name, device);
+        // Kernels for blocks may round the activations to eight bits. llama.cpp's are then off by
+        // up to 0.046.
+        let kept = error_of(open(&file(name)), name, device);
+        assert!(widened < 1e-4 && kept < 0.1, "{name} on {device} is off by {widened} and {kept}");
     }
 }
 
@@ -129,7 +133,7 @@ fn a_model_is_found_by_any_shard_by_its_folder_and_by_its_magic() {
     for path in
         shards.into_iter().chain([folder.path().into(), blob, blobs.path().join("old.GGUF")])
     {
-        assert!(error_of(&path, "llama", &own_cpu()) < 1e-4, "{path:?}");
+        assert!(error_of(open(&path), "llama", &own_cpu()) < 1e-4, "{path:?}");
     }
 }
 
