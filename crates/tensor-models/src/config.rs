@@ -124,7 +124,10 @@ impl Config {
     /// Llama, with its defaults, but for its window and its biases.
     pub(crate) fn rotary(json: &Fields) -> Result<Self> {
         let config = Self::sized(json)?;
-        Ok(Self { rope: Some(Rope::parse(json, config.head_dim, config.context)?), ..config })
+        let rope = Rope::parse(json, config.head_dim, config.context)?;
+        // Qwen's users add YaRN to a file, and leave its `max_position_embeddings`.
+        let context = config.context.max(rope.context.unwrap_or(0).min(MAX_SIZE));
+        Ok(Self { context, rope: Some(rope), ..config })
     }
 
     /// The first transformers' form: learned positions, layer norms, biases, and no gate.

@@ -54,7 +54,7 @@ impl LoadOptions {
         Self { cache: Some(dtype), ..self }
     }
 
-    /// The most tokens of a prompt and its answer. The devices must have room for so many. By default
+    /// The most tokens of a prompt and its answer. The KV cache starts with room for so many. By default
     /// it is the model's own, and a text fails if it outgrows their memory.
     pub fn context(self, tokens: usize) -> Self {
         Self { context: Some(tokens), ..self }
@@ -113,7 +113,7 @@ impl LoadOptions {
             max_queue: self.max_queue.unwrap_or(256),
             block_len,
             cache_tokens,
-            assured_tokens: context.min(LEAST_CACHE),
+            assured_tokens: self.context.unwrap_or(context.min(LEAST_CACHE)),
         })
     }
 }
@@ -130,8 +130,7 @@ impl Checkpoint {
     /// Splits the layers over `devices`, and sends each its own. What cannot fit is refused first.
     pub fn load_on(self, devices: &[Device], options: &LoadOptions) -> Result<Model> {
         let checkpoint = self.with_options(options);
-        let limits = options.limits(checkpoint.config())?;
-        let capacity = options.context.unwrap_or(limits.assured_tokens);
+        let capacity = options.limits(checkpoint.config())?.assured_tokens;
         let prompt = capacity.min(PREFILL_CHUNK);
         let placements = split_for(&checkpoint, prompt, capacity, devices, &options.split)?;
         checkpoint.load_split(&placements)

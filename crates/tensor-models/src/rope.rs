@@ -15,6 +15,8 @@ pub(crate) struct Rope {
     pub long_after: Option<usize>,
     /// The checkpoint's tensors that divide the frequencies, in the same order.
     pub stored_divisors: &'static [&'static str],
+    /// The context that its scaling is meant for, if it says so.
+    pub context: Option<usize>,
     /// Whether neighbours are a pair, and not an element of each half.
     pub is_interleaved: bool,
     /// What the rotated queries and keys are multiplied by.
@@ -139,6 +141,7 @@ impl Parameters {
             frequencies: vec![plain.into_iter().enumerate().map(interpolate).collect()],
             long_after: None,
             stored_divisors: &[],
+            context: None,
             is_interleaved: false,
             attention_factor: 1.0,
         }
@@ -177,6 +180,7 @@ impl Parameters {
         };
         Ok(Rope {
             attention_factor: self.own.get("attention_factor")?.unwrap_or(implied),
+            context: Some((self.original * factor) as usize),
             ..self.interpolated(factor, |index, _| (index - first) / span)
         })
     }

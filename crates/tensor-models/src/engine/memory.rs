@@ -20,7 +20,8 @@ pub struct Memory {
     pub pool: BlockPool,
     pub cache: KvCache,
     limits: Limits,
-    refused_at: Option<Instant>,
+    /// When the devices last had room for fewer blocks than were wanted, and for how many in all.
+    shortfall: Option<(Instant, usize)>,
 }
 
 impl Memory {
@@ -29,15 +30,20 @@ impl Memory {
             pool: BlockPool::new(limits.block_len),
             cache: KvCache::new(model, limits.block_len),
             limits,
-            refused_at: None,
+            shortfall: None,
         }
     }
 
-    /// Whether `count` more blocks can be taken, once the cache has grown if it should and can.
-    /// If `is_urgent`, nothing else is left to run.
-    pub fn reserve(&mut self, model: &Model, count: usize, is_urgent: bool) -> Result<bool> {
-        let Limits { block_len, cache_tokens, assured_tokens, max_batch, context, .. } =
-            self.limits;
+    /// The most blocks that the cache can have, as far as is known.
+    pub fn most_blocks(&self) -> usize {
+        let limit = self.limits.cache_tokens.div_ceil(self.limits.block_len);
+        self.shortfall.map_or(limit, |(_, room)| room.max(self.pool.len()))
+    }
+
+    /// Whether `count` more blocks can be taken for one of `sequences` that are to run, once the cache
+    /// has grown if it should and can.
+    pub fn reserve(&mut self, model: &Model, count: usize, sequences: usize) -> Result<bool> {
+        let Limits { block_len, cache_tokens, assured_tokens, context, .. } = self.limits;
         let len = self.pool.len();
         let keeps_prefixes = len * block_len < KEPT_TOKENS;
         let usable = if keeps_prefixes { self.pool.free() } else { self.pool.available() };
@@ -45,16 +51,22 @@ impl Memory {
             return Ok(true);
         }
         let most = cache_tokens.div_ceil(block_len) - len;
-        let assured = assured_tokens.div_ceil(block_len).saturating_sub(len);
-        let mut added = assured.min(most);
-        let may_ask = is_urgent || self.refused_at.is_none_or(|at| at.elapsed() > PATIENCE);
+        let mut added = assured_tokens.div_ceil(block_len).saturating_sub(len).min(most);
+        let is_last_chance = sequences == 1 && self.pool.available() < count;
+        let may_ask =
+            self.shortfall.is_none_or(|(at, _)| is_last_chance || at.elapsed() > PATIENCE);
         if usable + added < count && added < most && may_ask {
             let config = model.config();
-            let spare = config.step_bytes(PREFILL_CHUNK.min(context) + max_batch, context)
-                + config.sampling_bytes(max_batch);
+            let longest = context.min((len + count) * block_len);
+            let spare = config.step_bytes(PREFILL_CHUNK.min(longest) + sequences, longest)
+                + config.sampling_bytes(sequences);
             let wanted = (count - usable).max(len).min(most);
-            added = wanted.min(self.cache.room(model, spare)?).max(added);
-            self.refused_at = (added < wanted).then(Instant::now);
+            let room = self.cache.room(model, spare)?.max(added);
+            self.shortfall = (room < wanted).then(|| (Instant::now(), len + room));
+            // Blocks that are still too few would only be taken from the device's other users.
+            if self.pool.available() + wanted.min(room) >= count {
+                added = wanted.min(room);
+            }
         }
         if added > 0 {
             self.cache.grow(model, added)?;

@@ -104,12 +104,22 @@ impl<'a> Scheduler<'a> {
         self.waiting.retain(|sequence| !sequence.is_cancelled());
         while let Some(at) = self.running.iter().position(|run| run.sequence.is_cancelled()) {
             self.stop(at);
+            self.relax();
         }
         while self.pace.wants_more(self.reads.iter().map(|read| read.work)) {
             match self.tick() {
                 Ok(true) => {}
                 Ok(false) => break,
-                Err(error) => self.recover(error)?,
+                Err(error) => {
+                    if self.running.is_empty()
+                        && !is_fatal(&error)
+                        && let Some(starting) = self.waiting.pop_front()
+                    {
+                        starting.end(Err(error.clone()));
+                    }
+                    let all = Vec::from_iter(self.running.iter().map(|run| run.id));
+                    self.recover(error, &all)?;
+                }
             }
         }
         Ok(())
@@ -125,7 +135,7 @@ impl<'a> Scheduler<'a> {
         let Some(read) = self.reads.pop_front() else { return Ok(()) };
         let choices = match choices {
             Ok(choices) => choices,
-            Err(error) => return self.recover(error),
+            Err(error) => return self.recover(error, &read.suspects),
         };
         self.pace.arrived(read.work, !self.reads.is_empty());
         for (id, choice) in read.runs.into_iter().zip(choices) {
@@ -162,7 +172,7 @@ impl<'a> Scheduler<'a> {
         self.totals.generated_tokens += 1;
         let token = Token { id, logprob, alternatives, finish };
         if finish.is_some() {
-            self.batch_limit = self.limits.max_batch.min(self.batch_limit.saturating_mul(2));
+            self.relax();
             return self.stop(at).end(Ok(token));
         }
         run.sequence.send(token);
@@ -185,23 +195,34 @@ impl<'a> Scheduler<'a> {
         self.waiting.push_front(sequence);
     }
 
-    /// After a step has failed, which poisons the cache. Any of the requests may be the cause, or
-    /// their number, so they start again in smaller batches, and only one that fails alone is ended.
-    fn recover(&mut self, error: Error) -> Result<()> {
-        if matches!(error.kind(), ErrorKind::SessionLost | ErrorKind::EndedByOperator) {
+    /// After a step has failed, which poisons the cache, all sequences start again. One of its
+    /// `suspects` that was so before is ended. With no suspect, the batch was too large.
+    fn recover(&mut self, error: Error, suspects: &[u64]) -> Result<()> {
+        if is_fatal(&error) {
             return Err(error);
         }
-        let count = self.running.len();
-        (0..count).rev().for_each(|at| self.restart(at));
-        if self.batch_limit > 1 {
-            self.batch_limit = (count / 2).max(1);
-        } else if let Some(alone) = self.waiting.pop_front() {
-            self.batch_limit = self.limits.max_batch;
-            alone.end(Err(error));
+        if suspects.is_empty() && self.running.len() > 1 {
+            self.batch_limit = self.running.len() / 2;
+        }
+        while let Some(Run { id, mut sequence, .. }) = self.running.pop() {
+            if suspects.contains(&id) && std::mem::replace(&mut sequence.is_suspect, true) {
+                sequence.end(Err(error.clone()));
+            } else {
+                self.waiting.push_front(sequence);
+            }
         }
         self.clear();
         Ok(())
     }
+
+    /// Each request that ends lets a batch that was made smaller grow again.
+    fn relax(&mut self) {
+        self.batch_limit = self.limits.max_batch.min(self.batch_limit.saturating_add(1));
+    }
+}
+
+fn is_fatal(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::SessionLost | ErrorKind::EndedByOperator)
 }
 
 fn nan_error(model: &Model) -> Error {

@@ -21,6 +21,9 @@ pub(crate) struct Sequence {
     pub settings: GenerationConfig,
     /// Whether it may start from what others have left in the cache.
     pub may_share: bool,
+    pub has_started: bool,
+    /// Whether a step has failed that it may have been the cause of, and no token has come since.
+    pub is_suspect: bool,
     /// Engines count the requests that they hold by the clones of this.
     pub place: Option<Arc<()>>,
     random: (u64, u64),
@@ -48,6 +51,8 @@ impl Sequence {
             capacity,
             settings: sampling,
             may_share: true,
+            has_started: false,
+            is_suspect: false,
             place: None,
             random,
             logprobs,
@@ -68,6 +73,7 @@ impl Sequence {
     /// Adds a token that has arrived, and says whether it ends the text.
     pub fn push(&mut self, id: u32) -> Option<Finish> {
         self.text.push(id);
+        self.is_suspect = false;
         if self.settings.stop.contains(&id) {
             Some(Finish::Stop)
         } else {

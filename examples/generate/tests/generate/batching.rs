@@ -132,6 +132,8 @@ fn requests_that_give_up_their_blocks_start_again_and_lose_nothing() {
             assert_eq!(together(&model, &requests), expected);
             let stats = model.stats();
             assert!(stats.preemptions > 0 && stats.cache_tokens == 96, "{stats:?}");
+            let prompts: usize = requests.iter().map(|it| it.prompt.len()).sum();
+            assert_eq!(stats.prompt_tokens, prompts as u64);
         }
     }
 }
@@ -207,6 +209,16 @@ fn a_request_that_cannot_run_is_refused_by_its_cause() {
     }
     let tokens = all(model.submit(greedy(vec![5; 18], 9)).unwrap()).unwrap();
     assert_eq!(Vec::from_iter(tokens.iter().map(|it| it.finish)), [None, Some(Finish::Length)]);
+}
+
+#[test]
+fn yarn_extends_the_context_of_a_file_that_keeps_its_old_one() {
+    let folder = copy_of("qwen2");
+    edit_json(&folder.path().join("config.json"), |config| {
+        config["rope_scaling"] =
+            json!({ "type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100 });
+    });
+    assert_eq!(load(folder.path(), &[own_cpu()], LoadOptions::default()).context(), 400);
 }
 
 #[test]
@@ -314,6 +326,13 @@ fn a_request_that_memory_cannot_hold_fails_alone() {
         );
     };
     check(30_000, "needs a KV cache of 30000 tokens");
+    assert!(model.stats().cache_tokens < 2000, "{:?}", model.stats());
+
+    // It does not wait for a request that is running, or hold up those behind it.
+    let endless = model.submit(greedy(prompt(8, 9), usize::MAX)).unwrap();
+    check(30_000, "needs a KV cache of 30000 tokens");
+    assert!(model.stats().generated_tokens < 10_000);
+    drop(endless);
 
     // Now the cache has room for the prompt, and a step that reads it has none.
     let spare = device.memory().unwrap().available() as usize - (96 << 10);

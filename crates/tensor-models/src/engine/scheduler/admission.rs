@@ -17,6 +17,11 @@ impl Scheduler<'_> {
         while self.running.len() < self.batch_limit
             && let Some(sequence) = self.waiting.get(at)
         {
+            // A suspect reads its prompt with no other, so that a second failure is its own.
+            let mut prefilling = self.running.iter().filter(|run| run.prefill_left() > 0);
+            if prefilling.any(|run| run.sequence.is_suspect || sequence.is_suspect) {
+                break;
+            }
             let is_long = self.model.config().is_long(sequence.text.len());
             // The last token is computed in any case, for its logits.
             let shareable = if sequence.may_share { sequence.text.len() - 1 } else { 0 };
@@ -49,24 +54,25 @@ impl Scheduler<'_> {
         let count = known.div_ceil(self.limits.block_len);
         let Prefix { mut blocks, partial, len: computed } = prefix;
         self.memory.pool.hold(&blocks);
-        let is_alone = self.running.is_empty();
-        if !self.memory.reserve(self.model, count - blocks.len(), is_alone)? {
+        if !self.memory.reserve(self.model, count - blocks.len(), self.running.len() + 1)? {
             self.memory.pool.release(&blocks);
-            if is_alone && let Some(sequence) = self.waiting.remove(at) {
+            // No other sequence's end would make room for it, and those behind it should not wait.
+            let never_fits = self.running.is_empty() || count > self.memory.most_blocks();
+            if never_fits && let Some(sequence) = self.waiting.remove(at) {
                 sequence.end(Err(self.shortage(known)));
             }
-            return Ok(is_alone);
+            return Ok(never_fits);
         }
         let vocabulary = self.model.config().vocabulary;
         let rules = Rules::new(settings, text, *prompt_len, vocabulary, self.model.device())?;
-        let Some(sequence) = self.waiting.remove(at) else { return Ok(false) };
+        let Some(mut sequence) = self.waiting.remove(at) else { return Ok(false) };
 
         let shared = blocks.len();
         while blocks.len() < count {
             self.memory.pool.extend(is_long, &mut blocks);
         }
         self.copies.extend(partial.map(|from| [from, blocks[shared]]));
-        if known == sequence.prompt_len {
+        if !std::mem::replace(&mut sequence.has_started, true) {
             sequence.set_cached(computed);
             self.totals.prompt_tokens += known as u64;
             self.totals.cached_prompt_tokens += computed as u64;
@@ -87,7 +93,7 @@ impl Scheduler<'_> {
     }
 
     /// Gives a block to each sequence that has filled its last. Where there is none, the youngest
-    /// sequences make way, so the oldest always goes on.
+    /// sequences make way or wait, so the oldest always goes on.
     pub(super) fn extend_blocks(&mut self) -> Result<()> {
         let mut at = 0;
         while let Some(run) = self.running.get(at) {
@@ -95,13 +101,13 @@ impl Scheduler<'_> {
             let is_alone = self.running.len() == 1;
             if !(is_full && run.is_decoding()) {
                 at += 1;
-            } else if self.memory.reserve(self.model, 1, is_alone)? {
+            } else if self.memory.reserve(self.model, 1, self.running.len())? {
                 let run = &mut self.running[at];
                 self.memory.pool.extend(run.is_long, &mut run.blocks);
-            } else if !is_alone {
+            } else if at + 1 < self.running.len() {
                 self.totals.preemptions += 1;
                 self.restart(self.running.len() - 1);
-            } else if self.reads.is_empty() && self.flights.is_empty() {
+            } else if is_alone && self.reads.is_empty() && self.flights.is_empty() {
                 // It has had the tokens that were queued, and none of them was a stop token.
                 let error = self.shortage(run.computed + 1);
                 self.stop(at).end(Err(error));
@@ -113,7 +119,7 @@ impl Scheduler<'_> {
     }
 
     fn shortage(&self, tokens: usize) -> Error {
-        let room = self.memory.pool.len() * self.limits.block_len;
+        let room = self.memory.most_blocks() * self.limits.block_len;
         let message = format!(
             "the text needs a KV cache of {tokens} tokens, and the devices have room for {room}; \
              shorten it, add a device, or give --cache-dtype f16"

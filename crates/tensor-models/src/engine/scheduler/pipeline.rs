@@ -20,6 +20,7 @@ pub(super) struct Flight {
     pub stage: usize,
     /// For each row, the run that it chooses a token for. One in the middle of a prompt chooses none.
     pub choosers: Vec<Option<u64>>,
+    pub suspects: Vec<u64>,
     pub work: Work,
 }
 
@@ -27,6 +28,8 @@ pub(super) struct Flight {
 pub(super) struct Read {
     pub runs: Vec<u64>,
     pub choices: Choices,
+    /// The runs that are to blame if it fails: those that read a prompt, or the only one.
+    pub suspects: Vec<u64>,
     pub work: Work,
 }
 
@@ -62,7 +65,7 @@ impl Scheduler<'_> {
     }
 
     /// Queues the head and the sampling of a step that is back on the first device, and their read.
-    fn land(&mut self, Flight { x, choosers, work, .. }: Flight) -> Result<()> {
+    fn land(&mut self, Flight { x, choosers, suspects, work, .. }: Flight) -> Result<()> {
         let mut x = x.reshape([choosers.len(), self.model.config().hidden()])?;
         let chooser = |(row, id): (usize, &Option<u64>)| Some((row as u32, self.position((*id)?)?));
         let (rows, places): (Vec<u32>, Vec<usize>) =
@@ -72,7 +75,7 @@ impl Scheduler<'_> {
             // The read paces the steps, and brings their errors.
             let read = x.narrow(1, 0, 1)?.to_dtype(tensor_core::DType::F32)?.to_vec_async::<f32>();
             let choices = read.map(|read| read.map(|_| Vec::new())).boxed();
-            self.reads.push_back(Read { runs, choices, work });
+            self.reads.push_back(Read { runs, choices, suspects, work });
             return Ok(());
         }
         if rows.len() < choosers.len() {
@@ -87,7 +90,7 @@ impl Scheduler<'_> {
             run.rules.push(&ids, row)?;
             run.next = Some(NextToken { step: self.last_id, ids: ids.clone(), row });
         }
-        self.reads.push_back(Read { runs, choices, work });
+        self.reads.push_back(Read { runs, choices, suspects, work });
         Ok(())
     }
 }

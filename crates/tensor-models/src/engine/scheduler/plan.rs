@@ -27,6 +27,11 @@ impl Scheduler<'_> {
             ids.push(Tensor::from_slice(&prompts, [prompts.len()], self.model.device())?);
         }
 
+        let id_of = |at: &usize| self.running[*at].id;
+        let suspects = match decodes[..] {
+            [only] if prefills.is_empty() => vec![id_of(&only)],
+            _ => prefills.iter().map(|(at, _)| id_of(at)).collect(),
+        };
         let taken = Vec::from_iter(decodes.iter().map(|at| (*at, 1)).chain(prefills));
         let row = |&(at, len): &(usize, usize)| {
             let &Run { computed, is_long, ref blocks, ref sequence, .. } = &self.running[at];
@@ -46,7 +51,7 @@ impl Scheduler<'_> {
         }
         self.totals.steps += 1;
         let work = if prompts.is_empty() { Work::Decode } else { Work::Prefill };
-        Ok(Some(Flight { step, x: joined(ids, 0)?, stage: 0, choosers, work }))
+        Ok(Some(Flight { step, x: joined(ids, 0)?, stage: 0, choosers, suspects, work }))
     }
 
     /// The sequences that decode a token. Each stage has its share of them, so that all work at once.
