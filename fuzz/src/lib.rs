@@ -1,9 +1,9 @@
 //! Random calls of any row of the op table, for the `instructions` fuzz target and for tests.
 //!
-//! Nothing here knows an op. It draws fields and shapes until `infer` accepts them.
+//! But for the sizes of blocks, nothing here knows an op. It draws fields and shapes until `infer` accepts them.
 
 use fastrand::Rng;
-use tensor_ir::{DType, Dims, FieldSource, Meta, Op, OpSpec, Quantization, Scalar, infer};
+use tensor_ir::{DType, Dims, FieldSource, Meta, Op, OpSpec, Scalar, infer};
 
 /// An op on more elements than this is valid, and only slow.
 const ELEMENTS: usize = 5000;
@@ -26,7 +26,11 @@ pub fn is_small(meta: &Meta) -> bool {
 
 /// The rows that a backend can be given.
 pub fn rows() -> Vec<OpSpec> {
-    let is_kernel = |row: &OpSpec| !matches!(row.sample(), Op::Drop | Op::Custom { .. });
+    let is_kernel = |row: &OpSpec| match row.sample() {
+        Op::Drop | Op::Custom { .. } => false,
+        Op::Quantize { format } => format.is_writable(),
+        _ => true,
+    };
     OpSpec::all().into_iter().filter(is_kernel).collect()
 }
 
@@ -40,7 +44,8 @@ pub fn random_op(row: OpSpec, random: &mut Rng) -> Op {
 pub fn random_call(row: OpSpec, random: &mut Rng, tries: usize) -> Option<Call> {
     let mut call = (0..tries).find_map(|_| {
         let op = random_op(row, random);
-        accepted(op, random_inputs(row, random)?)
+        let inputs = in_blocks(&op, random_inputs(row, random)?)?;
+        accepted(op, inputs)
     })?;
     // Sizes of 1 are the likeliest to fit each other, so walk away from them.
     for _ in 0..60 {
@@ -61,10 +66,28 @@ fn accepted(op: Op, inputs: Vec<Meta>) -> Option<Call> {
     inputs.iter().chain(&outputs).all(is_small).then_some(Call { op, inputs, outputs })
 }
 
+/// If `op` is quantized, takes the last sizes of its rows and its weight as counts of blocks, since
+/// sizes would hardly ever fit by chance.
+fn in_blocks(op: &Op, mut inputs: Vec<Meta>) -> Option<Vec<Meta>> {
+    let (format, dtypes) = match *op {
+        Op::Quantize { format } => (format, &[DType::F32][..]),
+        Op::Dequantize { format } => (format, &[DType::U8][..]),
+        Op::QuantizedMatmul { format } | Op::QuantizedExpertMatmul { format } => {
+            (format, &[DType::F32, DType::U8][..])
+        }
+        _ => return Some(inputs),
+    };
+    for (input, &dtype) in inputs.iter_mut().zip(dtypes) {
+        let mut dims = Dims::from_slice(&input.shape);
+        *dims.last_mut()? *=
+            if dtype == DType::U8 { format.block_bytes() } else { format.block_len() };
+        *input = Meta::new(&dims, dtype).ok()?;
+    }
+    Some(inputs)
+}
+
 fn random_inputs(row: OpSpec, random: &mut Rng) -> Option<Vec<Meta>> {
-    let format = *random.choice(Quantization::ALL)?;
-    let blocks = [1, format.block_len(), format.block_bytes()];
-    let sizes = random.choice([&[1][..], &[2], &[1, 2], &[2, 3], &[0, 1, 2, 4], &blocks])?;
+    let sizes = random.choice([&[1][..], &[2], &[1, 2], &[2, 3], &[0, 1, 2, 4]])?;
     let dtype = random.choice(Vec::from_iter(row.dtypes().iter()))?;
     let is_mixed = random.bool();
     let mut inputs: Vec<Meta> = Vec::new();

@@ -2,6 +2,7 @@
 //! and those of its gradients that do not follow from these.
 
 mod attention;
+mod blocks;
 mod cache;
 mod convolution;
 mod embedding_bag;

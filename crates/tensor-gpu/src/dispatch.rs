@@ -10,9 +10,8 @@ use crate::context::Context;
 use crate::fusion::{self, Inputs, Node};
 use crate::kernels::conv::{self, Convolution};
 use crate::kernels::matmul::{self, Product};
-use crate::kernels::quantized::{self, Format};
 use crate::kernels::{
-    attention, copy, elementwise, index, order, pool, reduce, rowwise, token_writes,
+    attention, copy, elementwise, index, order, pool, quantized, reduce, rowwise, token_writes,
 };
 use crate::view::View;
 
@@ -143,13 +142,12 @@ kernel_table! {
             attention::gradient::gradients(cx, [q, k, v], gradient, rest, params),
         Op::CacheWrite, [cache, source, position, table @ ..] =>
             token_writes::cache_write(cx, cache, source, position, table.first()),
-        Op::Quantize { format: Quantization::Q8_0 }, [x] => quantized::quantize(cx, x, Format::Q8_0, out),
-        Op::Quantize { format: Quantization::Q4_0 }, [x] => quantized::quantize(cx, x, Format::Q4_0, out),
-        Op::Dequantize { format: Quantization::Q8_0 }, [blocks] =>
-            quantized::dequantize(cx, blocks, Format::Q8_0, out),
-        Op::Dequantize { format: Quantization::Q4_0 }, [blocks] =>
-            quantized::dequantize(cx, blocks, Format::Q4_0, out),
-        op @ Op::QuantizedMatmul { format: Quantization::Q8_0 | Quantization::Q4_0 }, [a, blocks] =>
+        Op::Quantize { format: format @ (Quantization::Q8_0 | Quantization::Q4_0) }, [x] =>
+            quantized::quantize(cx, x, *format, out),
+        Op::Dequantize { format }, [blocks] => quantized::dequantize(cx, blocks, *format, out),
+        op @ Op::QuantizedMatmul { .. }, [a, blocks] =>
             matmul::matmul(cx, Product::of(op, a, blocks), &[], out),
+        Op::QuantizedExpertMatmul { format }, [x, blocks, index] =>
+            matmul::experts::multiply(cx, [x, blocks, index], *format, out),
     }
 }

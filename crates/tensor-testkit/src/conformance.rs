@@ -12,7 +12,7 @@ pub mod routines;
 
 use anyhow::{Context, Result, bail, ensure};
 use teletensor::{DType, Device, ErrorKind, Tensor};
-use tensor_ir::OpSpec;
+use tensor_ir::{Op, OpSpec};
 
 use self::fixture::Case;
 
@@ -92,8 +92,10 @@ fn run_cases<'a>(device: &Device, cases: impl Iterator<Item = &'a Case>) -> Resu
 /// Every row of the op table needs a case for each of its dtypes.
 fn check_coverage(cases: &[Case]) -> Result<()> {
     // No backend runs `drop` or `custom`, which have tests of their own.
+    // Nothing quantizes to a format that is only read.
     for (name, spec) in OpSpec::all()
         .into_iter()
+        .filter(|spec| !matches!(spec.sample(), Op::Quantize { format } if !format.is_writable()))
         .map(|spec| (spec.to_string(), spec))
         .filter(|(name, _)| name != "drop" && name != "custom")
     {

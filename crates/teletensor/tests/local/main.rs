@@ -24,6 +24,7 @@ mod misuse;
 mod optimizers;
 mod pending_reads;
 mod precision;
+mod quantized;
 mod random_calls;
 mod reference;
 mod resize;

@@ -2,6 +2,7 @@
 //! decomposition must agree.
 
 use fastrand::Rng;
+use teletensor::backend::Op;
 use teletensor::{DType, Device, ErrorKind, GpuOptions, Result, Tensor};
 use teletensor_fuzz::{Call, Input, random_call, random_input, rows};
 
@@ -46,7 +47,8 @@ fn agrees(device: &Device, calls: usize) {
             let is_half =
                 call.outputs.iter().any(|meta| meta.dtype.size() == 2 && meta.dtype.is_float());
             // The CPU rounds the rows of a quantized matmul to eight bits.
-            let is_rounded = is_half || row.to_string().starts_with("matmul_q");
+            let is_rounded = is_half
+                || matches!(call.op, Op::QuantizedMatmul { .. } | Op::QuantizedExpertMatmul { .. });
             let bound = if is_rounded { 2e-2 } else { 1e-4 };
             // Whether a sum of infinities is NaN depends on its order.
             let near = |a: &[f64], b: &[f64]| {

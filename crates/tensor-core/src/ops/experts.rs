@@ -121,7 +121,16 @@ pub fn decompose(op: &Op, inputs: &[Tensor], out: &Meta) -> Decomposed {
     Ok(Some(vec![rows.index_select(0, &tiles.places)?.reshape(&*out.shape)?]))
 }
 
-pub fn gradient(op: &Op, inputs: &[&Tensor], _: &Tensor, _: &[Tensor]) -> Result<Option<Backward>> {
+pub fn gradient(op: &Op, inputs: &[&Tensor], y: &Tensor, _: &[Tensor]) -> Result<Option<Backward>> {
+    if let (&Op::QuantizedExpertMatmul { format }, &[_, blocks, index]) = (op, inputs) {
+        let precision = y.0.client().precision();
+        let derivative = |_| {
+            Ok(keeping!(blocks, index => |g| {
+                g.apply(Op::ExpertMatmul { precision }, &[&blocks.dequantize(format)?, &index])
+            }))
+        };
+        return each_input(inputs, derivative).map(Some);
+    }
     let (&Op::ExpertMatmul { precision }, &[x, weights, index]) = (op, inputs) else {
         return Ok(None);
     };

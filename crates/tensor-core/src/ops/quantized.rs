@@ -3,13 +3,13 @@
 
 use tensor_ir::{Meta, Op};
 
-use super::Decomposed;
+use super::{Decomposed, blocks};
 use crate::autodiff::{Backward, each_input, keeping};
 use crate::{DType, Quantization, Result, Tensor};
 
 impl Tensor {
     /// This tensor's rows as blocks. Their length must be a multiple of the format's
-    /// [`block_len`](Quantization::block_len).
+    /// [`block_len`](Quantization::block_len), and the format [writable](Quantization::is_writable).
     pub fn quantize(&self, format: Quantization) -> Result<Self> {
         let x = if self.dtype().is_float() {
             self.detach().to_dtype(DType::F32)?
@@ -42,10 +42,10 @@ pub fn decompose(op: &Op, inputs: &[Tensor], out: &Meta) -> Decomposed {
             Quantization::Q4_0 => pack_q4_0(&rows_of(format.block_len())?),
             _ => return Ok(None),
         },
-        Op::Dequantize { format } => match format {
-            Quantization::Q8_0 => unpack_q8_0(&rows_of(format.block_bytes())?),
-            Quantization::Q4_0 => unpack_q4_0(&rows_of(format.block_bytes())?),
-            _ => return Ok(None),
+        Op::Dequantize { format } => match blocks::unpack(&rows_of(format.block_bytes())?, format)?
+        {
+            Some(values) => Ok(values),
+            None => return Ok(None),
         },
         Op::QuantizedMatmul { format } => x.matmul(&inputs[1].dequantize(format)?.t()?),
         _ => return Ok(None),
@@ -68,11 +68,6 @@ fn with_scales(scales: &Tensor, bytes: Tensor) -> Result<Tensor> {
     Tensor::cat(&[scales.to_dtype(DType::F16)?.bitcast(DType::U8)?, bytes], 1)
 }
 
-/// The scales that such blocks begin with.
-fn scales_of(blocks: &Tensor) -> Result<Tensor> {
-    blocks.narrow(1, 0, 2)?.bitcast(DType::F16)?.to_dtype(DType::F32)
-}
-
 fn pack_q8_0(values: &Tensor) -> Result<Tensor> {
     let scales = values.abs()?.max_dim(1, true)?.div(127)?;
     // With the number just below a half, truncation rounds ties away from zero.
@@ -81,21 +76,11 @@ fn pack_q8_0(values: &Tensor) -> Result<Tensor> {
     with_scales(&scales, integers.bitcast(DType::U8)?)
 }
 
-fn unpack_q8_0(blocks: &Tensor) -> Result<Tensor> {
-    blocks.slice(1, 2..)?.bitcast(DType::I8)?.to_dtype(DType::F32)?.mul(&scales_of(blocks)?)
-}
-
 fn pack_q4_0(values: &Tensor) -> Result<Tensor> {
     let scales = values.gather(1, &values.abs()?.argmax(1, true)?)?.div(-8)?;
     let nibbles = saturated(&unscaled(values, &scales)?.add(8.5)?, [0, 15], DType::U8)?;
     let high = nibbles.slice(1, 16..)?.bitwise_left_shift(4)?;
     with_scales(&scales, nibbles.slice(1, ..16)?.bitwise_or(&high)?)
-}
-
-fn unpack_q4_0(blocks: &Tensor) -> Result<Tensor> {
-    let bytes = blocks.slice(1, 2..)?;
-    let nibbles = Tensor::cat(&[bytes.bitwise_and(15)?, bytes.bitwise_right_shift(4)?], 1)?;
-    nibbles.to_dtype(DType::F32)?.sub(8)?.mul(&scales_of(blocks)?)
 }
 
 pub fn gradient(op: &Op, inputs: &[&Tensor], y: &Tensor, _: &[Tensor]) -> Result<Option<Backward>> {

@@ -1,13 +1,15 @@
 //! Matmuls: cuts each into pieces that lie in one buffer, sum exactly and run in bounded time, and
 //! picks a routine for each piece. Sums of floats are never below `f32`.
 
+pub mod experts;
 pub mod registers;
 pub mod routines;
 
-use tensor_ir::{BinaryOp, DType, Dims, Layout, Meta, Op, Precision, ReduceOp, Result};
+use tensor_ir::{
+    BinaryOp, DType, Dims, Layout, Meta, Op, Precision, Quantization, ReduceOp, Result,
+};
 
-use super::quantized::{self, BLOCK_LEN, Format};
-use super::{copy, elementwise, reduce};
+use super::{copy, elementwise, quantized, reduce};
 use crate::context::Context;
 use crate::cube::dtype::widened;
 use crate::view::View;
@@ -29,7 +31,7 @@ pub struct Product {
     pub a: View,
     /// With a `format`, each column is the bytes of its blocks.
     pub b: View,
-    pub format: Option<Format>,
+    pub format: Option<Quantization>,
     pub precision: Precision,
 }
 
@@ -49,7 +51,7 @@ impl Product {
         match op {
             Op::Matmul { precision } => Self { precision: *precision, ..plain },
             Op::QuantizedMatmul { format } => {
-                Self { b: b.transposed(), format: Format::of(*format), ..plain }
+                Self { b: b.transposed(), format: Some(*format), ..plain }
             }
             _ => plain,
         }
@@ -82,7 +84,7 @@ impl Product {
     /// The product over a range of the inner dimension, which is whole blocks.
     fn narrow_inner(&self, start: usize, len: usize) -> Self {
         let stored = |count: usize| {
-            self.format.map_or(count, |format| count / BLOCK_LEN * format.block_bytes())
+            self.format.map_or(count, |format| count / format.block_len() * format.block_bytes())
         };
         let rows = self.rows();
         Self {
@@ -101,8 +103,9 @@ pub fn matmul(
     out: &Meta,
 ) -> Result<View> {
     let result = cx.allocate(&out.shape, out.dtype)?;
-    if product.format.is_some() {
-        product.b = quantized::with_rows(cx, &product.b.transposed())?.transposed();
+    if let Some(format) = product.format.filter(|_| product.b.numel() > 0) {
+        product.a = quantized::with_quads(cx, &product.a)?;
+        product.b = quantized::with_rows(cx, &product.b.transposed(), format)?.transposed();
     }
     let (&n, leading) = out.shape.split_last().unwrap_or((&1, &[]));
     let m = leading.iter().product();
@@ -169,8 +172,8 @@ pub fn multiply(cx: &mut Context, product: &Product, addends: &[View], out: &Vie
             }
         };
     } else if k > LONGEST {
-        let part =
-            (product.work() as usize / MOST_PARTIAL_SUMS).max(PARTS[0]).next_multiple_of(PARTS[0]);
+        let least = PARTS[0].max(product.format.map_or(1, Quantization::block_len));
+        let part = (product.work() as usize / MOST_PARTIAL_SUMS).max(least).next_multiple_of(least);
         if rows + 3 <= tensor_ir::MAX_RANK && part <= PARTS[1] {
             sum_parts_at_once(cx, product, part, out)?;
         } else {

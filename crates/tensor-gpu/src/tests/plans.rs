@@ -128,7 +128,9 @@ fn assert_large_launches_fill_the_device(launches: &[Launch]) {
 
 #[test]
 fn a_decode_step_fills_the_device_and_reads_each_weight_and_each_cached_key_once() -> Result<()> {
-    for format in [None, Some(Quantization::Q8_0), Some(Quantization::Q4_0)] {
+    for format in
+        [None, Some(Quantization::Q8_0), Some(Quantization::Q4_0), Some(Quantization::Q4_K)]
+    {
         let Some(llama) = Llama::new(format, 0) else { return Ok(()) };
         for batch in [1, 16] {
             let [mut launches, head] = llama.step(batch, 1)?;

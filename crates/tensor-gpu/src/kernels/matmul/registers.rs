@@ -2,7 +2,7 @@
 //! are stored, quantized ones too, and for up to 16 rows it reads each of them once.
 
 use cubecl::prelude::*;
-use tensor_ir::{BinaryOp, DType, Result};
+use tensor_ir::{BinaryOp, DType, Quantization, Result};
 
 use super::{Product, THIN};
 use crate::context::Context;
@@ -11,7 +11,7 @@ use crate::cube::dtype::{self, widened};
 use crate::cube::operand::{Operand, first_or};
 use crate::cube::{Quad, float, ops, quad_of, team};
 use crate::features::Features;
-use crate::kernels::quantized::{self, Format};
+use crate::kernels::quantized::unpack::{self, PART_LEN};
 use crate::launch::{ELEMENT, Grid, launch};
 use crate::view::View;
 
@@ -33,7 +33,7 @@ pub struct Tiling {
     is_along_columns: bool,
     /// Whether the inner dimension may end within a step of four.
     has_tail: bool,
-    format: Option<Format>,
+    format: Option<Quantization>,
 }
 
 impl Tiling {
@@ -145,6 +145,40 @@ fn block_of(b: &Operand, start: u32, column: u32, inner: u32, #[comptime] tiling
     }
 }
 
+/// Adds to the `sums` of each row of `a` its products with one `part` of four columns of `blocks`.
+#[cube]
+#[allow(clippy::too_many_arguments, reason = "a kernel's values cannot be grouped for free")]
+pub fn add_part(
+    a: &Operand,
+    row_starts: &Sequence<u32>,
+    stride: u32,
+    blocks: &Operand,
+    column_starts: &Sequence<u32>,
+    part: u32,
+    sums: &mut Array<Quad<f32>>,
+    #[comptime] format: Quantization,
+) {
+    let first = unpack::values_of(blocks, column_starts[0], part, format);
+    let second = unpack::values_of(blocks, column_starts[1], part, format);
+    let third = unpack::values_of(blocks, column_starts[2], part, format);
+    let fourth = unpack::values_of(blocks, column_starts[3], part, format);
+    #[unroll]
+    for quad in 0..4usize {
+        let mut columns = Sequence::new();
+        columns.push(first[quad]);
+        columns.push(second[quad]);
+        columns.push(third[quad]);
+        columns.push(fourth[quad]);
+        let block = Block::of_columns(&columns);
+        let inner = unpack::quad_start(part, quad, format) * stride;
+        #[unroll]
+        for row in 0..row_starts.len() {
+            sums[row] =
+                block.add_to(sums[row], a.quad::<f32>(row_starts[row] + inner, stride, 4u32));
+        }
+    }
+}
+
 /// Writes one element with what is added to it, each sum rounded as the op that it stands for would.
 #[cube]
 fn finish(
@@ -215,26 +249,14 @@ fn multiply_tile(
 
     let stride = a.stride(1usize);
     if comptime!(tiling.format.is_some()) {
-        let format = comptime!(tiling.format.unwrap_or(Format::Q8_0));
-        for part in range_stepped(layer, k / 8, depth.runtime()) {
-            let mut low = Sequence::new();
-            let mut high = Sequence::new();
-            #[unroll]
-            for lane in 0..4u32 {
-                let at = column_start(&b, b_start, columns[0], lane)
-                    + part / 4 * comptime!(format.block_bytes() as u32);
-                let (first, further) = quantized::eight_of(&b, at, part % 4, format);
-                low.push(first);
-                high.push(further);
-            }
-            let (low, high) = (Block::of_columns(&low), Block::of_columns(&high));
-            let inner = (part / 4 * 32 + part % 4 * 4) * stride;
-            #[unroll]
-            for row in 0..rows {
-                let at = row_starts[row] + inner;
-                let sum = low.add_to(sums[row], a.quad::<f32>(at, stride, 4u32));
-                sums[row] = high.add_to(sum, a.quad::<f32>(at + 16 * stride, stride, 4u32));
-            }
+        let format = comptime!(tiling.format.unwrap_or(Quantization::Q8_0));
+        let mut column_starts = Sequence::<u32>::new();
+        #[unroll]
+        for lane in 0..4u32 {
+            column_starts.push(column_start(&b, b_start, columns[0], lane));
+        }
+        for part in range_stepped(layer, k / comptime!(PART_LEN as u32), depth.runtime()) {
+            add_part(&a, &row_starts, stride, &b, &column_starts, part, &mut sums, format);
         }
     } else {
         for inner in range_stepped(4 * layer, k, comptime!(4 * depth).runtime()) {

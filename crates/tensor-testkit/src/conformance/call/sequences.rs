@@ -8,9 +8,14 @@ use super::{Args, Case, by_name};
 pub fn call(case: &Case, inputs: &[Tensor], _: &Device) -> Result<Option<Vec<Tensor>>> {
     let (op, args) = (case.op.as_str(), Args(&case.args));
     let [x, rest @ ..] = inputs else { return Ok(None) };
-    if let Some((op, Ok(format))) = op.split_once('_').map(|(op, format)| (op, format.parse())) {
+    if let Some(format) = args.get::<Option<String>>("format")? {
+        let op = op.trim_end_matches(&format).trim_end_matches('_');
+        let format = format.parse()?;
         by_name!(op, [quantize dequantize], |method| method(x, format));
-        return Ok(Some(vec![x.matmul_quantized(&rest[0], format)?]));
+        return Ok(Some(vec![match op {
+            "expert_matmul" => x.expert_matmul_quantized(&rest[0], &rest[1], format)?,
+            _ => x.matmul_quantized(&rest[0], format)?,
+        }]));
     }
     Ok(Some(vec![match op {
         "attention" => x.attention(&rest[0], &rest[1], attention_options(&args, &rest[2..])?)?,
