@@ -267,8 +267,8 @@ fn iq4_xs(blocks: &Operand, at: u32, part: u32, #[comptime] format: Quantization
 
 /// Four of the `IQ4` levels as bytes, each 128 more than it is.
 fn level_word(index: u32) -> u32 {
-    let level = |byte| Quantization::IQ4_LEVELS[4 * index as usize + byte].cast_unsigned() ^ 128;
-    u32::from_le_bytes(std::array::from_fn(level))
+    let levels = Quantization::IQ4_LEVELS.as_chunks::<4>().0[index as usize];
+    u32::from_le_bytes(levels.map(|level| level.cast_unsigned() ^ 128))
 }
 
 /// 128 more than the levels that `nibbles` name.
