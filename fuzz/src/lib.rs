@@ -66,21 +66,23 @@ fn accepted(op: Op, inputs: Vec<Meta>) -> Option<Call> {
     inputs.iter().chain(&outputs).all(is_small).then_some(Call { op, inputs, outputs })
 }
 
-/// If `op` is quantized, takes the last sizes of its rows and its weight as counts of blocks, since
-/// sizes would hardly ever fit by chance.
+/// If `op` is quantized, gives its inputs their dtypes, and takes the last sizes of its rows and its
+/// weight as counts of blocks. These would hardly ever fit by chance.
 fn in_blocks(op: &Op, mut inputs: Vec<Meta>) -> Option<Vec<Meta>> {
-    let (format, dtypes) = match *op {
-        Op::Quantize { format } => (format, &[DType::F32][..]),
-        Op::Dequantize { format } => (format, &[DType::U8][..]),
-        Op::QuantizedMatmul { format } | Op::QuantizedExpertMatmul { format } => {
-            (format, &[DType::F32, DType::U8][..])
-        }
+    let (format, dtypes): (_, &[DType]) = match *op {
+        Op::Quantize { format } => (format, &[DType::F32]),
+        Op::Dequantize { format } => (format, &[DType::U8]),
+        Op::QuantizedMatmul { format } => (format, &[DType::F32, DType::U8]),
+        Op::QuantizedExpertMatmul { format } => (format, &[DType::F32, DType::U8, DType::I64]),
         _ => return Some(inputs),
     };
     for (input, &dtype) in inputs.iter_mut().zip(dtypes) {
         let mut dims = Dims::from_slice(&input.shape);
-        *dims.last_mut()? *=
-            if dtype == DType::U8 { format.block_bytes() } else { format.block_len() };
+        *dims.last_mut()? *= match dtype {
+            DType::F32 => format.block_len(),
+            DType::U8 => format.block_bytes(),
+            _ => 1,
+        };
         *input = Meta::new(&dims, dtype).ok()?;
     }
     Some(inputs)

@@ -81,7 +81,7 @@ fn a_gpu_multiplies_experts_where_they_lie_even_across_buffers() -> Result<()> {
     let (format, experts) = (Quantization::Q4_K, 6);
     let blocks = blocks(experts * 150, 256, format)?.reshape([experts, 150, 144])?;
     let weights = blocks.dequantize(format)?.t()?;
-    let blocks = blocks.to_device(&device)?;
+    let blocks = Tensor::from_vec(blocks.to_vec::<u8>()?, blocks.shape(), &device)?;
     let mut random = fastrand::Rng::with_seed(5);
     for tokens in [2, 19] {
         // One expert has more rows than share a pass over it, and one has none.
