@@ -62,12 +62,13 @@ fn tile_len(routing: &Routing, place: u32, places: u32, #[comptime] rows: u32) -
     let mut len = 1u32;
     if comptime!(rows > 1) {
         let expert = expert_at(routing, place);
-        for step in 1..min(rows - place % rows, places - place) {
+        let within = place % rows;
+        for step in 1..min(rows - within, places - place) {
             if (len == step) & (expert_at(routing, place + step) == expert) {
                 len += 1;
             }
         }
-        if place % rows > 0 {
+        if within > 0 {
             len = select(expert_at(routing, place - 1) == expert, 0u32, len);
         }
     }
