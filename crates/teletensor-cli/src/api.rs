@@ -11,7 +11,6 @@ mod fields;
 mod guard;
 mod messages;
 mod metrics;
-mod port;
 mod routes;
 mod write_timeout;
 
@@ -24,7 +23,7 @@ use teletensor::Device;
 use teletensor::models::unstable::Source;
 use teletensor::models::{EmbeddingModel, LanguageModel, LoadOptions, Placement};
 use tensor_program::{ModelFlags, SamplingFlags};
-use tensor_server::is_beyond_loopback;
+use tensor_server::{is_beyond_loopback, port};
 use tokio::sync::watch;
 
 use self::routes::Endpoint;

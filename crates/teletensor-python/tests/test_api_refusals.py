@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import ssl
 import subprocess
@@ -204,6 +205,20 @@ def test_a_client_trusts_the_self_signed_certificate_by_its_file(environment):
             assert client.completions.create(model="tiny", prompt="Hi", max_tokens=1).choices
         in_the_clear = api.http.get(api.url.replace("https", "http"), headers={"Authorization": ""})
         assert "speaks TLS" in in_the_clear.text
+
+
+@pytest.mark.parametrize(("flags", "scheme"), [([], "https"), (["--no-tls"], "http")])
+def test_beyond_loopback_it_speaks_tls_unless_told_not_to(environment, flags, scheme):
+    # In a network of its own, a port on every interface is open to nobody.
+    own_network = ["unshare", "--map-root-user", "--net"]
+    can_unshare = shutil.which("unshare") and subprocess.call([*own_network, "true"]) == 0
+    if not can_unshare and not os.environ.get("REQUIRE_TOOLS"):
+        pytest.skip("this user cannot make a network namespace")
+    command = [*own_network, *COMMAND, "api", LLAMA, "--device", "cpu", "--listen", "0.0.0.0:0"]
+    with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as process:
+        printed = process.stdout.readline()
+        process.kill()
+    assert printed.startswith(f"OPENAI_BASE_URL={scheme}://127.0.0.1:")
 
 
 def test_what_cannot_be_served_ends_the_command_with_one_line(api, tmp_path):

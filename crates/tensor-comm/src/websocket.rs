@@ -17,6 +17,7 @@ mod url;
 pub use url::WebSocketUrl;
 #[cfg(not(target_family = "wasm"))]
 pub use {
+    origins::Origins,
     socket::{WebSocketListener, frames_of},
     tls::Certificate,
 };

@@ -311,7 +311,8 @@ impl RemoteServer {
     }
 }
 
-async fn listen(address: &str) -> Result<(std::net::SocketAddr, TcpListener)> {
+/// A listener on `address`, a host and a port, with the address that it has got.
+pub async fn listen(address: &str) -> Result<(std::net::SocketAddr, TcpListener)> {
     let listener = TcpListener::bind(address).await;
     listener.and_then(|it| Ok((it.local_addr()?, it))).map_err(|e| cannot_listen(address, &e))
 }

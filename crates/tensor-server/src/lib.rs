@@ -40,3 +40,12 @@ pub use limits::Limits;
 pub use peers::PeerPolicy;
 pub use running::RunningServer;
 pub use tokens::TokenAuthorizer;
+
+/// What the command's other HTTP port shares with a server's. Any release may change it.
+#[doc(hidden)]
+pub mod port {
+    pub use crate::advertise::reachable;
+    pub use crate::builder::listen;
+    pub use crate::https::accept;
+    pub use crate::pending_connections::{PendingConnections, PendingSlot, Stage};
+}

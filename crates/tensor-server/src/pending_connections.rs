@@ -71,6 +71,7 @@ impl State {
 }
 
 impl PendingConnections {
+    /// Room for `capacity` of them.
     pub fn new(capacity: usize) -> Arc<Self> {
         Arc::new(Self { capacity, state: Mutex::default(), left: Event::new() })
     }

@@ -10,13 +10,13 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use teletensor::TlsCertificate;
+use tensor_server::port::{self, PendingConnections, PendingSlot, Stage};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::timeout;
 use tower_service::Service;
 
-use super::port::{self, PendingConnections, PendingSlot, Stage};
 use super::write_timeout::WriteTimeout;
 
 /// How many connections have not shown the key yet. For one more, a silent one is evicted.

@@ -8,11 +8,11 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use teletensor::{Credential, TokenAuthorizer};
+use tensor_comm::websocket::Origins;
 use tensor_platform::printable;
 
 use super::connections::{ADMITTED, Connection};
 use super::error::{ApiError, Result};
-use super::port::Origins;
 use super::routes::Endpoint;
 
 pub struct Guard {

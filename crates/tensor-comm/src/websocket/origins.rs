@@ -9,21 +9,28 @@ use tokio_tungstenite::tungstenite::handshake::server::{
 /// How many characters of a refused origin are kept.
 const SHOWN: usize = 200;
 
+/// The web origins whose pages may connect.
 #[derive(Clone, Debug)]
 pub struct Origins(Arc<[String]>);
 
 impl Origins {
+    /// Each is a scheme and a host, with any port.
     pub fn new(allowed: &[String]) -> Self {
         Self(allowed.iter().map(|origin| as_browsers_write(origin)).collect())
     }
 
+    /// Whether `origin`, as a browser's header names it, is one of them.
+    pub fn allows(&self, origin: &str) -> bool {
+        self.0.contains(&origin.to_ascii_lowercase())
+    }
+
     /// The check of one upgrade request. An origin that it refuses is left in `refused`.
-    pub fn check(self, refused: &mut Option<String>) -> impl Callback + Unpin {
+    pub(super) fn check(self, refused: &mut Option<String>) -> impl Callback + Unpin {
         #[allow(clippy::result_large_err, reason = "the handshake library chooses the type")]
         move |request: &Request, response: Response| {
             let named = request.headers().get_all(http::header::ORIGIN).iter();
             let mut named = named.map(|origin| String::from_utf8_lossy(origin.as_bytes()));
-            let Some(origin) = named.find(|it| !self.0.contains(&it.to_ascii_lowercase())) else {
+            let Some(origin) = named.find(|it| !self.allows(it)) else {
                 return Ok(response);
             };
             *refused = Some(origin.chars().take(SHOWN).collect());
