@@ -116,7 +116,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let log = arguments.log.start()?;
     // Each connection takes a file, and macOS starts a process with a limit of 256.
     let _ = rlimit::increase_nofile_limit(1 << 16);
-    // One thread moves the bytes. What takes long runs on the runtime's blocking threads.
+    // One thread moves the bytes. What takes long runs on others.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let loader_thread = runtime.block_on(serve(arguments, &log));
     // Requests hold the models, so they end first.

@@ -19,7 +19,7 @@ CLIENTS = 16
 ROUNDS = 20
 # Allocators settle in these. The rest is compared in two ends, each as long.
 WARM_UP_ROUNDS = 5
-# Over 10,000 requests, a leak of 500 bytes for each passes this.
+# Over 10,000 requests, a leak of 420 bytes for each is more than this.
 MAX_GROWTH_MIB = 2.0
 
 

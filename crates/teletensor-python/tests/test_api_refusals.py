@@ -202,7 +202,7 @@ def test_a_client_trusts_the_self_signed_certificate_by_its_file(environment):
         trust = ssl.create_default_context(cafile=path)
         trust.check_hostname = False
         with api.connect(verify=trust) as client:
-            assert client.completions.create(model="tiny", prompt="Hi", max_tokens=1).choices
+            assert client.chat.completions.create(**VALID[CHAT]).choices
         in_the_clear = api.http.get(api.url.replace("https", "http"), headers={"Authorization": ""})
         assert "speaks TLS" in in_the_clear.text
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::error::{ApiError, Result};
 use super::fields::Fields;
@@ -48,12 +48,15 @@ impl Bodies {
             tokio::time::timeout(READ_TIME, self.read(body)).await.map_err(late)??;
         let turns = if bytes.len() <= SMALL_BYTES { &self.small_turns } else { &self.large_turns };
         let turn = turns.clone().acquire_owned().await.map_err(ApiError::internal)?;
-        blocking(move || {
+        let (sender, prepared) = oneshot::channel();
+        // A tokenizer caches 10,000 words for each thread that it has run on, so this one is not kept.
+        let thread = std::thread::Builder::new().spawn(move || {
             // The work goes on if the client leaves, so it holds these itself.
             let _held = (share, turn);
-            prepare(Fields::parse(&bytes)?, &bytes)
-        })
-        .await
+            let _ = sender.send(Fields::parse(&bytes).and_then(|fields| prepare(fields, &bytes)));
+        });
+        thread.map_err(ApiError::busy)?;
+        prepared.await.map_err(|_| ApiError::internal("preparing the request has failed"))?
     }
 
     async fn read(&self, body: Body) -> Result<(Vec<u8>, OwnedSemaphorePermit)> {
