@@ -129,7 +129,7 @@ fn fallback_byte(token: &str) -> Option<u8> {
 fn byte_level_byte(letter: char) -> Option<u8> {
     let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..);
     match u8::try_from(letter) {
-        Ok(byte) => Some(byte).filter(is_printable),
+        Ok(byte) => is_printable(&byte).then_some(byte),
         Err(_) => (0..=u8::MAX).filter(|byte| !is_printable(byte)).nth(letter as usize - 0x100),
     }
 }
