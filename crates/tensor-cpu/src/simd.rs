@@ -168,6 +168,13 @@ pub trait Simd: Copy {
         unsafe { self.add_product(other, Self::splat(-1.0)) }
     }
 
+    /// The [`sum`](Self::sum) of each.
+    #[inline(always)]
+    unsafe fn four_sums([a, b, c, d]: [Self; 4]) -> [f32; 4] {
+        // SAFETY: the contract is the same.
+        unsafe { [a.sum(), b.sum(), c.sum(), d.sum()] }
+    }
+
     /// The first `count` lanes, and zeros.
     #[inline(always)]
     unsafe fn load_first(from: *const f32, count: usize) -> Self {

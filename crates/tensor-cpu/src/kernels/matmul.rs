@@ -5,6 +5,7 @@ mod ahead;
 mod blocked;
 mod long;
 mod matrix;
+mod narrow;
 mod packed;
 mod panels;
 #[cfg(target_arch = "x86_64")]
@@ -134,7 +135,13 @@ fn vector_matmul<W: Weight>(
     // SAFETY: `with_simd` gives a vector type that this CPU has.
     unsafe {
         with_simd!(cx.isa, S => match path {
+            Path::ByColumns if narrow::suits_columns::<S>(b.dims()) => {
+                narrow::by_columns::<S, W>(&cx.stop, a, b, out)
+            }
             Path::ByColumns => thin::by_columns::<S, W>(&cx.stop, a, b, out),
+            _ if a.dims()[1] > 0 && narrow::suits_rows::<S>(b.dims()) => {
+                narrow::by_rows::<S, W>(&cx.stop, a, b, out)
+            }
             _ => thin::by_rows::<S, W>(&cx.stop, a, b, out),
         })
     }

@@ -85,6 +85,11 @@ impl Simd for Avx2 {
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
+        fn four_sums(each: [Self; 4]) -> [f32; 4] {
+            let [a, b, c, d] = each;
+            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a.0, b.0), _mm256_hadd_ps(c.0, d.0));
+            bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
+        }
         fn transpose<W>(from: *const W, from_stride: usize, to: *mut f32, to_stride: usize) {
             // Each group of four rows is transposed within the 128-bit halves; then halves swap.
             let mut quads = [[_mm256_setzero_ps(); 4]; 2];
@@ -134,6 +139,15 @@ impl Simd for Avx512 {
         fn load_first(from: *const f32, count: usize) -> Self { Self(_mm512_maskz_loadu_ps(first_of_16(count), from)) }
         fn store_first(self, to: *mut f32, count: usize) { _mm512_mask_storeu_ps(to, first_of_16(count), self.0) }
         fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
+        fn four_sums(each: [Self; 4]) -> [f32; 4] {
+            // Each 128-bit quarter first gets its own part of the four sums.
+            let [a, b, c, d] = each;
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
+            let quarters = _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let halves = _mm256_add_ps(_mm512_castps512_ps256(quarters), _mm512_extractf32x8_ps::<1>(quarters));
+            bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
+        }
         fn transpose<W>(from: *const W, from_stride: usize, to: *mut f32, to_stride: usize) {
             Avx2::transpose(from, from_stride, to, to_stride)
         }

@@ -53,6 +53,11 @@ fn check_integers<W: Factor<Compute = f32>>(dtypes: [DType; 2], narrow: fn(f32) 
         [8, 33, 600],
         [7, 20, 128],
         [50, 64, 48],
+        // Keys and values of a head, for each number of rows that stays in registers.
+        [1, 64, 7],
+        [2, 256, 64],
+        [3, 37, 128],
+        [4, 16, 256],
     ];
     for with in formats(dtypes) {
         for sizes @ [m, k, n] in sizes {
