@@ -22,10 +22,13 @@ MARGIN = 1.0
 class Llama:
     """A model with a cache for `sequences` of `context` tokens, and llama.cpp's other defaults."""
 
-    def __init__(self, path: Path, context: int = 512, sequences: int = 1) -> None:
+    def __init__(
+        self, path: Path, context: int = 512, sequences: int = 1, repacks: bool = True
+    ) -> None:
         llama_cpp.llama_backend_init()
-        defaults = llama_cpp.llama_model_default_params()
-        model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
+        loading = llama_cpp.llama_model_default_params()
+        loading.use_extra_bufts = repacks
+        model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
         settings = llama_cpp.llama_context_default_params()
         settings.n_threads = settings.n_threads_batch = THREADS
         settings.n_ctx, settings.n_seq_max = context * sequences, sequences
@@ -64,17 +67,21 @@ class Llama:
 
 
 def time_job(path: Path, runs: list[list[list[int]]], answers: list[list[int]]) -> float:
-    """The median seconds of the runs after the first."""
-    llama = Llama(path, sequences=len(answers))
-    waiting, own = iter(runs), []
-    seconds = median_seconds(
-        len(runs) - 1, lambda: own.append(llama.greedy(next(waiting), len(answers[0])))
-    )
-    for prompt, ours, theirs in zip(runs[-1], answers, own[-1], strict=True):
-        llama.check(prompt, ours)
-        if theirs != ours:
-            llama.check(prompt, theirs)
-    return seconds
+    """The median seconds of the runs after the first, with weights repacked or not: the faster."""
+
+    def timed(repacks: bool) -> float:
+        llama = Llama(path, sequences=len(answers), repacks=repacks)
+        waiting, own = iter(runs), []
+        seconds = median_seconds(
+            len(runs) - 1, lambda: own.append(llama.greedy(next(waiting), len(answers[0])))
+        )
+        for prompt, ours, theirs in zip(runs[-1], answers, own[-1], strict=True):
+            llama.check(prompt, ours)
+            if theirs != ours:
+                llama.check(prompt, theirs)
+        return seconds
+
+    return min(timed(repacks=True), timed(repacks=False))
 
 
 def tokens_per_second(workload: str, path: Path) -> float:

@@ -2,6 +2,7 @@
 
 mod api;
 mod counting;
+mod pipeline;
 mod turn;
 
 use std::path::Path;
@@ -13,7 +14,7 @@ use tensor_testkit::{Server, Transport};
 
 use self::counting::Count;
 use crate::peers::{LLAMA, Peers};
-use crate::rows::{LIMIT, ONE_SERVER, OURS};
+use crate::rows::{LIMIT, OURS};
 use crate::{Sides, machine, median_seconds};
 
 /// How many runs are timed, after one to warm up.
@@ -38,7 +39,8 @@ pub fn measure(workload: &str, peers: &Peers) -> Result<Sides> {
         "llm-api" => api::concurrent(&file)?,
         "llm-far" => api::far(&file)?,
         "llm-turn" => turn::measure(&file)?,
-        "llm-pipeline" => pipeline(&file)?,
+        "llm-pipeline" => pipeline::decode(&file)?,
+        "llm-pipeline-prefill" => pipeline::prefill(&file)?,
         _ => bail!("there is no workload {workload}"),
     };
     let side = |(side, figure)| (side, vec![(workload.to_owned(), figure)]);
@@ -51,7 +53,12 @@ fn server(threads: usize) -> Server {
 }
 
 fn load(file: &Path, server: &Server) -> Result<LanguageModel> {
-    Ok(LanguageModel::from_pretrained_on(file, &[server.connect()], &LoadOptions::default())?)
+    Ok(LanguageModel::from_pretrained_on(file, &[server.connect()], &fixed_cache())?)
+}
+
+/// The KV cache is made whole at the start, as llama.cpp's is, and does not grow while runs are timed.
+fn fixed_cache() -> LoadOptions {
+    LoadOptions::default().context(4096).cache_tokens(4096)
 }
 
 /// A greedy request that no token stops.
@@ -128,26 +135,4 @@ fn counting_prompts(model: &LanguageModel, run: usize) -> Result<Vec<Vec<u32>>> 
 
 fn batch(file: &Path, peers: &Peers) -> Result<Comparison> {
     beside_llama_cpp(file, peers, counting_prompts, 64, REQUESTS * 64)
-}
-
-fn pipeline(file: &Path) -> Result<Comparison> {
-    let rate = |count: usize| {
-        let servers = Vec::from_iter((0..count).map(|_| server(1)));
-        let devices = Vec::from_iter(servers.iter().map(Server::connect));
-        let mut options = LoadOptions::default();
-        if count == 2 {
-            // The first also has the head, whose weights are as many as eight layers'.
-            options = options.split(vec![11.0, 19.0]);
-        }
-        let model = LanguageModel::from_pretrained_on(file, &devices, &options)?;
-        let seconds = median_of_runs(|run| {
-            let answers = generate(&model, &counting_prompts(&model, run)?, 64)?;
-            for (count, answer) in Count::of_run(run).iter().zip(answers) {
-                count.check(&model.tokenizer().decode(&answer)?, 64)?;
-            }
-            Ok(())
-        })?;
-        anyhow::Ok((REQUESTS * 64) as f64 / seconds)
-    };
-    Ok(vec![(ONE_SERVER, rate(1)?), (OURS, rate(2)?)])
 }

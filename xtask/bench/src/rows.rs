@@ -71,6 +71,7 @@ pub const CPU_ROWS: &[Row] = &[
     row("llm-api", "llm-api", "tokens/s", &[ONE_AT_A_TIME], [0.0, 3.0]),
     row("llm-turn", "llm-turn", "ms", &[RECOMPUTED], [0.0, 10.0]),
     row("llm-pipeline", "llm-pipeline", "tokens/s", &[ONE_SERVER], [0.0, 1.6]),
+    row("llm-pipeline-prefill", "llm-pipeline-prefill", "tokens/s", &[ONE_SERVER], [0.0, 0.0]),
     row("llm-far", "llm-far", "tokens/s", &[NEAR], [0.0, 0.9]),
     row("torch-op", "torch-op", "ms", &[TORCH], [0.0, 0.7]),
     row("torch-generate", "torch-generate", "ms", &[TORCH], [0.0, 1.1]),

@@ -22,6 +22,12 @@ impl Count {
         numbers(self.0, GIVEN).trim_start().into()
     }
 
+    /// The first `tokens` tokens of the count, and the one after them.
+    pub fn long_prompt(self, tokens: usize) -> (String, String) {
+        let text = numbers(self.0, tokens);
+        (text[1..=tokens].into(), text[tokens + 1..][..1].into())
+    }
+
     /// Checks `tokens` tokens of its answer. Each is one character.
     pub fn check(self, answer: &str, tokens: usize) -> Result<()> {
         let expected = &numbers(self.0 + GIVEN, tokens)[..tokens];
