@@ -97,7 +97,10 @@ fn gemma3_text(json: Fields) -> Result<Config> {
     let mut local = Fields::default();
     local.set("rope_parameters", by_layer_type.raw("sliding_attention").cloned());
     local.set("rope_theta", json.raw("rope_local_base_freq").cloned());
-    json.set("rope_parameters", by_layer_type.raw("full_attention").cloned());
+    let global: Fields = by_layer_type.get("full_attention")?.unwrap_or_default();
+    let scaling: Fields = json.get("rope_scaling")?.unwrap_or_default();
+    json.set("rope_scaling", scaling.with_defaults(global.into()));
+    json.set("rope_parameters", Fields::default());
 
     let period = size(&json, "sliding_window_pattern", 6)?;
     let config = gemma(json, period)?;
