@@ -20,14 +20,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 use teletensor::Device;
-use teletensor::models::unstable::Source;
 use teletensor::models::{EmbeddingModel, LanguageModel, LoadOptions, Placement};
 use tensor_program::{ModelFlags, SamplingFlags};
 use tensor_server::{is_beyond_loopback, port};
 use tokio::sync::watch;
 
 use self::routes::Endpoint;
-use crate::loader::{self, Loader, LoaderThread, Models, State};
+use crate::loader::{self, Found, Loader, LoaderThread, ModelName, Models, State};
 use crate::serve::{log, origins, output, tls};
 
 /// How long running requests may go on after SIGTERM. Container runtimes wait for 10 s.
@@ -82,28 +81,33 @@ impl Arguments {
         if let Some(tokens) = self.cache_tokens {
             options = options.cache_tokens(tokens);
         }
-        let model = self.model.clone();
-        let encoder = self.embedding_model.clone();
-        loader::start(&self.load, move |devices| {
-            load(&model, encoder.as_deref(), devices, &options)
-        })
+        let model = ModelName::new(&self.model);
+        let encoder = self.embedding_model.as_deref().map(ModelName::new);
+        loader::start(&self.load, move |devices| load(&model, encoder.as_ref(), devices, &options))
     }
 }
 
 fn load(
-    model: &str,
-    encoder: Option<&str>,
+    model: &ModelName,
+    encoder: Option<&ModelName>,
     devices: &[Device],
     options: &LoadOptions,
 ) -> Result<Models> {
-    if Source::find(model, devices)?.is_encoder()? {
+    let Found { name: model, is_encoder } = model.find(devices)?;
+    if *is_encoder {
         ensure!(encoder.is_none(), "{model} is an encoder itself; leave out --embedding-model");
         let embedding = EmbeddingModel::from_pretrained_on(model, devices, options)?;
         return Ok(Models { language: None, embedding: Some(embedding) });
     }
     // The layers are split by the memory that is left, so the encoder goes first.
-    let load_encoder =
-        |name| EmbeddingModel::from_pretrained_on(name, &devices[..1], &LoadOptions::default());
+    let load_encoder = |encoder: &ModelName| {
+        let name = &encoder.find(&devices[..1])?.name;
+        anyhow::Ok(EmbeddingModel::from_pretrained_on(
+            name,
+            &devices[..1],
+            &LoadOptions::default(),
+        )?)
+    };
     let embedding = encoder.map(load_encoder).transpose().context("--embedding-model")?;
     let language = LanguageModel::from_pretrained_on(model, devices, options)?;
     for Placement { device, layers } in language.placements() {

@@ -11,7 +11,7 @@ use teletensor::models::{Chat, CompletionOptions, LanguageModel, Message, Prompt
 use tensor_program::{AnswerFlags, ModelFlags, has_piped_input, log, read_piped};
 
 use self::interrupt::Interrupt;
-use crate::loader::{self, Models};
+use crate::loader::{self, ModelName, Models};
 use crate::output::Output;
 
 #[derive(clap::Args)]
@@ -96,10 +96,11 @@ pub fn run(arguments: &Arguments, out: &mut Output) -> Result<()> {
         None if std::io::stdin().is_terminal() => {}
         None => bail!("there is no prompt; give one after the model, or pipe it in"),
     }
-    let name = arguments.model.clone();
+    let name = ModelName::new(&arguments.model);
     let options = arguments.load.load_options().max_batch(1);
     let (_thread, mut loader) = loader::start(&arguments.load, move |devices| {
-        let model = LanguageModel::from_pretrained_on(&name, devices, &options)?;
+        let model =
+            LanguageModel::from_pretrained_on(&name.find(devices)?.name, devices, &options)?;
         Ok(Models { language: Some(model), embedding: None })
     })?;
     // Until a chat has begun, Ctrl+C ends the process.

@@ -1,10 +1,11 @@
 //! Keeps models loaded: when a session is lost, it connects and loads them again.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use teletensor::models::unstable::Source;
 use teletensor::models::{EmbeddingModel, LanguageModel};
 use teletensor::{ConnectionState, ConnectionWatch, Device};
 use tensor_program::{ModelFlags, open_devices};
@@ -23,6 +24,34 @@ const UNLOAD_TIME: Duration = Duration::from_secs(1);
 pub struct Models {
     pub language: Option<LanguageModel>,
     pub embedding: Option<EmbeddingModel>,
+}
+
+/// A model that is looked up once, so that a load after a restart gets the same commit of it.
+pub struct ModelName {
+    given: String,
+    found: OnceLock<Found>,
+}
+
+pub struct Found {
+    /// What loads it.
+    pub name: String,
+    pub is_encoder: bool,
+}
+
+impl ModelName {
+    pub fn new(given: &str) -> Self {
+        Self { given: given.into(), found: OnceLock::new() }
+    }
+
+    pub fn find(&self, devices: &[Device]) -> Result<&Found> {
+        if let Some(found) = self.found.get() {
+            return Ok(found);
+        }
+        let source = Source::find(&self.given, devices)?;
+        let name = source.path().unwrap_or(&self.given).into();
+        let is_encoder = source.is_encoder()?;
+        Ok(self.found.get_or_init(|| Found { name, is_encoder }))
+    }
 }
 
 #[derive(Clone)]

@@ -149,6 +149,11 @@ def test_reasoning_comes_apart_from_the_content(scripted):
         assert choice.message.content == "Four."
 
 
+def test_a_stop_string_in_the_reasoning_ends_nothing(scripted):
+    for choice in whole_and_streamed(scripted, "@think", stop=["me", "ur"]):
+        assert (choice.message.reasoning_content, choice.message.content) == ("Let me see.", "Fo")
+
+
 def test_qwen_tool_calls_are_parsed_if_tools_are_given(scripted):
     calls = [("weather", '{"city": "Köln", "at": 9}'), ("time", "{}")]
     for choice in whole_and_streamed(scripted, "@qwen", tools=[WEATHER]):

@@ -85,6 +85,8 @@ def test_they_get_them_while_the_links_are_cut_again_and_again(start_server, alo
 
 def test_a_full_queue_gets_429_and_a_client_that_leaves_frees_its_place(environment, scripted):
     with Api(scripted, "--max-batch", "1", "--max-queue", "1") as api:
+        with pytest.raises(openai.BadRequestError, match="more than the queue holds"):
+            api.chat("@hello", n=3)
         running = api.chat("@again", stream=True)
         api.wait_for(requests_running=1)
         waiting = api.chat("@hello", stream=True)

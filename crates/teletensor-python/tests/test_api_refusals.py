@@ -66,6 +66,7 @@ def raw_connection(api):
             one_message("assistant", tool_calls=[BAD_CALL]),
             "messages[0].tool_calls[0].function.arguments",
         ),
+        (CHAT, {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 100}, "max_tokens"),
         (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
         (CHAT, {"tools": [TOOL], "tool_choice": "required"}, "tool_choice"),
         (

@@ -33,7 +33,7 @@ pub struct CompletionOptions {
     pub seed: Option<u64>,
     /// Gives each token's log-probability, and those of this many of the most likely.
     pub logprobs: Option<usize>,
-    /// The text ends before the first of these.
+    /// The text ends before the first of these. Reasoning and tool calls are not searched for them.
     pub stop: Vec<String>,
     /// If false, the answer ends with its first tool call. The default is true.
     pub parallel_tool_calls: bool,
@@ -178,16 +178,12 @@ impl Completion {
         if token.finish.is_some() {
             piece += &self.detokenizer.flush()?;
         }
-        let (mut text, has_stop_string) = self.stop.push(&piece);
-        let is_last = has_stop_string || token.finish.is_some();
-        if is_last {
-            text += &self.stop.flush();
-        }
         let Parts { reasoning, text, mut tool_calls } = match &mut self.parser {
-            Some(parser) => parser.push(&text, is_last),
-            None => Parts { text, ..Parts::default() },
+            Some(parser) => parser.push(&piece, token.finish.is_some()),
+            None => Parts { text: piece, ..Parts::default() },
         };
         self.has_called |= !tool_calls.is_empty();
+        let (mut text, has_stop_string) = self.stop.push(&text);
         let has_stopped = is_stop_token || has_stop_string;
         let finish = if self.has_called && !self.parallel_tool_calls {
             tool_calls.truncate(1);
@@ -195,8 +191,11 @@ impl Completion {
         } else if has_stopped {
             Some(if self.has_called { FinishReason::ToolCalls } else { FinishReason::Stop })
         } else {
-            is_last.then_some(FinishReason::Length)
+            token.finish.map(|_| FinishReason::Length)
         };
+        if finish.is_some() {
+            text += &self.stop.flush();
+        }
         let describe =
             |(id, logprob)| Logprob { id, bytes: self.detokenizer.token_bytes(id), logprob };
         let logprob = token.logprob.filter(|_| !is_stop_token).map(|it| describe((token.id, it)));

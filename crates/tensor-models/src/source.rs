@@ -163,6 +163,16 @@ impl Source {
         Ok(WeightFiles::from_data(self.given.name(), all.iter().map(|(name, data)| (*name, data))))
     }
 
+    /// The path on this machine that gives the same model, whatever becomes of its hub repository.
+    /// An adapter has none, since it names its base.
+    pub fn path(&self) -> Option<&str> {
+        match &self.given {
+            Place::Folder(folder) if !self.given.has(ADAPTER_CONFIG) => folder.to_str(),
+            Place::Gguf { model, is_published: false, .. } => Some(model.name()),
+            _ => None,
+        }
+    }
+
     /// Whether it is an encoder, for an `EmbeddingModel`, and no language model.
     pub fn is_encoder(&self) -> Result<bool> {
         Ok(self.checkpoint()?.config().is_encoder())

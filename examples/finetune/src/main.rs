@@ -32,7 +32,7 @@ const DEFAULT_LENGTH: usize = 128;
 /// A shorter text is more likely a mistake than something to train on.
 const MIN_LENGTH: usize = 16;
 
-/// Trains a Llama, Qwen2 or GPT-2 model on texts or conversations.
+/// Trains a language model on texts or conversations.
 #[derive(Parser)]
 struct Arguments {
     /// A model folder, a checkpoint that the server publishes, or a Hugging Face ID or ID@REVISION

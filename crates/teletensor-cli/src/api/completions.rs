@@ -19,6 +19,8 @@ use super::routes::Endpoint;
 /// For all prompts of a request together.
 const MAX_CHOICES: usize = 128;
 const MAX_ALTERNATIVES: usize = 20;
+/// In an answer that is not streamed. Each takes about a kilobyte while its JSON is made.
+const MAX_LOGPROBS: usize = 1 << 18;
 const MAX_STOP_STRINGS: usize = 32;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_BIASES: usize = 1024;
@@ -77,6 +79,22 @@ fn submit(endpoint: &Endpoint, mut request: Fields, body: &[u8], form: Form) -> 
         };
         inputs.into_iter().map(prompt).collect::<Result<_>>()?
     };
+
+    let all_choices = prompts.len() * choices;
+    if all_choices > endpoint.places {
+        let most = endpoint.places;
+        let problem =
+            format!("{all_choices} choices are more than the queue holds; ask for {most}");
+        return Err(ApiError::invalid(if choices > 1 { "n" } else { field }, problem));
+    }
+    if let (Some(alternatives), Delivery::Whole) = (options.logprobs, delivery) {
+        let most = MAX_LOGPROBS / (all_choices * (1 + alternatives)).max(1);
+        if options.max_tokens != usize::MAX && options.max_tokens.min(model.context()) > most {
+            let problem = format!("with these log-probabilities, ask for {most} tokens or stream");
+            return Err(ApiError::invalid("max_tokens", problem));
+        }
+        options.max_tokens = options.max_tokens.min(most);
+    }
 
     let mut answer = Answer::new(form, name, delivery, options.logprobs.is_some(), models.clone());
     let seed = options.seed;

@@ -28,6 +28,8 @@ pub struct Endpoint {
     pub embeddings: Queue,
     pub responses: Responses,
     pub sampling: SamplingFlags,
+    /// How many choices can be running or waiting.
+    pub places: usize,
     /// What requests call MODEL, and then any `--embedding-model`.
     names: Vec<String>,
     started: u64,
@@ -49,6 +51,7 @@ impl Endpoint {
             embeddings: Queue::new(arguments.max_queue),
             responses: Responses::default(),
             sampling: arguments.sampling.clone(),
+            places: arguments.max_batch.saturating_add(arguments.max_queue),
             names,
             started: now(),
             loader,

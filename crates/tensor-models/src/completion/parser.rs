@@ -142,7 +142,7 @@ impl Parser {
             return None;
         }
         let end = found.map_or(self.held.len(), |at| at + CALL_END.len());
-        match parse_calls(&self.held[start..found.unwrap_or(end)]) {
+        match parse_calls(&self.held[start..found.unwrap_or(end)], true) {
             Ok(calls) => {
                 parts.tool_calls.extend(calls);
                 self.held.drain(..end);
@@ -160,7 +160,7 @@ impl Parser {
     fn json_calls(&mut self, parts: &mut Parts, is_last: bool) -> Option<State> {
         let words = self.held.trim_start();
         let after_tag = words.strip_prefix(PYTHON_TAG);
-        match parse_calls(after_tag.unwrap_or(words)) {
+        match parse_calls(after_tag.unwrap_or(words), after_tag.is_some()) {
             Ok(_) | Err(NoCalls::Incomplete) if !is_last => None,
             Ok(calls) => {
                 parts.tool_calls.extend(calls);
@@ -257,7 +257,8 @@ mod tests {
         check("", llama, &format!("\n{call}"), ("", "", &[parsed]));
         check("", llama, &format!("So:<|python_tag|>{call}; {call}\n"), ("", "So:", &[parsed; 2]));
         check("", llama, "<|python_tag|>print({})", ("", "print({})", &[]));
-        let person = r#"{"name": "Ada", "age": 36}"#;
-        check("", llama, person, ("", person, &[]));
+        for person in [r#"{"name": "Ada", "age": 36}"#, r#"{"name": "Ada"}"#] {
+            check("", llama, person, ("", person, &[]));
+        }
     }
 }

@@ -53,12 +53,13 @@ pub enum NoCalls {
 }
 
 /// The calls that `text` consists of: one or more JSON objects, which `;` may part.
-pub fn parse_calls(text: &str) -> Result<Vec<ToolCall>, NoCalls> {
+/// Unless a tag has said that they are calls, an object with only a name is none.
+pub fn parse_calls(text: &str, is_tagged: bool) -> Result<Vec<ToolCall>, NoCalls> {
     let mut rest = text;
     let mut calls = Vec::new();
     while calls.is_empty() || !rest.is_empty() {
         let (IgnoredAny, object) = take_value(&mut rest)?;
-        calls.push(parse_call(object).ok_or(NoCalls::Malformed)?);
+        calls.push(parse_call(object, is_tagged).ok_or(NoCalls::Malformed)?);
         rest = rest.trim_start_matches(|it: char| it == ';' || it.is_whitespace());
     }
     Ok(calls)
@@ -76,7 +77,7 @@ fn take_value<'a, T: Deserialize<'a>>(rest: &mut &'a str) -> Result<(T, &'a str)
 }
 
 /// The call that a valid JSON value is, if it is one. The arguments stay as the model wrote them.
-fn parse_call(object: &str) -> Option<ToolCall> {
+fn parse_call(object: &str, is_tagged: bool) -> Option<ToolCall> {
     let mut rest = object.strip_prefix('{')?;
     let mut name = None;
     let mut arguments = None;
@@ -94,7 +95,8 @@ fn parse_call(object: &str) -> Option<ToolCall> {
         }
         rest = rest.trim_start().trim_start_matches(',');
     }
-    let arguments = arguments.or_else(|| (!has_other_keys).then(|| "{}".to_owned()))?;
+    let arguments =
+        arguments.or_else(|| (is_tagged && !has_other_keys).then(|| "{}".to_owned()))?;
     let is_object =
         arguments.starts_with('{') && serde_json::from_str::<IgnoredAny>(&arguments).is_ok();
     let id = format!("call_{:016x}", tensor_platform::random_seed());

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::damaged;
 use crate::fields::Fields;
 
-/// llama.cpp ends an answer at these, and takes them for control tokens, whatever the file says.
+/// llama.cpp ends an answer at these, and takes them for control tokens.
 const END_TOKENS: [&str; 19] = [
     "</s>",
     "<EOT>",
@@ -73,7 +73,8 @@ impl<'a> Vocabulary<'a> {
         let texts = strings(metadata, "tokenizer.ggml.tokens")?;
         let types = per_token(metadata, "tokenizer.ggml.token_type", texts.len())?;
         let kind = |id: usize, text| match types.get(id).and_then(Value::as_i64) {
-            _ if END_TOKENS.contains(&text) => Kind::Control,
+            // To Gemma and Qwen, `</s>` is a tag of HTML.
+            _ if END_TOKENS.contains(&text) && text != "</s>" => Kind::Control,
             _ if text.is_empty() => Kind::Unused,
             Some(2 | 3) => Kind::Control,
             Some(4) => Kind::UserDefined,

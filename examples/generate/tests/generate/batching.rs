@@ -11,8 +11,9 @@ use teletensor::{CpuOptions, DType, Device, ErrorKind, Result, Tensor};
 use tempfile::TempDir;
 use tensor_testkit::{Server, Transport, has_gpu};
 
+use crate::families::with_tokenizer;
 use crate::variants::edit_tensors;
-use crate::{copy_files, copy_of, edit_json, fixture};
+use crate::{copy_of, edit_json, fixture};
 
 fn own_cpu() -> Device {
     Device::cpu_with(&CpuOptions::default())
@@ -115,14 +116,8 @@ fn requests_that_give_up_their_blocks_start_again_and_lose_nothing() {
     // Windows of both kinds, experts, learned positions, and frequencies that change with the length.
     let forgetful = copy_of("llama3");
     edit_json(&forgetful.path().join("config.json"), |config| config["sliding_window"] = json!(6));
-    let families = ["gemma3_text", "qwen3_moe", "phi3_longrope"].map(|name| {
-        let folder = tempfile::tempdir().unwrap();
-        copy_files(&fixture("families").join(name), folder.path());
-        for file in ["tokenizer.json", "tokenizer_config.json"] {
-            std::fs::copy(fixture("llama3").join(file), folder.path().join(file)).unwrap();
-        }
-        folder
-    });
+    let families = ["gemma3_text", "qwen3_moe", "phi3_longrope"]
+        .map(|name| with_tokenizer(&format!("families/{name}")));
     let requests = mixed(12);
     for folder in families.into_iter().chain([forgetful, copy_of("gpt2")]) {
         let expected = alone(folder.path(), &requests);

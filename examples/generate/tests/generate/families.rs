@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use serde_json::{from_value, json};
-use teletensor::models::unstable::{Checkpoint, Model};
+use teletensor::models::unstable::{Checkpoint, Model, Trainer, Tuning};
 use teletensor::models::{LanguageModel, LoadOptions, Request, Tokens};
 use teletensor::nn::WeightFiles;
 use teletensor::{CpuOptions, DType, Device, GpuOptions, Tensor};
@@ -30,7 +30,7 @@ const WITHOUT_WINDOW: [&str; 2] = ["llama3", "gpt2"];
 const TOLERANCE: f32 = 1e-4;
 
 /// A copy of a tiny model, with the tokenizer that they all share.
-fn with_tokenizer(name: &str) -> TempDir {
+pub fn with_tokenizer(name: &str) -> TempDir {
     let folder = copy_of(name);
     for file in ["tokenizer.json", "tokenizer_config.json"] {
         std::fs::copy(fixture("llama3").join(file), folder.path().join(file)).unwrap();
@@ -203,5 +203,33 @@ fn a_setting_that_would_change_the_result_and_is_not_implemented_is_refused_by_n
         edit_json(&folder.path().join("config.json"), |config| config[key] = value);
         let refusal = format!("{:#}", Checkpoint::open(folder.path()).unwrap_err());
         assert!(refusal.contains(key) && refusal.contains("not supported"), "{refusal}");
+    }
+}
+
+#[test]
+fn each_family_trains_and_is_saved_as_it_was_trained() {
+    let device = Device::cpu_with(&CpuOptions::default());
+    for name in FAMILIES {
+        for tuning in [Tuning::Full, Tuning::Lora(2)] {
+            let folder = copy_of(name);
+            let loaded = Checkpoint::open(folder.path()).unwrap().with_tuning(tuning).load(&device);
+            if name == "families/gemma3" {
+                assert!(loaded.unwrap_err().to_string().contains("with a vision tower"));
+                continue;
+            }
+            let [text, _] = expected_ids(name);
+            let mut trainer = Trainer::new(vec![loaded.unwrap()], 1e-3).unwrap();
+            let before = trainer.evaluate(&[&text]).unwrap();
+            for _ in 0..4 {
+                trainer.step(&[&text]).unwrap().wait().unwrap();
+            }
+            let after = trainer.evaluate(&[&text]).unwrap();
+            assert!(after < before - 0.01, "{name}, {tuning:?}: from {before} to {after}");
+
+            trainer.model().save(&folder.path().join("model.safetensors")).unwrap();
+            let saved = load(folder.path(), std::slice::from_ref(&device));
+            let ids = Tensor::from_slice(&text, [1, text.len()], &device).unwrap();
+            assert_close(&saved.loss(&ids).unwrap().to_vec().unwrap(), &[after], name);
+        }
     }
 }

@@ -100,11 +100,7 @@ fn q4_k_m_and_q8_0_files_have_the_ids_and_the_perplexity_of_llama_cpp() {
     let python = PathBuf::from(std::env::var_os("TELETENSOR_PEER_PYTHON").unwrap());
     let folder = hub_model(SMOL).unwrap();
     let scratch = tempfile::tempdir().unwrap();
-    let texts = [
-        fixture("gettysburg.txt"),
-        fixture("mixed_script.txt"),
-        in_checkout("docs/architecture.md"),
-    ];
+    let texts = [fixture("gettysburg.txt"), fixture("mixed_script.txt"), fixture("technical.txt")];
     let mut errors = Vec::new();
     for form in ["q8_0", "q4_k_m"] {
         let file = scratch.path().join(format!("{form}.gguf"));
