@@ -192,19 +192,20 @@ impl Uploads {
     fn get(&mut self, step: &Step, device: &Device) -> Result<[Tensor; 2]> {
         let rows = step.last_tokens.len();
         let table_shape = [rows, step.table.len() / rows];
+        let before = Vec::from_iter(step.positions.iter().map(|at| at - 1));
         let precedes = |it: &Upload| {
-            it.positions.iter().map(|at| at + 1).eq(step.positions.iter().copied())
-                && it.table == step.table
-                && it.tensors[1].shape() == table_shape
+            it.positions == before && it.table == step.table && it.tensors[1].shape() == table_shape
         };
         let found = self.latest.iter().position(precedes).and_then(|at| self.latest.remove(at));
-        let tensors = match found {
-            Some(Upload { mut tensors, .. }) => tensors[0].add_(1).map(|()| tensors)?,
+        // The first step adds too, so that a GPU has compiled every kernel once it is over.
+        let mut tensors = match found {
+            Some(upload) => upload.tensors,
             None => [
-                Tensor::from_slice(&step.positions, [step.positions.len()], device)?,
+                Tensor::from_slice(&before, [before.len()], device)?,
                 Tensor::from_slice(&step.table, table_shape, device)?,
             ],
         };
+        tensors[0].add_(1)?;
         self.latest.truncate(self.limit - 1);
         let (positions, table) = (step.positions.clone(), step.table.clone());
         self.latest.push_front(Upload { positions, table, tensors: tensors.clone() });
