@@ -97,3 +97,17 @@ fn a_gpu_multiplies_experts_where_they_lie_even_across_buffers() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_gpu_keeps_the_order_of_sorted_rows_when_the_result_is_of_its_size() -> Result<()> {
+    let Some(device) = gpu(GpuOptions::default()) else { return Ok(()) };
+    // A row's place and its two results take eight bytes each.
+    let format = Quantization::Q4_K;
+    let blocks = blocks(4, 256, format)?.reshape([2, 2, 144])?;
+    let index = Tensor::arange(0, 64, 1, DType::I32, &Device::cpu())?.remainder(2)?.unsqueeze(1)?;
+    let x = signs(&[64, 1, 256])?;
+    let [rows, weights, routes] = [&x, &blocks, &index].map(|it| it.to_device(&device));
+    let got = rows?.expert_matmul_quantized(&weights?, &routes?, format)?;
+    assert_near(&got, &x.expert_matmul(&blocks.dequantize(format)?.t()?, &index)?);
+    Ok(())
+}

@@ -168,12 +168,14 @@ pub fn multiply(
         let flat = copy::reshape(cx, &index, &[places])?;
         let [sorted, rows] = order::sort(cx, &flat, 0, false, places)?;
         index = sorted;
-        order = Some(rows.input(0)?);
+        order = Some(rows);
     }
     let rows = if order.is_some() { SORTED_ROWS } else { 1 };
     let teams = Teams { rows, depth: cx.gpu.features.subgroup, format };
     let describe = move |value| RangeSubject::Index.error_message(value, 0, experts as i64);
     let flag = Some(cx.flag(Op::QuantizedExpertMatmul { format }.spec(), describe)?);
+    // Its view outlives the launch, or the result could get its buffer.
+    let order = order.as_ref().map(|rows| rows.input(0)).transpose()?;
     let routing = BoundRouting { index: index.input(0)?, order, experts, flag };
 
     let result = cx.allocate(&out.shape, out.dtype)?;
