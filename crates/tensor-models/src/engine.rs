@@ -178,9 +178,9 @@ fn serve(
 ) -> Result<()> {
     let mut scheduler = Scheduler::new(model, limits)?;
     let mut turn = |scheduler: &mut Scheduler| {
-        scheduler.advance()?;
+        let delay = scheduler.advance()?;
         status.lock().stats = scheduler.stats();
-        let patience = scheduler.can_shrink().then_some(SHRINK_AFTER);
+        let patience = delay.or(scheduler.can_shrink().then_some(SHRINK_AFTER));
         // All requests that have come are taken in, so that they start in one step.
         let event = poll_fn(|cx| {
             let mut has_news = false;
@@ -199,7 +199,9 @@ fn serve(
             }
         });
         block_on(event, patience, "").unwrap_or_else(|_timed_out| {
-            scheduler.clear();
+            if delay.is_none() {
+                scheduler.clear();
+            }
             Ok(true)
         })
     };
@@ -237,12 +239,13 @@ pub(crate) fn run_alone(
     let mut scheduler = Scheduler::new(model, limits)?;
     scheduler.add(sequence);
     loop {
-        scheduler.advance()?;
+        let delay = scheduler.advance()?;
         let event = poll_fn(|cx| match tokens.poll_next_unpin(cx) {
             Poll::Ready(token) => Poll::Ready(Ok(token)),
             Poll::Pending => scheduler.poll_read(cx).map(Err),
         });
-        match block_on(event, None, "")? {
+        let Ok(event) = block_on(event, delay, "") else { continue };
+        match event {
             Ok(Some(token)) => emit(token?)?,
             Ok(None) => return Ok(()),
             Err(choices) => scheduler.receive(choices)?,

@@ -16,12 +16,17 @@ pub const KEPT_TOKENS: usize = 16_384;
 /// How long a device that had no room is left alone. Asking it waits for the steps that are queued.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// How long a device that had four times the room that is wanted is trusted to have it still.
+const TRUST: Duration = Duration::from_secs(60);
+
 pub struct Memory {
     pub pool: BlockPool,
     pub cache: KvCache,
     limits: Limits,
     /// When the devices last had room for fewer blocks than were wanted, and for how many in all.
     shortfall: Option<(Instant, usize)>,
+    /// The same, of the last time that they had enough.
+    plenty: Option<(Instant, usize)>,
 }
 
 impl Memory {
@@ -31,6 +36,7 @@ impl Memory {
             cache: KvCache::new(model, limits.block_len),
             limits,
             shortfall: None,
+            plenty: None,
         }
     }
 
@@ -61,7 +67,13 @@ impl Memory {
             let spare = config.step_bytes(PREFILL_CHUNK.min(longest) + sequences, longest)
                 + config.sampling_bytes(sequences);
             let wanted = (count - usable).max(len).min(most);
-            let room = self.cache.room(model, spare)?.max(added);
+            let is_ample =
+                |(at, all): (Instant, usize)| at.elapsed() < TRUST && all / 4 >= len + wanted;
+            let mut room = wanted;
+            if !self.plenty.is_some_and(is_ample) {
+                room = self.cache.room(model, spare)?.max(added);
+                self.plenty = (room >= wanted).then(|| (Instant::now(), len.saturating_add(room)));
+            }
             self.shortfall = (room < wanted).then(|| (Instant::now(), len + room));
             // Blocks that are still too few would only be taken from the device's other users.
             if self.pool.available() + wanted.min(room) >= count {

@@ -16,6 +16,7 @@ pub enum Work {
 
 pub struct Pace {
     round_trip: Duration,
+    last_sent: Instant,
     /// When the last result came, if the devices have had work ever since.
     last_arrival: Option<Instant>,
     /// For each kind of step, the latest times from one result to the next.
@@ -24,7 +25,7 @@ pub struct Pace {
 
 impl Pace {
     pub fn new(round_trip: Duration) -> Self {
-        Self { round_trip, last_arrival: None, gaps: Default::default() }
+        Self { round_trip, last_sent: Instant::now(), last_arrival: None, gaps: Default::default() }
     }
 
     /// Notes the result of a step, and whether others are still queued.
@@ -44,13 +45,25 @@ impl Pace {
         gaps.iter().sum::<Duration>().checked_div(gaps.len() as u32).unwrap_or(FIRST_GUESS)
     }
 
-    /// Whether to queue another step behind `queued`, the oldest first: those behind the one that is
-    /// running have to last a round trip. While too few are queued, results come slower than the
-    /// devices could make them, and the number still rises.
-    pub fn wants_more(&self, queued: impl ExactSizeIterator<Item = Work>) -> bool {
+    /// Notes that a step has been queued.
+    pub fn sent(&mut self) {
+        self.last_sent = Instant::now();
+    }
+
+    /// How soon to queue another step behind `queued`, the oldest first; or none, before a result.
+    ///
+    /// Those behind the one that is running have to last a round trip, and half of one for jitter.
+    /// While too few are queued, results come slower than the devices could make them, and the number
+    /// still rises. They are not sent in a burst, which a request that comes next would wait behind.
+    pub fn delay(&self, queued: impl ExactSizeIterator<Item = Work>) -> Option<Duration> {
         let count = queued.len();
+        if count < 2 {
+            return Some(Duration::ZERO);
+        }
         let times = [Work::Decode, Work::Prefill].map(|work| self.step_time(work));
         let waiting: Duration = queued.skip(1).map(|work| times[work as usize]).sum();
-        count < 2 || (count < MAX_AHEAD && waiting < self.round_trip)
+        let spacing = times[Work::Decode as usize] / 2;
+        (count < MAX_AHEAD && waiting < self.round_trip * 3 / 2)
+            .then(|| spacing.saturating_sub(self.last_sent.elapsed()))
     }
 }

@@ -7,6 +7,7 @@ mod plan;
 
 use std::collections::VecDeque;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use tensor_core::{DType, DeviceKind, Error, ErrorKind, Result};
@@ -98,31 +99,35 @@ impl<'a> Scheduler<'a> {
         self.memory = Memory::new(self.model, self.limits);
     }
 
-    /// Lets go of the requests that are cancelled, and queues steps until the devices have enough.
+    /// Lets go of the requests that are cancelled, and queues a step if the devices need one. It gives
+    /// how soon to call it again, even if no result or request has come by then.
+    ///
     /// An error here or from [`receive`](Self::receive) is the end of all requests.
-    pub fn advance(&mut self) -> Result<()> {
+    pub fn advance(&mut self) -> Result<Option<Duration>> {
         self.waiting.retain(|sequence| !sequence.is_cancelled());
         while let Some(at) = self.running.iter().position(|run| run.sequence.is_cancelled()) {
             self.stop(at);
             self.relax();
         }
-        while self.pace.wants_more(self.reads.iter().map(|read| read.work)) {
-            match self.tick() {
-                Ok(true) => {}
-                Ok(false) => break,
-                Err(error) => {
-                    if self.running.is_empty()
-                        && !is_fatal(&error)
-                        && let Some(starting) = self.waiting.pop_front()
-                    {
-                        starting.end(Err(error.clone()));
-                    }
-                    let all = Vec::from_iter(self.running.iter().map(|run| run.id));
-                    self.recover(error, &all)?;
+        let delay = self.pace.delay(self.reads.iter().map(|read| read.work));
+        if delay != Some(Duration::ZERO) {
+            return Ok(delay);
+        }
+        match self.tick() {
+            Ok(true) => self.pace.sent(),
+            Ok(false) => return Ok(None),
+            Err(error) => {
+                if self.running.is_empty()
+                    && !is_fatal(&error)
+                    && let Some(starting) = self.waiting.pop_front()
+                {
+                    starting.end(Err(error.clone()));
                 }
+                let all = Vec::from_iter(self.running.iter().map(|run| run.id));
+                self.recover(error, &all)?;
             }
         }
-        Ok(())
+        Ok(delay)
     }
 
     /// The result of the oldest step. Without one, it is never ready.

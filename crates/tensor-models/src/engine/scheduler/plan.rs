@@ -85,7 +85,13 @@ impl Scheduler<'_> {
         order.sort_by_key(|at| self.running[*at].prefill_left());
 
         let mut budget = if self.running.len() == 1 { PREFILL_CHUNK } else { self.shared_chunk };
-        let mut kept_for_oldest = budget / 4;
+        // A small rest is not worth another pass over the weights.
+        let all: usize = order.iter().map(|at| self.running[*at].prefill_left()).sum();
+        if all <= PREFILL_CHUNK.min(budget * 3 / 2) {
+            budget = all;
+        }
+        let mut kept_for_oldest =
+            oldest.map_or(0, |at| self.running[at].prefill_left().min(budget / 4));
         let mut prefills = Vec::new();
         for at in order {
             if Some(at) == oldest {
