@@ -21,6 +21,8 @@ use crate::{Sides, machine, median_seconds};
 const RUNS: usize = 3;
 /// How many requests are made at once.
 const REQUESTS: usize = 8;
+/// The tokens of KV cache for each of them, as llama.cpp's side has.
+const CONTEXT: usize = 512;
 
 /// The figure of each side.
 type Comparison = Vec<(&'static str, f64)>;
@@ -52,13 +54,13 @@ fn server(threads: usize) -> Server {
     Server::start(Transport::Ws, &["--no-store", "--threads", &threads.to_string()])
 }
 
-fn load(file: &Path, server: &Server) -> Result<LanguageModel> {
-    Ok(LanguageModel::from_pretrained_on(file, &[server.connect()], &fixed_cache())?)
+fn load(file: &Path, server: &Server, cache_tokens: usize) -> Result<LanguageModel> {
+    Ok(LanguageModel::from_pretrained_on(file, &[server.connect()], &fixed_cache(cache_tokens))?)
 }
 
 /// The KV cache is made whole at the start, as llama.cpp's is, and does not grow while runs are timed.
-fn fixed_cache() -> LoadOptions {
-    LoadOptions::default().context(4096).cache_tokens(4096)
+fn fixed_cache(tokens: usize) -> LoadOptions {
+    LoadOptions::default().context(tokens).cache_tokens(tokens)
 }
 
 /// A greedy request that no token stops.
@@ -88,11 +90,12 @@ fn beside_llama_cpp(
     file: &Path,
     peers: &Peers,
     prompts_of: impl Fn(&LanguageModel, usize) -> Result<Vec<Vec<u32>>>,
+    sequences: usize,
     count: usize,
     tokens: usize,
 ) -> Result<Comparison> {
     let server = server(2);
-    let model = load(file, &server)?;
+    let model = load(file, &server, sequences * CONTEXT)?;
     let runs = (0..=RUNS).map(|run| prompts_of(&model, run)).collect::<Result<Vec<_>>>()?;
     let mut answers = Vec::new();
     let ours = median_of_runs(|run| {
@@ -120,13 +123,13 @@ fn prompt_of(run: usize, length: usize) -> Vec<Vec<u32>> {
 }
 
 fn decode(file: &Path, peers: &Peers) -> Result<Comparison> {
-    let mut sides = beside_llama_cpp(file, peers, |_, run| Ok(prompt_of(run, 1)), 32, 32)?;
+    let mut sides = beside_llama_cpp(file, peers, |_, run| Ok(prompt_of(run, 1)), 1, 32, 32)?;
     sides.push((LIMIT, 1.0 / machine::scan(file.metadata()?.len() as usize)?));
     Ok(sides)
 }
 
 fn prefill(file: &Path, peers: &Peers) -> Result<Comparison> {
-    beside_llama_cpp(file, peers, |_, run| Ok(prompt_of(run, 128)), 1, 128)
+    beside_llama_cpp(file, peers, |_, run| Ok(prompt_of(run, 128)), 1, 1, 128)
 }
 
 fn counting_prompts(model: &LanguageModel, run: usize) -> Result<Vec<Vec<u32>>> {
@@ -134,5 +137,5 @@ fn counting_prompts(model: &LanguageModel, run: usize) -> Result<Vec<Vec<u32>>> 
 }
 
 fn batch(file: &Path, peers: &Peers) -> Result<Comparison> {
-    beside_llama_cpp(file, peers, counting_prompts, 64, REQUESTS * 64)
+    beside_llama_cpp(file, peers, counting_prompts, REQUESTS, 64, REQUESTS * 64)
 }

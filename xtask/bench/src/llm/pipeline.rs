@@ -8,7 +8,7 @@ use tensor_testkit::Server;
 
 use super::counting::Count;
 use super::{
-    Comparison, REQUESTS, counting_prompts, fixed_cache, generate, median_of_runs, server,
+    CONTEXT, Comparison, REQUESTS, counting_prompts, fixed_cache, generate, median_of_runs, server,
 };
 use crate::rows::{LIMIT, ONE_SERVER, OURS};
 
@@ -20,7 +20,7 @@ const PROMPT_TOKENS: usize = 257;
 fn load(file: &Path, split: &[f64]) -> Result<(LanguageModel, Vec<Server>)> {
     let servers = Vec::from_iter(split.iter().map(|_| server(1)));
     let devices = Vec::from_iter(servers.iter().map(Server::connect));
-    let options = fixed_cache().split(split.into());
+    let options = fixed_cache(REQUESTS * CONTEXT).split(split.into());
     Ok((LanguageModel::from_pretrained_on(file, &devices, &options)?, servers))
 }
 

@@ -13,6 +13,7 @@ use crate::rows::{OURS, RECOMPUTED};
 
 /// The tokens that the first nine turns have at least.
 const HISTORY: usize = 1500;
+const CACHE_TOKENS: usize = 4096;
 const ANSWER_TOKENS: usize = 8;
 /// The tenth turn of each run. They differ from their first word.
 const QUESTIONS: [&str; 4] = [
@@ -24,7 +25,7 @@ const QUESTIONS: [&str; 4] = [
 
 pub fn measure(file: &Path) -> Result<Comparison> {
     let server = server(2);
-    let model = load(file, &server)?;
+    let model = load(file, &server, CACHE_TOKENS)?;
     let history = nine_turns(&model)?;
     let mut last = None;
     let cached_seconds = median_of_runs(|run| {
@@ -37,7 +38,7 @@ pub fn measure(file: &Path) -> Result<Comparison> {
     drop(model);
 
     // Only the first request on a model finds nothing cached, so a round has one sample.
-    let model = load(file, &server)?;
+    let model = load(file, &server, CACHE_TOKENS)?;
     generate(&model, &prompt_of(0, 256), 1)?;
     let start = Instant::now();
     let (again, cached) = tenth_turn(&model, &history, QUESTIONS[run])?;
