@@ -45,7 +45,7 @@ impl Pace {
         gaps.iter().sum::<Duration>().checked_div(gaps.len() as u32).unwrap_or(FIRST_GUESS)
     }
 
-    /// Notes that a step has been queued.
+    /// Notes that a step has been queued on all of its stages.
     pub fn sent(&mut self) {
         self.last_sent = Instant::now();
     }

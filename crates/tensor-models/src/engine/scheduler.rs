@@ -114,7 +114,7 @@ impl<'a> Scheduler<'a> {
             return Ok(delay);
         }
         match self.tick() {
-            Ok(true) => self.pace.sent(),
+            Ok(true) => {}
             Ok(false) => return Ok(None),
             Err(error) => {
                 if self.running.is_empty()

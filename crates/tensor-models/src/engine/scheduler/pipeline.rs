@@ -66,6 +66,7 @@ impl Scheduler<'_> {
 
     /// Queues the head and the sampling of a step that is back on the first device, and their read.
     fn land(&mut self, Flight { x, choosers, suspects, work, .. }: Flight) -> Result<()> {
+        self.pace.sent();
         let mut x = x.reshape([choosers.len(), self.model.config().hidden()])?;
         let chooser = |(row, id): (usize, &Option<u64>)| Some((row as u32, self.position((*id)?)?));
         let (rows, places): (Vec<u32>, Vec<usize>) =
