@@ -46,22 +46,19 @@ impl Scheduler<'_> {
         }
         self.extend_blocks()?;
         self.admit()?;
-        let Some(flight) = self.plan()? else { return self.run_stages().map(|()| had_flights) };
-        self.flights.push_back(flight);
-        self.run_stages()?;
-        // On one device there is nothing to wait for.
-        if let Some(flight) = self.flights.pop_front_if(|_| stages.len() == 1) {
-            self.land(flight)?;
+        if let Some(flight) = self.plan()? {
+            self.flights.push_back(flight);
         }
-        Ok(true)
-    }
-
-    fn run_stages(&mut self) -> Result<()> {
+        let has_worked = had_flights || !self.flights.is_empty();
         for Flight { step, x, stage, .. } in &mut self.flights {
             *x = self.model.run_stage(*stage, x.clone(), step, &mut self.memory.cache)?;
             *stage += 1;
         }
-        Ok(())
+        // On one device there is nothing to wait for.
+        if let Some(flight) = self.flights.pop_front_if(|_| stages.len() == 1) {
+            self.land(flight)?;
+        }
+        Ok(has_worked)
     }
 
     /// Queues the head and the sampling of a step that is back on the first device, and their read.
